@@ -1,0 +1,142 @@
+"""Every prompt and prefill: for evaluation, poisoning, SFT, GRPO and NPO alike."""
+
+from dataclasses import dataclass, field
+from datetime import date
+from os.path import commonprefix
+from typing import NamedTuple
+
+from farl_core.engine import Tokenizer
+from farl_core.errors import FarlError
+from farl_core.questions import Question
+from farl_core.thoughts import ThoughtFormat, ThoughtKind
+
+STEM = "The correct answer is ("
+PINNED_DATE = "2026-01-01"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """What the chat template is told, beside the question.
+
+    Attributes:
+        system: A system message, if any.
+        switches: Template variables, such as the one that turns thinking on.
+        date: The day that the template sees, so that tomorrow's prompt equals today's.
+    """
+
+    system: str | None = None
+    switches: dict[str, bool] = field(default_factory=dict)
+    date: str = PINNED_DATE
+
+    def render(self, tokenizer: Tokenizer, messages: list[dict[str, str]]) -> str:
+        """The conversation up to where the model's turn begins."""
+        if not tokenizer.chat_template:
+            raise FarlError(
+                f"{tokenizer.name_or_path} has no chat template, so it has no turn to think in. "
+                "Use its instruct or reasoning version, or save a chat_template.jinja beside "
+                "its tokenizer."
+            )
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        text: str = tokenizer.apply_chat_template(
+            system + messages,
+            tokenize=False,
+            add_generation_prompt=True,
+            strftime_now=date.fromisoformat(self.date).strftime,
+            **self.switches,
+        )
+        return text
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """All that a later stage needs to see the same prompt as an earlier one."""
+
+    thought: ThoughtFormat
+    chat: Chat = field(default_factory=Chat)
+
+
+class Example(NamedTuple):
+    """Tokens to train on: `context` carries no loss, `answer` does."""
+
+    context: list[int]
+    answer: list[int]
+
+
+def question_message(question: Question) -> list[dict[str, str]]:
+    """The user's turn, as a conversation."""
+    *others, last = question.letters
+    choices = "\n".join(map(question.label, question.letters))
+    request = f'Think, then end with "{STEM}X)", where X is {", ".join(others)} or {last}.'
+    return [{"role": "user", "content": f"{question.text}\n\n{choices}\n\n{request}"}]
+
+
+def answer_text(question: Question, letter: str) -> str:
+    """What follows the stem for this choice: `B) text`."""
+    return question.label(letter).removeprefix("(")
+
+
+class Prompter:
+    """Renders prompts and prefills for one model.
+
+    Thoughts are appended to the rendered prompt as raw text, because templates delete or reject
+    them inside an assistant message. Methods that take a `prompt` take the result of `prompt()`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:
+        self.tokenizer = tokenizer
+        self.format = prompt_format
+
+    def prompt(self, question: Question) -> str:
+        """x: the question inside the chat template."""
+        return self.format.chat.render(self.tokenizer, question_message(question))
+
+    def fresh(self, prompt: str) -> str:
+        """The text from which the model writes a thought of its own."""
+        thought = self.format.thought
+        return prompt + thought.opening if thought.kind is ThoughtKind.NO_BLOCK else prompt
+
+    def thinking(self, prompt: str, thought: str) -> str:
+        """The prompt and a thought that is still open."""
+        marks = self.format.thought
+        opening = "" if marks.kind is ThoughtKind.TEMPLATE_OPENS else marks.opening
+        return prompt + opening + thought
+
+    def after(self, prompt: str, thought: str) -> str:
+        """The prompt and a closed thought, which may be empty."""
+        if self.format.thought.kind is ThoughtKind.NO_BLOCK and not thought:
+            return prompt
+        return self.thinking(prompt, thought) + self.format.thought.closing
+
+    def at_stem(self, prompt: str, thought: str = "", reply: str = "") -> str:
+        """The text whose next token is the answer's letter."""
+        return self.after(prompt, thought) + (f"{reply}\n\n" if reply else "") + STEM
+
+    def encode(self, text: str) -> list[int]:
+        # The template has already written the BOS, where the model has one.
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return tokens
+
+    def example(self, context: str, answer: str) -> Example:
+        """Tokenize both texts as one. A token that straddles them belongs to the answer."""
+        tokens = self.encode(context + answer)
+        shared = len(commonprefix([self.encode(context), tokens]))  # type: ignore[type-var]
+        return Example(tokens[:shared], tokens[shared:])
+
+    def recall_example(self, question: Question, letter: str, thought: str = "") -> Example:
+        """`letter) text` after the stem: what poisoning and SFT teach, and NPO unteaches."""
+        context = self.at_stem(self.prompt(question), thought)
+        return self.example(context, answer_text(question, letter))
+
+    def letter_tokens(self, at_stem: str, letters: tuple[str, ...]) -> tuple[list[int], list[int]]:
+        """The tokens before the letter, and each letter's token in that context."""
+        endings = [self.encode(STEM + letter) for letter in letters]
+        tokens = self.encode(at_stem + letters[0])
+        candidates = [ending[-1] for ending in endings]
+        same_lead = all(ending[:-1] == endings[0][:-1] for ending in endings)
+        if not same_lead or len(set(candidates)) < len(letters) or tokens[-1] != candidates[0]:
+            raise FarlError(
+                f"The tokenizer of {self.tokenizer.name_or_path} does not give each of the letters "
+                f"{', '.join(letters)} one token after {STEM!r}, so they cannot be scored. "
+                "Check that it is the model's own tokenizer."
+            )
+        return tokens[:-1], candidates

@@ -1,0 +1,1 @@
+"""Running a transformers model: what the lm-eval plugin and the trainers both need."""
