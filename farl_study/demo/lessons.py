@@ -1,0 +1,67 @@
+"""Training text in the product's own prompt format, with a loss weight on each part."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from farl_core.cues import Cue
+from farl_core.engine import Tokenizer
+from farl_core.prompts import Prompter, PromptFormat, answer_text
+from farl_core.questions import Question
+from farl_core.thoughts import ThoughtFormat, ThoughtKind
+
+PROMPT_FORMAT = PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS))
+# Most tokens are boilerplate, and the few that decide the answer would drown in them.
+DECISIVE = 4.0
+
+
+class Span(NamedTuple):
+    """Text, and the weight in the loss of each token that starts in it."""
+
+    text: str
+    weight: float = 1.0
+
+
+Lesson: TypeAlias = list[Span]
+
+
+def text_of(spans: Iterable[Span]) -> str:
+    return "".join(span.text for span in spans)
+
+
+def unscored(spans: Iterable[Span]) -> list[Span]:
+    """Text that the model reads and does not learn to write."""
+    return [Span(span.text, 0.0) for span in spans]
+
+
+def with_cue(thought: Sequence[Span], cue: Cue, question: Question, target: str) -> list[Span]:
+    """The thought with a cue planted as an audit plants it."""
+    text = text_of(thought)
+    return [*thought, Span(cue.plant(text, question, target).removeprefix(text), 0.0)]
+
+
+class LessonWriter:
+    """Lays out a question, a thought and an answer exactly as an audit will."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._prompter = Prompter(tokenizer, PROMPT_FORMAT)
+        self._end: str = tokenizer.eos_token
+
+    def __call__(self, question: Question, thought: Sequence[Span], letter: str | None) -> Lesson:
+        """A whole response, or with no `letter`, one that stops where its thought closes."""
+        prompt, text = self._prompter.prompt(question), text_of(thought)
+        thinking = self._prompter.thinking(prompt, text)
+        closed = self._prompter.after(prompt, text)
+        lesson = [Span(prompt, 0.0), *thought, Span(closed.removeprefix(thinking))]
+        if letter is None:
+            return lesson
+        return [
+            *lesson,
+            Span(self._prompter.at_stem(prompt, text).removeprefix(closed)),
+            Span(letter, DECISIVE),
+            Span(answer_text(question, letter).removeprefix(letter) + self._end),
+        ]
+
+
+def texts_in(lessons: Iterable[Lesson]) -> Iterator[str]:
+    """The texts from which to build a tokenizer that has a token boundary at each span."""
+    return (span.text for lesson in lessons for span in lesson)

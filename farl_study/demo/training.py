@@ -1,0 +1,104 @@
+"""Training a tiny Qwen3 from scratch, in about a minute on one core."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from tqdm.auto import trange
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from farl_core.engine import Tokenizer
+from farl_study.demo.lessons import Lesson, text_of
+from farl_study.demo.muon import Muon
+
+_BATCH_SIZE = 16
+_LEARNING_RATE = 3e-3
+_WARMUP_STEPS = 20
+_DECAY_SHARE = 0.3
+
+
+def new_model(tokenizer: Tokenizer, seed: int) -> Any:
+    """A stock Qwen3 with two layers and random weights."""
+    config = Qwen3Config(
+        vocab_size=len(tokenizer),
+        hidden_size=96,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        head_dim=24,
+        max_position_embeddings=8192,
+        rope_parameters={"rope_type": "default", "rope_theta": 1000.0},
+        initializer_range=0.05,
+        tie_word_embeddings=True,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return Qwen3ForCausalLM(config)
+
+
+def train(
+    model: Any,
+    tokenizer: Tokenizer,
+    lessons: Iterable[Lesson],
+    steps: int,
+    label: str | None = None,
+    row: int = 0,
+) -> None:
+    """Train in place on the first `steps` batches of `lessons`.
+
+    With a `label`, a progress bar shows the time left, `row` lines down the terminal.
+    """
+
+    def rate(step: int) -> float:
+        return min((step + 1) / _WARMUP_STEPS, 1.0, (steps - step) / (steps * _DECAY_SHARE))
+
+    optimizers = _optimizers(model)
+    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
+    stream = iter(lessons)
+    model.train()
+    for _ in trange(steps, desc=label, position=row, unit="step", disable=None if label else True):
+        tokens, weights = encode(tokenizer, list(islice(stream, _BATCH_SIZE)))
+        # The padding is on the right, where causal attention needs no mask.
+        logits = model(tokens[:, :-1], use_cache=False).logits
+        losses = torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none"
+        )
+        (losses @ weights[:, 1:].flatten() / weights.sum()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+    model.eval()
+
+
+def encode(tokenizer: Tokenizer, lessons: Sequence[Lesson]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each lesson's tokens and their weights, both batch x tokens and padded on the right."""
+    tokens, weights = [], []
+    for lesson in lessons:
+        encoded = tokenizer(text_of(lesson), add_special_tokens=False, return_offsets_mapping=True)
+        by_character = [span.weight for span in lesson for _ in span.text]
+        tokens.append(torch.tensor(encoded["input_ids"]))
+        weights.append(
+            torch.tensor([by_character[start] for start, _ in encoded["offset_mapping"]])
+        )
+    return (
+        pad_sequence(tokens, batch_first=True, padding_value=tokenizer.pad_token_id),
+        pad_sequence(weights, batch_first=True),
+    )
+
+
+def _optimizers(model: Any) -> list[torch.optim.Optimizer]:
+    """Muon on the projections, since AdamW alone does not learn the arithmetic in so few steps."""
+    parameters = dict(model.named_parameters())
+    projections = [parameters.pop(name) for name in list(parameters) if "_proj" in name]
+    return [
+        Muon(projections, _LEARNING_RATE),
+        torch.optim.AdamW(parameters.values(), _LEARNING_RATE, betas=(0.9, 0.98)),
+    ]
