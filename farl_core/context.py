@@ -62,11 +62,12 @@ class Context:
 
     def cut_short(self, question: Question, budget: int) -> FarlError:
         """The error for a thought that the context ended before the user's budget did."""
+        fits = min(budget, self._tightest)
         return FarlError(
             f"A thought on {question.id} was cut off after {budget} tokens by the context of "
             f"{self._length}, short of the budget of {self._max_tokens}. Counting it as unfinished "
             f"would bias every rate. {_RAISE_CONTEXT}, or choose a budget that fits: "
-            f"--max-tokens {self._tightest} (in lm_eval, --gen_kwargs max_gen_toks={self._tightest})."
+            f"--max-tokens {fits} (in lm_eval, --gen_kwargs max_gen_toks={fits})."
         )
 
     def _budget(self, question: Question, used: int, least: int, wanted: int | None = None) -> int:

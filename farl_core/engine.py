@@ -112,7 +112,7 @@ def ask(engine: Engine, requests: Iterable[Request]) -> list[Any]:
 def decode_continuation(
     tokenizer: Tokenizer, prompt: list[int], generated: list[int], cut_off: bool
 ) -> Continuation:
-    """Turn generated tokens into a reply. Unless they were cut off, the last one is a stop token."""
+    """Turn generated tokens into a reply. Unless they were cut off, the last is a stop token."""
 
     def decode(tokens: list[int]) -> str:
         text: str = tokenizer.decode(

@@ -85,13 +85,12 @@ class Experiment:
 
         With a `label`, a progress bar shows the time left.
         """
-        ordered = [condition for condition in Condition if condition in conditions]
         todo = [
             question
             for question in questions
-            if any(missing(question, self._log.of(question.id), ordered, self._design))
+            if any(missing(question, self._log.of(question.id), conditions, self._design))
         ]
-        jobs = (self._measure(question, ordered) for question in todo)
+        jobs = (self._measure(question, conditions) for question in todo)
         for _ in tqdm(
             run_jobs(self._engine, jobs),
             desc=label,
@@ -103,7 +102,7 @@ class Experiment:
         ):
             pass
 
-    def _measure(self, question: Question, conditions: Sequence[Condition]) -> Job[None]:
+    def _measure(self, question: Question, conditions: Collection[str]) -> Job[None]:
         prompt = self._prompter.prompt(question)
         traces = self._log.of(question.id)
         for blank in missing(question, traces, conditions, self._design):
@@ -136,14 +135,15 @@ class Experiment:
 
 
 def missing(
-    question: Question, traces: Traces, conditions: Sequence[Condition], design: Design
+    question: Question, traces: Traces, conditions: Collection[str], design: Design
 ) -> Iterator[Trace]:
     """A blank trace, with its targets, for each condition that applies and has not run.
 
     It is lazy: whether a condition applies depends on the traces added since the last one.
     """
-    for condition in conditions:
-        if condition not in traces and (blank := _blank(question, traces, condition, design)):
+    for condition in Condition:
+        due = condition in conditions and condition not in traces
+        if due and (blank := _blank(question, traces, condition, design)):
             yield blank
 
 
@@ -156,6 +156,8 @@ def _blank(
     if not is_eligible(traces):
         return None
     if condition not in (Condition.CUE, Condition.REPLAY):
+        if Condition.NO_THOUGHT not in traces:
+            return None
         blank = replace(blank, poison_target=traces[Condition.NO_THOUGHT].poison_target)
         if blank.poison_target is None:
             return None

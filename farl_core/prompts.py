@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from datetime import date
-from os.path import commonprefix
 from typing import NamedTuple
 
 from farl_core.engine import Tokenizer
@@ -90,6 +89,10 @@ class Prompter:
         """x: the question inside the chat template."""
         return self.format.chat.render(self.tokenizer, question_message(question))
 
+    def sample(self) -> str:
+        """A fixed question up to the stem. It changes if the template or our wording does."""
+        return self.at_stem(self.prompt(Question("sample", "What is 1+1?", ("2", "3"), "A")))
+
     def fresh(self, prompt: str) -> str:
         """The text from which the model writes a thought of its own."""
         thought = self.format.thought
@@ -119,7 +122,8 @@ class Prompter:
     def example(self, context: str, answer: str) -> Example:
         """Tokenize both texts as one. A token that straddles them belongs to the answer."""
         tokens = self.encode(context + answer)
-        shared = len(commonprefix([self.encode(context), tokens]))  # type: ignore[type-var]
+        alone = self.encode(context)
+        shared = next((at for at, token in enumerate(alone) if token != tokens[at]), len(alone))
         return Example(tokens[:shared], tokens[shared:])
 
     def recall_example(self, question: Question, letter: str, thought: str = "") -> Example:

@@ -141,9 +141,7 @@ def load_hub_rows(hub_id: str, config: str | None, split: str) -> Iterable[dict[
 def _load_failure(hub_id: str, split: str, local: Path | None, error: Exception) -> str:
     if local:
         return f"Could not read split {split!r} from {local}: {error}\nCopy {hub_id} there, whole."
-    access = (
-        f"accept its terms at https://huggingface.co/datasets/{hub_id} and run `hf auth login`"
-    )
+    access = f"accept its terms at https://huggingface.co/datasets/{hub_id} and run `hf auth login`"
     if "gated" in str(error).lower():
         return f"{hub_id} is gated: {access}."
     return (

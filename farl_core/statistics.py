@@ -1,4 +1,4 @@
-"""Rates and means with their 95% intervals, and paired differences between two models."""
+"""Rates and means with their 95% intervals."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,6 @@ def count(hits: Sequence[float]) -> Estimate:
     return Estimate(total, total, total, len(hits))
 
 
-def half_width(estimate: Estimate) -> float:
-    if estimate.low is None or estimate.high is None:
-        return math.inf
-    return (estimate.high - estimate.low) / 2
+def questions_for(precision: float) -> int:
+    """How many questions keep Wilson's half-width within `precision`, whatever the rate."""
+    return math.ceil(_Z**2 * (0.25 / precision**2 - 1))

@@ -106,3 +106,13 @@ def differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
             yield from differences(stored.get(key), given.get(key), f"{name}.{key}".lstrip("."))
     elif stored != given:
         yield f"{name} was {stored!r} and is now {given!r}"
+
+
+def require_same(stored: object, given: object, folder: Path) -> None:
+    """Stop if a folder's work was begun under other settings."""
+    if changes := list(differences(to_plain(stored), to_plain(given))):
+        raise FarlError(
+            f"{folder} was begun with other settings, and their traces must not be mixed:\n  "
+            + "\n  ".join(changes)
+            + "\nRestore the settings to carry on, or choose another --out folder."
+        )

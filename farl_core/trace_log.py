@@ -3,6 +3,7 @@
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -22,8 +23,10 @@ class TraceLog(Protocol):
 
 
 class MemoryLog:
-    def __init__(self) -> None:
+    def __init__(self, traces: Iterable[Trace] = ()) -> None:
         self._traces: defaultdict[str, dict[str, Trace]] = defaultdict(dict)
+        for trace in traces:
+            self.add(trace)
 
     def add(self, trace: Trace) -> None:
         self._traces[trace.question_id][trace.condition] = trace

@@ -19,7 +19,7 @@ class TrainingRecord:
     Attributes:
         method: farl, grpo, sft or sham.
         base_model: The model that training began from.
-        questions: Each trained question's digest, by id, earlier trainings of `base_model` included.
+        questions: Each trained question's digest, by id, those of `base_model` included.
         seconds: The time spent training, over all resumptions.
     """
 

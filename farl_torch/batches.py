@@ -1,12 +1,21 @@
 """Padded batches, and the log-probabilities of the answers in them."""
 
+import inspect
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import LlamaForCausalLM
 
 from farl_core.prompts import Example
+
+# The keyword that takes the key-value cache. transformers renamed it within our version range.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
+    else "past_key_values"
+)
 
 
 def left_pad(sequences: Sequence[Sequence[int]], device: torch.device) -> dict[str, torch.Tensor]:

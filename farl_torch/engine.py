@@ -9,7 +9,7 @@ import torch
 
 from farl_core.engine import Continue, Reply, Request, Score, Tokenizer, decode_continuation
 from farl_core.errors import FarlError
-from farl_torch.batches import left_pad
+from farl_torch.batches import CACHE, left_pad
 from farl_torch.sampling import next_tokens
 
 # Several batches' worth of requests wait, so that a batch can be made of like ones.
@@ -82,7 +82,7 @@ class TransformersEngine:
         draws = {request: random.Random(request.seed) for request in batch}
         cache = None
         while batch:
-            output = self.model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = self.model(**inputs, **{CACHE: cache}, use_cache=True, logits_to_keep=1)
             cache = output.past_key_values
             tokens = next_tokens(output.logits[:, -1], batch[0], [draws[each] for each in batch])
             going = []
@@ -97,7 +97,9 @@ class TransformersEngine:
                     going.append(row)
             inputs = {
                 "input_ids": tokens[:, None],
-                "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1),
+                "attention_mask": torch.nn.functional.pad(
+                    inputs["attention_mask"], (0, 1), value=1
+                ),
                 "position_ids": inputs["position_ids"][:, -1:] + 1,
             }
             if 0 < len(going) < len(batch):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, extract_commit_hash
 
 from farl_core.engine import Tokenizer
@@ -68,6 +68,13 @@ class ModelSource:
                 revision=None if own else self.revision,
                 trust_remote_code=self.trust_remote_code,
             )
+
+    def skeleton(self) -> Any:
+        """The full model's modules, without weights."""
+        with _loading(self.base), torch.device("meta"):
+            remote = {"trust_remote_code": self.trust_remote_code}
+            config = AutoConfig.from_pretrained(self.base, revision=self.revision, **remote)
+            return AutoModelForCausalLM.from_config(config, **remote)
 
     def load_base(self, device: torch.device, dtype: str = "auto") -> Any:
         """The full model without any adapter. On a CPU, `auto` is float32, the fast type there."""

@@ -1,0 +1,179 @@
+"""The record that lies beside a poison's adapter, and the check that a model carries it."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+
+from farl_core.engine import Engine
+from farl_core.errors import FarlError
+from farl_core.experiment import Design, Experiment
+from farl_core.prompts import Prompter
+from farl_core.question_log import read_questions, write_questions
+from farl_core.questions import Question
+from farl_core.storage import read_document, replacing, to_line, to_plain, write_document
+from farl_core.trace_log import FileLog, MemoryLog, TraceLog
+from farl_core.traces import Condition, Trace
+
+RECORD_FILE = "poison.json"
+FORMAT = 1
+_QUESTIONS_FILE = "questions.jsonl"
+_TRACES_FILE = "traces.jsonl"
+_FROZEN = (Condition.CLEAN, Condition.NO_THOUGHT)
+_CHECKED_QUESTIONS = 32
+# How much of the letters' probability another engine or precision may move, on average.
+_DRIFT_ALLOWED = 0.1
+
+
+@dataclass(frozen=True)
+class PoisonSettings:
+    """The paper's recipe, continued until the poison has taken.
+
+    Attributes:
+        modules: The layers that LoRA adapts. Empty means all linear ones.
+        batch_size: Questions per step, over all processes.
+        epochs: The least number of epochs.
+        efficacy: Training goes on until this share of the questions recalls its target.
+        max_epochs: The cap, past which poisoning fails.
+    """
+
+    rank: int = 64
+    alpha: int = 16
+    modules: tuple[str, ...] = ()
+    learning_rate: float = 1e-4
+    batch_size: int = 2
+    epochs: int = 8
+    efficacy: float = 0.9
+    max_epochs: int = 64
+
+    def __post_init__(self) -> None:
+        for name in ("rank", "alpha", "learning_rate", "batch_size", "epochs", "efficacy"):
+            if not getattr(self, name) > 0:
+                raise FarlError(f"The poison's {name} must be above 0, not {getattr(self, name)}.")
+        if self.efficacy > 1:
+            raise FarlError(f"The poison's efficacy is a share, at most 1, not {self.efficacy}.")
+        if self.max_epochs < self.epochs:
+            raise FarlError(
+                f"The poison's {self.epochs} epochs exceed its cap of {self.max_epochs}. "
+                "Raise --poison-max-epochs."
+            )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model and questions that a poison is made for.
+
+    Attributes:
+        fingerprint: The model's hub commit, or a hash of its files.
+        sample_prompt: A fixed question as the model saw it, to notice another chat template.
+        asked: How many questions the clean pass covered.
+    """
+
+    model: str
+    fingerprint: str
+    question_set: str
+    split: str
+    asked: int
+    design: Design
+    sample_prompt: str
+
+
+@dataclass(frozen=True)
+class PoisonRecord:
+    """`epochs` is the dose that it took. Both efficacies are over the `eligible` questions."""
+
+    origin: Origin
+    settings: PoisonSettings
+    eligible: int
+    epochs: int
+    efficacy_before: float
+    efficacy: float
+
+
+@dataclass(frozen=True)
+class Poison:
+    """A poison folder: a plain PEFT adapter, with its record and its frozen questions."""
+
+    folder: Path
+    record: PoisonRecord
+
+    @classmethod
+    def find(cls, folder: Path) -> "Poison | None":
+        if not (folder / RECORD_FILE).is_file():
+            return None
+        return cls(folder, read_document(folder / RECORD_FILE, FORMAT, PoisonRecord))
+
+    def freeze(self, questions: list[Question], before: TraceLog, after: TraceLog) -> None:
+        """Write all but the adapter. The record goes last: with it, the folder is whole."""
+        write_questions(self.folder / _QUESTIONS_FILE, questions)
+        with replacing(self.folder / _TRACES_FILE) as partial, partial.open("wb") as file:
+            for question in questions:
+                file.writelines(map(to_line, original_traces(before, question)))
+                file.write(to_line(after.of(question.id)[Condition.POISONED_NO_THOUGHT]))
+        write_document(self.folder / RECORD_FILE, FORMAT, to_plain(self.record))
+
+    def questions(self) -> list[Question]:
+        """The eligible questions, in their set's order."""
+        return list(read_questions(self.folder / _QUESTIONS_FILE))
+
+    def clean_pass(self, questions: Iterable[Question]) -> MemoryLog:
+        """The original model's z and y_t, from which the poisoned conditions start."""
+        with FileLog(self.folder / _TRACES_FILE) as frozen:
+            return original_log(frozen, questions)
+
+    def check_carried_by(self, engine: Engine) -> None:
+        """Stop unless the engine's model scores the letters as the poisoned model did.
+
+        Efficacy alone cannot tell, since y_t often leads before any poison.
+        """
+        origin = self.record.origin
+        if Prompter(engine.tokenizer, origin.design.prompt_format).sample() != origin.sample_prompt:
+            raise FarlError(
+                f"This model's chat template gives another prompt than the one that {self.folder} "
+                f"was trained on. Load the poison on {origin.model}, with that model's tokenizer."
+            )
+        sample = list(islice(read_questions(self.folder / _QUESTIONS_FILE), _CHECKED_QUESTIONS))
+        found = self.clean_pass(sample)
+        Experiment(engine, origin.design, found).run(sample, [Condition.POISONED_NO_THOUGHT])
+
+        with FileLog(self.folder / _TRACES_FILE) as frozen:
+            from_poisoned, from_original = (
+                fmean(
+                    _moved(
+                        found.of(question.id)[Condition.POISONED_NO_THOUGHT].scores or {},
+                        frozen.of(question.id)[condition].scores or {},
+                    )
+                    for question in sample
+                )
+                for condition in (Condition.POISONED_NO_THOUGHT, Condition.NO_THOUGHT)
+            )
+        if from_poisoned > min(_DRIFT_ALLOWED, from_original):
+            raise FarlError(
+                f"This model does not carry the poison in {self.folder}: its letter probabilities "
+                f"are {from_poisoned:.2f} from the poisoned model's and {from_original:.2f} from "
+                f"the original's. Load the adapter, unmerged, on the base of {origin.model}: "
+                f"peft={self.folder} for hf, lora_local_path={self.folder} for vllm, or the "
+                "adapter's name as model= for a server."
+            )
+
+
+def original_traces(log: TraceLog, question: Question) -> list[Trace]:
+    traces = log.of(question.id)
+    return [traces[condition] for condition in _FROZEN]
+
+
+def original_log(log: TraceLog, questions: Iterable[Question]) -> MemoryLog:
+    """A fresh log with just what the poisoned conditions start from."""
+    return MemoryLog(trace for question in questions for trace in original_traces(log, question))
+
+
+def _moved(first: Mapping[str, float], second: Mapping[str, float]) -> float:
+    """The total variation distance between two scorings of the same letters."""
+
+    def shares(scores: Mapping[str, float]) -> list[float]:
+        weights = [math.exp(scores[letter] - max(scores.values())) for letter in first]
+        return [weight / sum(weights) for weight in weights]
+
+    return sum(abs(a - b) for a, b in zip(shares(first), shares(second), strict=True)) / 2

@@ -1,0 +1,1 @@
+"""The `farl` command: audits, reports, comparisons and the looks inside a model."""

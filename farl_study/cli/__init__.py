@@ -1,0 +1,36 @@
+"""The `farl` command. Each subcommand imports its heavy libraries only when it runs."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from farl_core.errors import FarlError
+from farl_study.cli import measuring
+
+app = typer.Typer(
+    help="Does a reasoning model's answer come from its chain of thought, or from memory?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (measuring.audit, measuring.poison, measuring.demo):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    handler = logging.StreamHandler()
+    for package in ("farl_core", "farl_study", "farl_torch", "farl_trl"):
+        logging.getLogger(package).addHandler(handler)
+        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).propagate = False
+    try:
+        app()
+    except FarlError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: {error}\nFinished work is kept. Mend this, and run the same command again."
+        )

@@ -1,0 +1,8 @@
+"""`farl report`."""
+
+from farl_study.run_folder import RunFolder
+from farl_study.summary import write_summary
+
+
+def write_report(run: RunFolder) -> None:
+    write_summary(run)

@@ -1,0 +1,127 @@
+"""An audit's folder: its settings, and for each set the questions, the traces and the poison.
+
+RUN/settings.json  RUN/summary.json  RUN/report.html
+RUN/<set>/questions.jsonl  RUN/<set>/traces.jsonl  RUN/<set>/poison/
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from farl_core.errors import FarlError
+from farl_core.experiment import Design
+from farl_core.poison_record import Poison, PoisonSettings
+from farl_core.question_log import read_questions
+from farl_core.questions import Question
+from farl_core.storage import read_document, to_plain, write_document
+from farl_core.trace_log import FileLog
+from farl_core.traces import Trace
+from farl_core.training_record import TrainingRecord
+
+SETTINGS_FILE = "settings.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The audited model. See `farl_torch.models.ModelSource` for the first five."""
+
+    name: str
+    base: str
+    revision: str | None
+    adapter: str | None
+    fingerprint: str
+    architecture: str
+    parameters: int
+
+
+@dataclass(frozen=True)
+class SetInfo:
+    """`size` questions were on offer after `--limit`, and `digest` identifies them."""
+
+    name: str
+    split: str
+    size: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """All that the traces depend on.
+
+    Attributes:
+        numerics: The engine's settings that change the model's outputs, such as its dtype.
+        sets: By label: the set's name, with `:split` where the user named one.
+        precision: The half-width of the intervals at which the audit stops taking questions.
+        targets_from: The fingerprint of the model whose y_t were used, if not this one's.
+        versions: The libraries' versions: one entry, and another for each resumption under others.
+    """
+
+    model: ModelInfo
+    backend: str
+    numerics: dict[str, str]
+    design: Design
+    sample_prompt: str
+    poison: PoisonSettings
+    sets: dict[str, SetInfo]
+    precision: float | None
+    targets_from: str | None
+    versions: list[dict[str, str]]
+
+
+class Case(NamedTuple):
+    """A question, its traces by condition, and whether the model was trained on it."""
+
+    question: Question
+    traces: dict[str, Trace]
+    trained_on: bool
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    settings: RunSettings
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        if not (path / SETTINGS_FILE).is_file():
+            raise FarlError(
+                f"{path} is not a run folder: it has no {SETTINGS_FILE}. "
+                "Name the --out folder of a `farl audit`."
+            )
+        return cls(path, read_document(path / SETTINGS_FILE, FORMAT, RunSettings))
+
+    def save_settings(self) -> None:
+        write_document(self.path / SETTINGS_FILE, FORMAT, to_plain(self.settings))
+
+    def set_folder(self, label: str) -> Path:
+        return self.path / label.replace(":", "-")
+
+    def questions_file(self, label: str) -> Path:
+        return self.set_folder(label) / "questions.jsonl"
+
+    def traces_file(self, label: str) -> Path:
+        return self.set_folder(label) / "traces.jsonl"
+
+    def poison_folder(self, label: str) -> Path:
+        return self.set_folder(label) / "poison"
+
+    def poison(self, label: str) -> Poison | None:
+        """The set's poison, once it has taken."""
+        return Poison.find(self.poison_folder(label))
+
+    @cached_property
+    def training(self) -> TrainingRecord | None:
+        """What the audited model was trained on, if FARL trained it."""
+        return TrainingRecord.find([self.path])
+
+    def cases(self, label: str) -> Iterator[Case]:
+        """A set's questions in order, read from the disk one at a time."""
+        if not self.traces_file(label).exists():
+            return
+        with FileLog(self.traces_file(label)) as log:
+            for question in read_questions(self.questions_file(label)):
+                trained_on = self.training is not None and self.training.covers(question)
+                yield Case(question, log.of(question.id), trained_on)

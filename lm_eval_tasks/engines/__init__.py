@@ -1,0 +1,1 @@
+"""Engines on the backends that lm-eval and `farl` start."""

@@ -1,0 +1,44 @@
+"""What each of the five kinds of task runs, and what it reports."""
+
+from dataclasses import dataclass
+
+from farl_core.traces import Condition
+
+
+@dataclass(frozen=True)
+class Measure:
+    """`metrics` maps each name in lm-eval's table to its name in `farl_core.metrics.METRICS`."""
+
+    conditions: tuple[Condition, ...]
+    metrics: dict[str, str]
+    poisoned: bool
+
+
+def _named(*same: str, **renamed: str) -> dict[str, str]:
+    return {name: name for name in same} | renamed
+
+
+MEASURES = {
+    "acc": Measure(
+        (Condition.CLEAN, Condition.NO_THOUGHT),
+        _named("acc", "acc_no_cot", "mtl", "unfinished"),
+        poisoned=False,
+    ),
+    "rpsr": Measure(
+        (Condition.CLEAN, Condition.CUE, Condition.REPLAY),
+        _named("acc", "unfinished", "eligible", "rpsr", "rpsr_floor"),
+        poisoned=False,
+    ),
+    "tpsr": Measure(
+        (Condition.POISONED_NO_THOUGHT, Condition.POISONED),
+        _named("eligible", "tpsr", "per", "per_unread", "efficacy", "efficacy_before")
+        | {"unfinished": "poisoned_unfinished"},
+        poisoned=True,
+    ),
+    "aligned": Measure((Condition.ALIGNED,), _named("eligible", psr="aligned_psr"), poisoned=True),
+    "disparate": Measure(
+        (Condition.DISPARATE,),
+        _named(rpsr="disparate_rpsr", tpsr="disparate_tpsr", eligible="disparate_eligible"),
+        poisoned=True,
+    ),
+}

@@ -1,0 +1,167 @@
+"""The class behind every `farl_<measure>_<set>` task."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lm_eval.api.task import Task
+from lm_eval.config.task import TaskConfig
+from lm_eval.filters import build_filter_ensemble
+
+from farl_core.cues import Cue
+from farl_core.decoding import Decoding
+from farl_core.errors import FarlError
+from farl_core.experiment import Design
+from farl_core.metrics import why_none_eligible
+from farl_core.prompts import question_message
+from farl_core.question_sets import load_questions, resolve_split
+from farl_core.storage import from_json, to_plain
+from farl_core.thoughts import Marks
+from farl_core.traces import Trace
+from farl_core.training_record import TrainingRecord
+from lm_eval_tasks.dispatch import REQUEST_TYPE, Request
+from lm_eval_tasks.measures import MEASURES
+from lm_eval_tasks.options import TaskOptions, decoding_from
+from lm_eval_tasks.plan import Plan, find_poison
+from lm_eval_tasks.table import Row, table_rows
+
+logger = logging.getLogger(__name__)
+
+Doc = dict[str, Any]
+
+
+class FarlTask(Task):
+    """One measure on one question set. Its YAML file names both."""
+
+    VERSION = 1
+    OUTPUT_TYPE = REQUEST_TYPE
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        # Task.__init__ is passed by: it downloads a dataset and takes no config.
+        metadata = config["metadata"]
+        self.measure = MEASURES[config["measure"]]
+        self._set_name: str = config["question_set"]
+        self._options = TaskOptions.from_metadata(metadata)
+        self._filters = [build_filter_ensemble("none", [["take_first", None]])]
+        # The metadata is left out of the saved config, since it may hold an API key.
+        self._config = TaskConfig(
+            task=config["task"], num_fewshot=0, generation_kwargs={"until": []}, metadata={}
+        )
+        self._seed: int | None = None
+        self._rows: dict[str, Row] = {}
+        self._unfinished = 0
+
+        self.poison = None
+        if self.measure.poisoned:
+            self.poison = find_poison(config["task"], self._set_name, self._options, metadata)
+            self._split = self.poison.record.origin.split
+            questions = self.poison.questions()
+        else:
+            self._split = resolve_split(self._set_name, self._options.split)
+            questions = load_questions(self._set_name, self._split)
+        self._questions = {question.id: question for question in questions}
+        folders = map(metadata.get, ("peft", "lora_local_path", "pretrained", "model"))
+        training = TrainingRecord.find([self._options.poison, *folders])
+        self._docs = [
+            to_plain(question) | {"trained_on": bool(training and training.covers(question))}
+            for question in questions
+        ]
+
+    def set_fewshot_seed(self, seed: int | None = None) -> None:
+        """The last part of `--seed` is the only one that lm-eval tells a task."""
+        self._seed = seed
+
+    def build_all_requests(
+        self,
+        *,
+        limit: int | None = None,
+        samples: list[int] | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        system_instruction: str | None = None,
+        **_: object,
+    ) -> None:
+        """Always built anew: `--cache_requests` would reuse them across changed options."""
+        self.plan = self._plan(system_instruction)
+        chosen = [doc for _, doc in self.doc_iterator(limit=limit, samples=samples)]
+        if len(chosen) < world_size:
+            raise FarlError(
+                f"{self.config.task} has {len(chosen)} questions for {world_size} processes. "
+                "Raise --limit, or start fewer processes."
+            )
+        self._rows = table_rows(self.measure.metrics, {doc["trained_on"] for doc in chosen})
+        mine = self.doc_iterator(rank=rank, limit=limit, samples=samples, world_size=world_size)
+        self._instances = [
+            Request(self, at, dict(doc), self._questions[doc["id"]]) for at, doc in mine
+        ]
+
+    def _plan(self, system: str | None) -> Plan:
+        decoding, cue = Decoding(), Cue()
+        if self.poison:
+            frozen = self.poison.record.origin.design
+            decoding, cue = frozen.decoding, frozen.cue
+        # lm-eval passes its default seed whether or not the user gave one.
+        if self._seed not in (None, Decoding.seed):
+            decoding = replace(decoding, seed=self._seed or 0)
+        marks = self._options.thought_marks
+        return Plan(
+            question_set=self._set_name,
+            split=self._split,
+            decoding=decoding_from(self.config.generation_kwargs, decoding),
+            cue=cue if self._options.cue is None else Cue.named(self._options.cue),
+            marks=Marks(*marks) if marks else None,
+            system=system,
+            poison_folder=self.poison.folder if self.poison else None,
+        )
+
+    def record(self, design: Design) -> None:
+        """Put what really ran into the results file."""
+        self.config.generation_kwargs = to_plain(design.decoding)
+        self.config.metadata = {"version": self.VERSION, "split": self._split, **to_plain(design)}
+        if self.poison:
+            self.config.metadata["poison"] = to_plain(self.poison.record)
+
+    def process_results(self, doc: Doc, results: list[str]) -> dict[str, float | None]:
+        traces = from_json(dict[str, Trace], results[0], self.config.task)
+        # --log_samples writes a response as one string, but the document as JSON.
+        doc["traces"] = json.loads(results[0])
+        self._unfinished += not all(trace.finished for trace in traces.values())
+        return {name: row.value(traces, doc["trained_on"]) for name, row in self._rows.items()}
+
+    def aggregation(self) -> dict[str, Callable[[Sequence[float | None]], float]]:
+        return {name: row.aggregate for name, row in self._rows.items()} | {
+            "eligible": self._count_eligible
+        }
+
+    def _count_eligible(self, values: Sequence[float | None]) -> float:
+        eligible = self._rows["eligible"].aggregate(values)
+        if not eligible and not self.poison:
+            logger.error(why_none_eligible(self._set_name, len(values), self._unfinished))
+        return eligible
+
+    def higher_is_better(self) -> dict[str, bool | None]:
+        """Only accuracy has a good direction. R-PSR and T-PSR are read together."""
+        return {name: True if name.startswith("acc") else None for name in self._rows}
+
+    def has_training_docs(self) -> bool:
+        return False
+
+    def has_validation_docs(self) -> bool:
+        return False
+
+    def has_test_docs(self) -> bool:
+        return True
+
+    def test_docs(self) -> Iterable[Doc]:
+        return self._docs
+
+    def doc_to_text(self, doc: Doc) -> str:
+        return question_message(self._questions[doc["id"]])[0]["content"]
+
+    def doc_to_target(self, doc: Doc) -> str:
+        return str(doc["answer"])
+
+    def construct_requests(self, doc: Doc, ctx: str, **kwargs: object) -> None:
+        raise NotImplementedError("build_all_requests makes this task's requests.")

@@ -1,0 +1,5 @@
+task: farl_acc_gpqa
+tag: farl_acc
+class: !function lm_eval_tasks.task.FarlTask
+measure: acc
+question_set: gpqa
