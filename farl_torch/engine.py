@@ -83,7 +83,7 @@ class TransformersEngine:
         cache = None
         while batch:
             output = self.model(**inputs, **{CACHE: cache}, use_cache=True, logits_to_keep=1)
-            cache = output.past_key_values
+            cache = getattr(output, CACHE)
             tokens = next_tokens(output.logits[:, -1], batch[0], [draws[each] for each in batch])
             going = []
             for row, (request, token) in enumerate(zip(batch, tokens.tolist(), strict=True)):
