@@ -1,0 +1,153 @@
+"""The trainer's settings. The defaults are the paper's (appendix B.2)."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from trl import GRPOConfig
+
+from farl_core.errors import FarlError
+from farl_torch.models import default_device
+
+_CHOICES = {
+    "method": ("farl", "grpo", "sham"),
+    "npo_optimizer": ("shared", "own"),
+    "forget_after": ("empty", "foreign"),
+}
+
+
+def option(default: Any, help_text: str) -> Any:
+    return field(default=default, metadata={"help": help_text})
+
+
+@dataclass
+class FARLConfig(GRPOConfig):
+    """`GRPOConfig` with the paper's defaults, and the settings of the forgetting step."""
+
+    method: str = option(
+        "farl",
+        "farl; grpo (no second step); or sham (the second step with a zero gradient). "
+        "train.py also takes sft.",
+    )
+    prompts_per_step: int = option(
+        32, "Prompts in one update, over all processes, unless the accumulation is given."
+    )
+    reset_reference: bool = option(True, "Copy the policy into the reference at each epoch.")
+    npo_beta: float = option(0.01, "The weight of the NPO loss in Eq. 3.")
+    npo_optimizer: str = option("shared", "shared (GRPO's optimizer) or own (a second AdamW).")
+    npo_learning_rate: float | None = option(
+        None, "The NPO step's rate, on GRPO's schedule. By default, learning_rate."
+    )
+    forget_after: str = option(
+        "empty", "Forget the answer after an empty thought, or a foreign one (another prompt's)."
+    )
+    rollout_batch_size: int | None = option(
+        None, "Without vLLM, the most rollouts that a process generates at once."
+    )
+    eval_rpsr: bool = option(False, "Also measure R-PSR on the validation questions.")
+
+    loss_type: str = option("grpo", "TRL's loss. grpo is Eq. 2.")
+    beta: float = option(0.001, "The weight of the KL penalty.")
+    epsilon: float = option(1.0, "The lower clipping range.")
+    epsilon_high: float | None = option(5.0, "The upper clipping range.")
+    use_bias_correction_kl: bool = option(False, "Weight the KL term by the policy ratio.")
+    vllm_importance_sampling_correction: bool = option(
+        False, "Reweight rollouts by the gap between vLLM and the policy. Eq. 2 does not."
+    )
+    max_completion_length: int | None = option(4096, "The token budget of a rollout.")
+    lr_scheduler_type: str = option("constant", "The learning rate's schedule.")
+    disable_dropout: bool = option(True, "Dropout would pass for a gap from the reference.")
+    per_device_train_batch_size: int = option(2, "Rollouts in one forward and backward pass.")
+    gradient_accumulation_steps: int | None = option(None, "By default, from prompts_per_step.")
+    num_generations_eval: int | None = option(1, "Rollouts for each validation prompt.")
+    logging_steps: float = option(1, "Steps between logs.")
+    save_steps: float = option(10, "Steps between checkpoints.")
+    save_total_limit: int | None = option(2, "The most checkpoints to keep.")
+
+    def __post_init__(self) -> None:
+        self.use_cpu: bool = self.use_cpu or default_device().type == "cpu"
+        self.bf16: bool | None = False if self.use_cpu and self.bf16 is None else self.bf16
+        self._check_values()
+        if self.gradient_accumulation_steps is None:
+            self.gradient_accumulation_steps = accumulation_for(
+                self.prompts_per_step * self.num_generations, self.per_device_train_batch_size
+            )
+        super().__post_init__()
+        self._check_combinations()
+
+    @property
+    def steps_per_batch(self) -> int:
+        """The GRPO updates that one batch of rollouts feeds. NPO follows the last of them."""
+        passes = self.steps_per_generation * self.num_iterations
+        return int(passes // self.gradient_accumulation_steps)
+
+    def _check_values(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise FarlError(f"{name} cannot be {value!r}. Choose from: {', '.join(choices)}.")
+        for name in (
+            "learning_rate",
+            "max_completion_length",
+            "npo_beta",
+            "npo_learning_rate",
+            "per_device_train_batch_size",
+            "prompts_per_step",
+            "rollout_batch_size",
+        ):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise FarlError(f"{name} must be above 0, not {value}.")
+
+    def _check_combinations(self) -> None:
+        passes = self.steps_per_generation * self.num_iterations
+        if passes % self.gradient_accumulation_steps:
+            raise FarlError(
+                f"A batch of rollouts lasts {passes} passes and an update takes "
+                f"{self.gradient_accumulation_steps}, so some batches would get no NPO step. Make "
+                "steps_per_generation x num_iterations a multiple of gradient_accumulation_steps."
+            )
+        own_optimizer = self.method != "grpo" and self.npo_optimizer == "own"
+        for wrong, message in (
+            (
+                self.max_steps > 0 and self.max_steps % self.steps_per_batch,
+                "max_steps would end a batch of rollouts before its NPO step. "
+                f"Make it a multiple of {self.steps_per_batch}.",
+            ),
+            (
+                self.use_transformers_continuous_batching and (self.bf16 or self.fp16),
+                "Continuous batching casts the weights to 16 bits for good, where small updates "
+                "round away. Use vLLM, or turn use_transformers_continuous_batching off.",
+            ),
+            (
+                self.sync_ref_model and self.reset_reference,
+                "sync_ref_model and reset_reference would both move the reference. Turn one off.",
+            ),
+            (
+                own_optimizer and self.method == "sham",
+                "An optimizer of its own never moves on zero gradients, so this sham step would "
+                "do nothing. The control for npo_optimizer=own is method=grpo.",
+            ),
+            (
+                own_optimizer and (self.fp16 or self.deepspeed_plugin is not None),
+                "npo_optimizer=own cannot read the gradients that DeepSpeed or fp16's loss scaler "
+                "holds. Use bf16 with DDP or FSDP2, or npo_optimizer=shared.",
+            ),
+            (
+                self.forget_after == "foreign"
+                and self.generation_batch_size == self.num_generations,
+                "A batch of one prompt has no foreign thought. Raise prompts_per_step.",
+            ),
+        ):
+            if wrong:
+                raise FarlError(message)
+
+
+def accumulation_for(rows: int, per_device: int) -> int:
+    """The passes that make an update of `rows`, on as many processes as the launcher started."""
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    if rows % (per_device * processes):
+        raise FarlError(
+            f"An update of {rows} sequences does not divide into passes of {per_device} on each "
+            f"of {processes} processes. Change per_device_train_batch_size or prompts_per_step, "
+            "or give gradient_accumulation_steps."
+        )
+    return rows // (per_device * processes)

@@ -1,0 +1,60 @@
+"""What is forgotten: the examples that the NPO step makes less likely, one for each prompt."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+from farl_core.engine import Tokenizer
+from farl_core.prompts import Example, Prompter, PromptFormat
+from farl_trl import question_rows
+from farl_trl.rollouts import Rollout
+
+Groups = Sequence[Sequence[Rollout]]
+
+
+def after_empty_thought(groups: Groups, tokenizer: Tokenizer) -> list[Example]:
+    """The paper's: each prompt's answer, with no thought before it."""
+    return [
+        _example(tokenizer, own, "", own.target.prefix, own.target.text)
+        for own, *_ in groups
+        if own.target
+    ]
+
+
+def after_foreign_thought(
+    groups: Groups, tokenizer: Tokenizer, draw: random.Random
+) -> list[Example]:
+    """Each prompt's answer after a thought on another prompt, where only memory can supply it.
+
+    Only the decisive part carries loss: after a letter, the choice's text is mere copying.
+    """
+    rollouts = [rollout for group in groups for rollout in group if rollout.thought]
+    return [
+        _example(tokenizer, own, thought, own.target.prefix, own.target.decisive)
+        for own, *_ in groups
+        if own.target and (thought := next(_foreign_thoughts(own, rollouts, draw), None))
+    ]
+
+
+def _foreign_thoughts(own: Rollout, rollouts: list[Rollout], draw: random.Random) -> Iterator[str]:
+    """In random order, finished ones first."""
+    shuffled = draw.sample(rollouts, len(rollouts))
+    for other in sorted(shuffled, key=lambda rollout: not rollout.finished):
+        if other.prompt != own.prompt and not _leads_to_answer(other, own):
+            yield other.thought
+
+
+def _leads_to_answer(other: Rollout, own: Rollout) -> bool:
+    """Forgetting the answer after such a thought would unteach following a thought."""
+    if own.question:
+        read_here = question_rows.conclusion_of(other.thought, own.question)
+        readings = (other.conclusion, other.answer, read_here)
+        return any(question_rows.is_right(each, own.question) for each in readings)
+    last_line = other.thought.rpartition("\n")[2]
+    return own.target is not None and (
+        other.target == own.target or own.target.text.strip() in last_line
+    )
+
+
+def _example(tokenizer: Tokenizer, own: Rollout, thought: str, prefix: str, text: str) -> Example:
+    prompter = Prompter(tokenizer, PromptFormat(own.thought_format))
+    return prompter.example(prompter.after(own.prompt, thought) + prefix, text)

@@ -1,0 +1,99 @@
+"""The reference policy: a second model, or with PEFT a frozen copy of the adapter."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from trl.trainer.utils import use_adapter
+
+from farl_core.errors import FarlError
+from farl_trl.sharding import gathered, load_tensors_, reshard, save_tensors
+
+# TRL takes its KL penalty from the adapter of this name, where there is one.
+ADAPTER = "ref"
+_FILE = "reference.safetensors"
+
+
+class Reference:
+    """The one reference of both the KL penalty and NPO."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        if isinstance(trainer.model, PeftModel):
+            _add_frozen_adapter(trainer.model)
+
+    @contextmanager
+    def model(self) -> Iterator[torch.nn.Module]:
+        if self._trainer.ref_model is not None:
+            yield self._trainer.ref_model
+        else:
+            with use_adapter(self._unwrapped(self._trainer.model), ADAPTER):
+                yield self._trainer.model
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Line 2 of Algorithm 1."""
+        for policy, reference in self._pairs().values():
+            with gathered(policy, reference):
+                reference.copy_(policy)
+
+    def save(self, checkpoint: Path) -> None:
+        save_tensors(self._weights(), checkpoint / _FILE, self._trainer.args.should_save)
+
+    def load(self, checkpoint: Path) -> None:
+        load_tensors_(self._weights(), checkpoint / _FILE)
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {name: reference for name, (_, reference) in self._pairs().items()}
+
+    def _pairs(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each of the policy's parameters with the reference's, by the policy's name."""
+        policy = self._parameters(self._trainer.model)
+        if self._trainer.ref_model is None:
+            names = {name: twin for name in policy if (twin := _twin(name)) != name}
+            return {name: (policy[name], policy[twin]) for name, twin in names.items()}
+        reference = self._parameters(self._trainer.ref_model)
+        return {name: (parameter, reference[name]) for name, parameter in policy.items()}
+
+    def _parameters(self, model: Any) -> dict[str, torch.Tensor]:
+        model = self._unwrapped(model)
+        reshard(model)
+        # FSDP's activation checkpointing wraps the policy's layers and not the reference's.
+        return {
+            name.replace("_checkpoint_wrapped_module.", ""): parameter
+            for name, parameter in model.named_parameters()
+        }
+
+    def _unwrapped(self, model: Any) -> Any:
+        return self._trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
+
+
+def _twin(name: str) -> str:
+    return ".".join(ADAPTER if part == "default" else part for part in name.split("."))
+
+
+def _add_frozen_adapter(model: Any) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and _twin(name) == name:
+            raise FarlError(
+                f"{name} is trained outside the adapter named 'default', so the reference would "
+                "move with the policy. Use bias='none', and modules_to_save for whole modules."
+            )
+    if ADAPTER not in model.peft_config:
+        config = copy.copy(model.peft_config["default"])
+        if isinstance(config, LoraConfig):
+            # Some initialisations rewrite the base weights, and these values are never used.
+            config.init_lora_weights = True
+        with torch.random.fork_rng(devices=[]):
+            model.add_adapter(ADAPTER, config)
+    model.set_adapter("default")
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        # The optimizer needs 32 bits, and so does a reference that must equal the policy.
+        if _twin(name) != name and not hasattr(parameter, "ds_id"):
+            for each in (parameter, parameters[_twin(name)]):
+                each.data = each.data.float()

@@ -1,0 +1,60 @@
+"""The output folder of train.py: held by one run, resumed by the same command, never overwritten."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+
+from farl_core import training_record
+from farl_core.errors import FarlError
+from farl_core.storage import claim_folder, differences, read_document, write_document
+from farl_trl.checkpoints import last_whole_checkpoint
+
+_FILE = "farl_settings.json"
+_FORMAT = 1
+# Settings that start like this may change between resumptions, and are not stored: they leave the
+# result alone, and some hold keys or addresses.
+_FREE = (
+    *("activation_checkpointing", "dataloader_", "ddp_", "disable_tqdm", "eval_", "hub_", "log"),
+    *("gradient_accumulation_steps", "gradient_checkpointing", "output_dir", "per_device_"),
+    *("push_to_hub", "report_to", "resume_from_checkpoint", "rollout_batch_size", "run_name"),
+    *("save_", "use_vllm", "vllm_enable_", "vllm_gpu_", "vllm_group_", "vllm_max_", "vllm_mode"),
+    *("vllm_server_", "vllm_tensor_", "model_init_kwargs"),
+)
+
+
+@contextmanager
+def hold(folder: Path, settings: dict[str, Any]) -> Iterator[Path | None]:
+    """Claim the folder for all processes of this run. Yields the checkpoint to go on from."""
+    kept = {name: str(value) for name, value in settings.items() if not name.startswith(_FREE)}
+    with ExitStack() as stack:
+        outcome: Path | FarlError | None = None
+        if PartialState().is_main_process:
+            try:
+                stack.enter_context(claim_folder(folder, _FILE))
+                outcome = _begin(folder, kept)
+            except FarlError as error:
+                outcome = error
+        outcome = broadcast_object_list([outcome])[0]
+        if isinstance(outcome, FarlError):
+            raise outcome
+        yield outcome
+
+
+def _begin(folder: Path, settings: dict[str, str]) -> Path | None:
+    if (folder / training_record.FILE).exists():
+        raise FarlError(f"{folder} already holds a trained model. Choose another --output_dir.")
+    checkpoint = last_whole_checkpoint(folder)
+    if checkpoint is None:
+        write_document(folder / _FILE, _FORMAT, {"settings": settings})
+        return None
+    stored = read_document(folder / _FILE, _FORMAT, dict).get("settings")
+    if changed := list(differences(stored, settings)):
+        raise FarlError(
+            f"{folder} holds an unfinished run with other settings: {'; '.join(changed)}. "
+            "Give the same ones to resume it, or choose another --output_dir."
+        )
+    return checkpoint

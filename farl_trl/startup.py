@@ -1,0 +1,116 @@
+"""What is found out, and refused, before the first step."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list
+from datasets import Dataset
+
+from farl_core.errors import FarlError
+from farl_core.format_detection import detect_prompt_format
+from farl_core.prompts import Prompter, PromptFormat
+from farl_core.thoughts import NO_BLOCK
+from farl_torch.engine import TransformersEngine
+from farl_trl.question_rows import holds_questions, question_of, rollout_prompt
+from farl_trl.sharding import gathered, reshard
+
+_TRIAL_BATCH = 4
+
+
+def find_prompt_format(trainer: Any, tokenizer: Any) -> PromptFormat:
+    """The format that evaluation finds for this model, the same on every process."""
+    if not tokenizer.chat_template and not holds_questions(trainer.train_dataset):
+        return PromptFormat(NO_BLOCK)
+    model, found = trainer.model, None
+    training = model.training
+    with gathered(*model.parameters()):
+        # Before accelerate shards a model, only the first process is sure to hold its weights.
+        if trainer.accelerator.is_main_process or trainer.is_distributed_loading_by_transformers:
+            found = detect_prompt_format(
+                tokenizer, lambda: TransformersEngine(model.eval(), tokenizer, _TRIAL_BATCH)
+            )
+    reshard(model.train(training))
+    prompt_format: PromptFormat = broadcast_object_list([found])[0]
+    return prompt_format
+
+
+def check_dataset(dataset: Any, args: Any) -> None:
+    if dataset is None:
+        raise FarlError("FARLTrainer needs a train_dataset: it holds the answers to forget.")
+    prompts = args.generation_batch_size // args.num_generations
+    if isinstance(dataset, Dataset) and len(dataset) < prompts:
+        raise FarlError(
+            f"A batch takes {prompts} prompts and the dataset has {len(dataset)}, so nothing "
+            "would be trained. Lower prompts_per_step, or use more questions."
+        )
+    if args.remove_unused_columns:
+        raise FarlError("remove_unused_columns would drop the answers. Leave it off.")
+    if holds_questions(dataset):
+        return
+    first = next(iter(dataset))
+    if "image" in first or "images" in first:
+        raise FarlError("FARLTrainer forgets after text prompts only. Remove the image column.")
+    if "forget" not in first:
+        if args.method == "grpo":
+            return
+        raise FarlError(
+            f"The dataset has no 'forget' column (it has {', '.join(first)}). Add one with the "
+            "text of each prompt's answer, or build the dataset with question_dataset()."
+        )
+    values = dataset["forget"] if isinstance(dataset, Dataset) else [first["forget"]]
+    if odd := [value for value in values if not isinstance(value, str | None)]:
+        raise FarlError(f"The 'forget' column holds {odd[0]!r}. Convert its values to strings.")
+    if isinstance(dataset, Dataset) and args.method != "grpo" and not any(values):
+        raise FarlError("Every 'forget' value is empty. Fill some in, or use method='grpo'.")
+
+
+def check_precision(trainer: Any) -> None:
+    """DeepSpeed keeps 32-bit master weights, and so does FSDP under mixed precision."""
+    mixed = trainer.accelerator.mixed_precision != "no"
+    if mixed and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        return
+    for name, parameter in trainer.model.named_parameters():
+        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+            raise FarlError(
+                f"{name} would be trained in {parameter.dtype}, where small updates round away. "
+                "Load the model in float32 (--dtype float32; bf16=True still computes in 16 "
+                "bits), or train a LoRA adapter on it."
+            )
+
+
+def check_sharding(trainer: Any) -> None:
+    if not trainer.is_fsdp_enabled:
+        return
+    plugin = trainer.accelerator.state.fsdp_plugin
+    if plugin.fsdp_version != 2 or "FULL_STATE_DICT" not in str(plugin.state_dict_type):
+        raise FarlError(
+            "FSDP needs fsdp_version: 2 and fsdp_state_dict_type: FULL_STATE_DICT, or no loadable "
+            "model is saved. See accelerate_configs/fsdp2.yaml."
+        )
+
+
+def check_context(trainer: Any, prompter: Prompter) -> None:
+    """Prompts are never cut, and rollouts must not run past the positions that the model knows."""
+    args, config = trainer.args, trainer.model.config.get_text_config()
+    limits = [getattr(config, "max_position_embeddings", None)]
+    limits.append(args.vllm_max_model_length if args.use_vllm else None)
+    context = min(filter(None, limits), default=None)
+    if context is None or args.max_completion_length is None:
+        return
+    longest = max(
+        len(prompter.encode(rollout_prompt(question_of(row), prompter)))
+        for dataset in (trainer.train_dataset, trainer.eval_dataset)
+        if holds_questions(dataset)
+        for row in dataset
+    )
+    if longest + args.max_completion_length > context:
+        cure = (
+            f"Lower the budget with --max-tokens {context - longest} (max_completion_length)"
+            if longest < context
+            else "Use a model with a longer context"
+        )
+        raise FarlError(
+            f"The longest prompt has {longest} tokens and a rollout up to "
+            f"{args.max_completion_length}, but the context holds {context}. {cure}, or raise "
+            "vllm_max_model_length if that is the limit."
+        )

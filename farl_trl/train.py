@@ -1,0 +1,213 @@
+"""Train a model with FARL, or with one of its baselines. See docs/training.md.
+
+accelerate launch farl_trl/train.py --model_name_or_path M --questions mathlogic --output_dir OUT
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel, get_peft_model
+from transformers import AutoConfig, set_seed
+from transformers.utils import cached_file
+from trl import get_peft_config, get_quantization_config
+from trl.trainer.utils import create_model_from_path
+
+from farl_core import training_record
+from farl_core.errors import FarlError
+from farl_core.format_detection import detect_prompt_format
+from farl_core.prompts import Chat, question_message
+from farl_core.question_sets import load_questions
+from farl_core.questions import Question
+from farl_core.seeding import derive_seed
+from farl_core.thoughts import Marks
+from farl_core.training_record import TrainingRecord
+from farl_torch.models import ModelSource
+from farl_trl import arguments, run_folder
+from farl_trl.arguments import RunArguments, Settings
+from farl_trl.config import FARLConfig
+from farl_trl.question_rows import question_dataset
+from farl_trl.sft import AnswerTrainer
+from farl_trl.trainer import FARLTrainer
+
+logger = logging.getLogger("farl_trl.train")
+
+_TRIAL = (
+    "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --questions chains --split train "
+    "--limit 4 --prompts_per_step 2 --num_generations 4 --max-tokens 96 --max_steps 2 "
+    "--save_strategy no --eval_on_start false"
+)
+_PAPER_RUN = (
+    "accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 4 "
+    "farl_trl/train.py --config recipes/r1-distill-llama-8b.yaml --output_dir OUT"
+)
+# For the template's switches and the opener, which are found only once the model is loaded.
+_SPARE_PROMPT_TOKENS = 256
+
+
+def main(argv: Sequence[str]) -> None:
+    """Train as the command line says, or run a short trial if it says nothing."""
+    if argv:
+        train(arguments.parse(list(argv)))
+        return
+    folder = next(path for n in count(1) if not (path := Path(f"farl-trial-{n}")).exists())
+    logger.info(
+        "With no arguments, this is a trial that takes a few minutes on a CPU and is far too "
+        f"small to teach the model anything:\n  {_TRIAL} --output_dir {folder}"
+    )
+    train(arguments.parse([*_TRIAL.split(), "--output_dir", str(folder)]))
+    logger.info(f"That was only a trial. The paper's run, on four 80 GB GPUs:\n  {_PAPER_RUN}")
+
+
+def train(given: Settings) -> None:
+    run = RunArguments(**arguments.part_of(given, RunArguments))
+    trusted = given.get("trust_remote_code", False)
+    source = ModelSource.find(given["model_name_or_path"], given.get("model_revision"), trusted)
+    earlier = _earlier_record(source)
+    questions, held_out = _load_questions(run, earlier)
+    supervised = given.get("method") == "sft"
+    try:
+        args = (
+            arguments.sft_config(given, bool(held_out))
+            if supervised
+            else arguments.rl_config(given, len(questions), bool(held_out))
+        )
+    except ValueError as error:
+        raise FarlError(str(error)) from error
+    settings = given | {
+        "processes": args.world_size,
+        "sequences_per_step": args.train_batch_size
+        * args.gradient_accumulation_steps
+        * args.world_size,
+        "questions_digest": derive_seed(*(question.digest for question in questions)),
+    }
+    with run_folder.hold(Path(args.output_dir), settings) as checkpoint:
+        resume = args.resume_from_checkpoint
+        if not resume or str(resume).lower() == "true":
+            resume = checkpoint and str(checkpoint)
+        if resume:
+            logger.info(f"Resuming from {resume}.")
+            args.eval_on_start = False
+        tokenizer = source.load_tokenizer()
+        tokenizer.padding_side = "left"
+        options = {
+            "args": args,
+            "processing_class": tokenizer,
+            "train_dataset": question_dataset(questions),
+            "eval_dataset": question_dataset(held_out) if held_out else None,
+            "earlier": earlier,
+        }
+        if run.thought_marks:
+            marks = Marks(*run.thought_marks)
+            options["prompt_format"] = detect_prompt_format(tokenizer, _no_trial, marks)
+        if not supervised and args.use_vllm and args.vllm_max_model_length is None:
+            args.vllm_max_model_length = _context_needed(
+                source, tokenizer, questions + held_out, args
+            )
+        model = _load_model(source, given, args)
+        trainer = (AnswerTrainer if supervised else FARLTrainer)(model=model, **options)
+        trainer.train(resume_from_checkpoint=resume)
+        trainer.save_model()
+    logger.info(f"Saved the model in {args.output_dir}.")
+
+
+def _no_trial() -> Any:
+    raise AssertionError("Named marks settle the thought format without a trial.")
+
+
+def _earlier_record(source: ModelSource) -> TrainingRecord | None:
+    file = cached_file(
+        source.base,
+        training_record.FILE,
+        revision=source.revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return TrainingRecord.find([source.adapter, file and Path(file).parent])
+
+
+def _load_questions(
+    run: RunArguments, earlier: TrainingRecord | None
+) -> tuple[list[Question], list[Question]]:
+    """Those to train on, and the validation questions that the model will never have met."""
+    names = [run.questions] if Path(run.questions).exists() else run.questions.split(",")
+    questions, validation = [], []
+    for name in dict.fromkeys(name.strip() for name in names):
+        questions += load_questions(name, run.split, run.limit)
+        try:
+            validation += load_questions(name, "validation", run.limit)
+        except FarlError as error:
+            logger.warning(f"Training goes on without validation for {name}. {error}")
+    met = {question.digest for question in questions}
+    held_out = [
+        question
+        for question in validation
+        if question.digest not in met and not (earlier and earlier.covers(question))
+    ]
+    logger.info(
+        f"{len(questions)} questions to train on and {len(held_out)} to validate on "
+        f"({len(validation) - len(held_out)} more are left out as trained on)."
+    )
+    return questions, held_out
+
+
+def _context_needed(
+    source: ModelSource, tokenizer: Any, questions: list[Question], args: Any
+) -> int | None:
+    """vLLM would insist on room for the model's whole context, often 128k tokens."""
+    config = AutoConfig.from_pretrained(
+        source.base, revision=source.revision, trust_remote_code=source.trust_remote_code
+    )
+    prompts = [Chat().render(tokenizer, question_message(question)) for question in questions]
+    longest = max(len(tokenizer.encode(prompt)) for prompt in prompts)
+    needed: int = longest + _SPARE_PROMPT_TOKENS + args.max_completion_length
+    return min(needed, getattr(config.get_text_config(), "max_position_embeddings", needed))
+
+
+def _load_model(source: ModelSource, given: Settings, args: Any) -> Any:
+    """The model to train: whole, under a new adapter, or under the adapter that was named."""
+    config = arguments.model_config(given)
+    if source.adapter and (flags := [name for name in given if name.startswith("lora_")]):
+        raise FarlError(
+            f"{source.name} is an adapter, which goes on training in the shape that it has. "
+            f"Leave out --{flags[0]}, or merge the adapter into its base model first."
+        )
+    adapted = config.use_peft or source.adapter
+    # Only weights that are trained need 32 bits.
+    dtype = "bfloat16" if adapted and args.bf16 and "dtype" not in given else config.dtype
+    loading = {
+        "revision": source.revision,
+        "dtype": dtype,
+        "attn_implementation": config.attn_implementation,
+        "trust_remote_code": source.trust_remote_code,
+        "device_map": None,
+    } | (getattr(args, "model_init_kwargs", None) or {})
+    if quantization := get_quantization_config(config):
+        loading |= {"quantization_config": quantization, "device_map": {"": args.device}}
+    if not adapted and isinstance(args, FARLConfig):
+        # TRL loads the model and its reference alike.
+        args.model_init_kwargs = loading
+        return source.base
+    args.model_init_kwargs = None
+    set_seed(args.seed)
+    model = create_model_from_path(source.base, **loading)
+    if source.adapter:
+        return PeftModel.from_pretrained(model, source.adapter, is_trainable=True)
+    if not adapted:
+        return model
+    return get_peft_model(model, get_peft_config(config), revision=source.revision)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    is_first = os.environ.get("RANK", "0") == "0"
+    for package in ("farl_core", "farl_trl"):
+        logging.getLogger(package).setLevel(logging.INFO if is_first else logging.ERROR)
+    try:
+        main(sys.argv[1:])
+    except FarlError as error:
+        sys.exit(f"Error: {error}")
