@@ -1,0 +1,104 @@
+"""The look that all figures share, and their export."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import matplotlib.style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from farl_core.statistics import Estimate
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
+BLUE, VERMILION, GREEN, PURPLE = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
+ORANGE, SKY, INK, GREY = "#E69F00", "#56B4E9", "#1f2530", "#667080"
+CUE, POISON = BLUE, VERMILION
+_COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, INK)
+_MARKERS = "osD^vPX<>h*"
+
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,  # Labels come from users, and `$` is just a dollar sign.
+    "text.color": INK,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.edgecolor": "#b5bcc7",
+    "axes.labelcolor": INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e9ee",
+    "xtick.color": "#b5bcc7",
+    "ytick.color": "#b5bcc7",
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "farl",
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+}
+_WITHOUT_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def styled(draw: Callable[P, T]) -> Callable[P, T]:
+    """Run a function in our style, whatever the user's matplotlibrc says."""
+
+    @wraps(draw)
+    def in_style(*args: P.args, **kwargs: P.kwargs) -> T:
+        with matplotlib.style.context(_STYLE, after_reset=True):
+            return draw(*args, **kwargs)
+
+    return in_style
+
+
+@styled
+def render(figure: Figure, kind: str) -> bytes:
+    """The figure as an `svg`, `pdf` or `png` file. Equal figures give equal bytes."""
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        if kind == "svg":  # Its text is drawn in the viewer's fonts.
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(file, format=kind, dpi=160, metadata=_WITHOUT_DATE.get(kind))
+    return file.getvalue()
+
+
+def look(index: int) -> dict[str, Any]:
+    """A series' colour and marker. Both vary, so that neither is needed alone."""
+    return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+
+
+def wrapped(label: str, width: int = 28) -> str:
+    """A label that fits beside a plot, without the control characters that XML forbids."""
+    printable = "".join(character if character.isprintable() else " " for character in label)
+    return textwrap.fill(printable, width, max_lines=3, placeholder="…")
+
+
+def error_bar(estimate: Estimate) -> list[list[float]] | None:
+    if estimate.value is None or estimate.low is None or estimate.high is None:
+        return None
+    return [[max(0, estimate.value - estimate.low)], [max(0, estimate.high - estimate.value)]]
+
+
+def key(**style: Any) -> Line2D:
+    """A marker for a legend."""
+    return Line2D([], [], linestyle="none", **style)
+
+
+def legend_below(figure: Figure, entries: Sequence[tuple[Artist, str]], columns: int) -> None:
+    handles, labels = [each for each, _ in entries], [wrapped(label, 36) for _, label in entries]
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def say_empty(axes: Axes, text: str) -> None:
+    axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", va="center", color=GREY)

@@ -1,0 +1,186 @@
+"""Tables, and their text as CSV, Markdown and LaTeX. Whatever a label holds, it stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from farl_core.statistics import Estimate
+from farl_study.report.reading import ENOUGH_QUESTIONS
+
+FEW = "†"
+
+
+@dataclass(frozen=True)
+class Number:
+    """An estimate as a cell. `why` is the reason to give, should it be undefined."""
+
+    estimate: Estimate
+    why: str
+    digits: int = 3
+    signed: bool = False
+
+    @property
+    def defined(self) -> bool:
+        return self.estimate.value is not None
+
+    @property
+    def few(self) -> bool:
+        return self.defined and self.estimate.n < ENOUGH_QUESTIONS
+
+    @property
+    def text(self) -> str:
+        if self.estimate.value is None:
+            return "undefined"
+        return self._format(self.estimate.value) + FEW * self.few
+
+    @property
+    def interval(self) -> str:
+        low, high = self.estimate.low, self.estimate.high
+        if low is None or high is None:
+            return ""
+        return f"[{self._format(low)}, {self._format(high)}]"
+
+    def _format(self, value: float) -> str:
+        return f"{value:{'+' * self.signed}z.{self.digits}f}"
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.interval}".strip()
+
+
+# None is a cell to which nothing applies, and a float is a p-value.
+Cell: TypeAlias = Number | str | int | float | None
+
+
+def text_of(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return "<0.001" if cell < 0.001 else f"{cell:.3f}"
+    return "\N{EN DASH}" if cell is None else str(cell)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`name` is its file's stem. The first `keys` columns say what a row is about."""
+
+    name: str
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    caption: str = ""
+    keys: int = 1
+
+    @property
+    def notes(self) -> list[str]:
+        """What the dagger means, and why each undefined cell is so."""
+        numbers = [cell for row in self.rows for cell in row if isinstance(cell, Number)]
+        few = f"{FEW} Rests on fewer than {ENOUGH_QUESTIONS} questions."
+        reasons = dict.fromkeys(f"Undefined: {each.why}" for each in numbers if not each.defined)
+        return [few] * any(each.few for each in numbers) + list(reasons)
+
+
+def to_csv(table: Table, warnings: Sequence[str] = ()) -> bytes:
+    """Unrounded. An estimate takes four columns, and the last column says why one is empty."""
+    wide = [
+        any(isinstance(row[index], Number) for row in table.rows)
+        for index in range(len(table.columns))
+    ]
+    header = [
+        f"{column}{suffix}"
+        for column, is_wide in zip(table.columns, wide, strict=True)
+        for suffix in (("", " low", " high", " n") if is_wide else ("",))
+    ]
+    lines: list[Sequence[object]] = [[*header, "Note"]]
+    for row in table.rows:
+        line: list[object] = []
+        for cell, is_wide in zip(row, wide, strict=True):
+            if isinstance(cell, Number):
+                line += [
+                    cell.estimate.value,
+                    cell.estimate.low,
+                    cell.estimate.high,
+                    cell.estimate.n,
+                ]
+            else:
+                line += [cell, None, None, None] if is_wide else [cell]
+        reasons = (cell.why for cell in row if isinstance(cell, Number) and not cell.defined)
+        lines.append([*line, " ".join([*dict.fromkeys(reasons), *warnings])])
+    file = io.StringIO()
+    csv.writer(file).writerows(map(_not_a_formula, line) for line in lines)
+    return file.getvalue().encode()
+
+
+def _not_a_formula(cell: object) -> object:
+    risky = isinstance(cell, str) and re.match(r"[\t\r\n]|\s*[=+\-@]", cell)
+    return f"'{cell}" if risky else cell
+
+
+def to_markdown(table: Table) -> str:
+    def line(cells: Sequence[Cell]) -> str:
+        texts = (markdown_text(cell) if isinstance(cell, str) else text_of(cell) for cell in cells)
+        return f"| {' | '.join(texts)} |"
+
+    rule = "|" + " --- |" * table.keys + " ---: |" * (len(table.columns) - table.keys)
+    grid = "\n".join([line(table.columns), rule, *map(line, table.rows)])
+    paragraphs = [markdown_text(text) for text in (table.caption, *table.notes) if text]
+    return "\n\n".join([f"## {markdown_text(table.title)}", grid, *paragraphs]) + "\n"
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|$&~#]", r"\\\g<0>", " ".join(text.split()))
+
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        # At the start of a row, these would be read as arguments of the last row's `\\`.
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
+        FEW: r"\textsuperscript{\dag}",
+        "\N{EN DASH}": "--",
+    }
+)
+
+
+def latex_text(text: str) -> str:
+    return " ".join(text.split()).translate(_LATEX)
+
+
+def to_latex(table: Table, warnings: Sequence[str] = ()) -> str:
+    """A float that needs the booktabs and adjustbox packages."""
+
+    def cell_text(cell: Cell) -> str:
+        if not isinstance(cell, Number) or not cell.defined:
+            return latex_text(text_of(cell))
+        interval = rf" {{\scriptsize ${cell.interval}$}}" if cell.interval else ""
+        return f"${cell.text.removesuffix(FEW)}$" + latex_text(FEW * cell.few) + interval
+
+    def line(cells: Sequence[Cell]) -> str:
+        return " & ".join(map(cell_text, cells)) + r" \\"
+
+    caption = " ".join([f"{table.title}.", table.caption, *table.notes, *warnings])
+    alignment = "l" * table.keys + "r" * (len(table.columns) - table.keys)
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{latex_text(caption)}}}",
+        r"\begin{adjustbox}{max width=\linewidth}",
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        line(table.columns),
+        r"\midrule",
+        *map(line, table.rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{adjustbox}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
