@@ -7,7 +7,7 @@ import sys
 import typer
 
 from farl_core.errors import FarlError
-from farl_study.cli import measuring
+from farl_study.cli import measuring, reporting
 
 app = typer.Typer(
     help="Does a reasoning model's answer come from its chain of thought, or from memory?",
@@ -15,7 +15,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (measuring.audit, measuring.poison, measuring.demo):
+for command in (measuring.audit, measuring.poison, measuring.demo, questions.questions):
+    app.command()(command)
+for command in (reporting.report,):
     app.command()(command)
 
 
