@@ -7,7 +7,7 @@ import sys
 import typer
 
 from farl_core.errors import FarlError
-from farl_study.cli import measuring, reporting
+from farl_study.cli import measuring, questions, reporting
 
 app = typer.Typer(
     help="Does a reasoning model's answer come from its chain of thought, or from memory?",
