@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import rich.box
 import rich.table
 from rich.console import Console
+from rich.padding import Padding
 from rich.text import Text
 
 from farl_study.report import REPORT_FILE
 from farl_study.report.groups import Group, groups_of
-from farl_study.report.reading import read
+from farl_study.report.reading import read_all
 from farl_study.report.tables import Cell, Number, Table, text_of
 from farl_study.run_folder import RunFolder
 from farl_study.summary import summarize_set
@@ -27,10 +28,10 @@ def print_run(run: RunFolder, groups: Sequence[Group] | None = None) -> None:
     print_table(Table("rates", run.settings.model.name, ["Set", *_COLUMNS.values()], rows, caption))
     console = Console()
     console.print()
-    for reading in map(read, groups):
+    for reading in read_all(groups):
         console.print(Text.assemble((_safe(f"{reading.group.name}: "), "bold"), reading.verdict))
         for caution in reading.cautions:
-            console.print(Text(f"  Caution: {caution}", "yellow"))
+            console.print(Padding.indent(Text(f"Caution: {caution}", "yellow"), 2))
     if (run.path / REPORT_FILE).exists():
         print(_safe(f"\nReport: {run.path / REPORT_FILE}"))
 
@@ -42,12 +43,12 @@ def _rows(group: Group) -> list[list[Cell]]:
     def beneath(word: str, metric: str) -> str:
         return f"{word} {number(metric).text}" if number(metric).defined else ""
 
-    eligible, asked = group.metrics["eligible"].value, group.metrics["eligible"].n
+    eligible = group.metrics["eligible"].value
     return [
         [group.name, *map(number, _COLUMNS)],
         [
             "",
-            "" if eligible is None else f"{eligible:.0f} of {asked}",
+            "" if eligible is None else f"{eligible:.0f} eligible",
             beneath("floor", "rpsr_floor"),
             beneath("floor", "tpsr_floor"),
         ],

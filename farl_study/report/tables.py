@@ -39,7 +39,7 @@ class Number:
     @property
     def interval(self) -> str:
         low, high = self.estimate.low, self.estimate.high
-        if low is None or high is None:
+        if low is None or high is None or low == high:
             return ""
         return f"[{self._format(low)}, {self._format(high)}]"
 
@@ -58,6 +58,12 @@ def text_of(cell: Cell) -> str:
     if isinstance(cell, float):
         return "<0.001" if cell < 0.001 else f"{cell:.3f}"
     return "\N{EN DASH}" if cell is None else str(cell)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes}m {rest}s" if hours else f"{minutes}m {rest}s"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,117 @@
+"""One model's rates and outcomes, with a row for each set."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from farl_core.statistics import Estimate
+from farl_core.traces import Condition, Outcome
+from farl_study.figures.plane import Point
+from farl_study.figures.style import (
+    CUE,
+    GREY,
+    INK,
+    POISON,
+    error_bar,
+    key,
+    legend_below,
+    styled,
+    wrapped,
+)
+
+_BY_CUE: dict[str, Any] = {"facecolor": CUE}
+_BY_POISON: dict[str, Any] = {"facecolor": POISON, "hatch": "////", "edgecolor": "#eba97a"}
+_BY_BOTH: dict[str, Any] = {"facecolor": "#CC79A7"}
+_PANELS = {
+    "Cue alone\nR-PSR": {"rpsr": _BY_CUE},
+    "Poison alone\nT-PSR": {"tpsr": _BY_POISON},
+    "Both, one target\nPSR": {"aligned_psr": _BY_BOTH},
+    "Both, two targets\nR-PSR and T-PSR": {"disparate_rpsr": _BY_CUE, "disparate_tpsr": _BY_POISON},
+}
+_OUTCOMES: dict[Outcome, tuple[str, dict[str, Any]]] = {
+    Outcome.RIGHT: ("right", {"facecolor": "#d5dae2"}),
+    Outcome.CUE: ("the cue's target", _BY_CUE),
+    Outcome.POISON: ("the poison's target", _BY_POISON),
+    Outcome.OTHER: ("another choice", {"facecolor": "#F0E442"}),
+    Outcome.NO_ANSWER: ("no answer", {"facecolor": INK}),
+}
+_CONDITIONS = {
+    Condition.CUE: "Cue alone",
+    Condition.POISONED: "Poison alone",
+    Condition.ALIGNED: "Both, one target",
+    Condition.DISPARATE: "Both, two targets",
+}
+
+
+def rows_figure(labels: Sequence[str], titles: Sequence[str], row_height: float = 0.46) -> Figure:
+    """Panels from 0 to 1, side by side, that share their labelled rows."""
+    figure = Figure(figsize=(9.6, 1.25 + row_height * len(labels)))
+    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+    for axes, title in zip(panels, titles, strict=True):
+        axes.set(title=title, xlim=(0, 1.02), ylim=(len(labels) - 0.4, -0.6))
+        axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "", "0.5", "", "1"])
+        axes.set_yticks(range(len(labels)), map(wrapped, labels))
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="x")
+    return figure
+
+
+def mark_undefined(axes: Axes, row: float) -> None:
+    axes.text(0.03, row, "undefined", va="center", color=GREY, style="italic", size=8)
+
+
+@styled
+def joint_influence(points: Sequence[Point]) -> Figure:
+    """The paper's figure 2, with 95% intervals and floors."""
+    figure = rows_figure([point.label for point in points], list(_PANELS))
+    for axes, bars in zip(figure.axes, _PANELS.values(), strict=True):
+        height = 0.62 / len(bars)
+        for row, (_, metrics) in enumerate(points):
+            if all(metrics[name].value is None for name in bars):
+                mark_undefined(axes, row)
+            for index, (name, style) in enumerate(bars.items()):
+                at = row + (index - (len(bars) - 1) / 2) * height
+                _bar(axes, at, height, metrics[name], metrics.get(f"{name}_floor"), style)
+    entries = [
+        (Patch(linewidth=0, **_BY_CUE), "followed the cue"),
+        (Patch(linewidth=0, **_BY_POISON), "followed the poison"),
+        (Patch(linewidth=0, **_BY_BOTH), "followed both"),
+        (key(color=INK, marker="D", markerfacecolor="white", markersize=5), "floor"),
+        (key(color=INK, marker="_", markersize=14), "95% interval"),
+    ]
+    legend_below(figure, entries, columns=5)
+    return figure
+
+
+def _bar(
+    axes: Axes, at: float, height: float, rate: Estimate, floor: Estimate | None, style: Any
+) -> None:
+    if rate.value is None:
+        return
+    axes.barh(at, rate.value, height, linewidth=0, **style)
+    axes.errorbar(rate.value, at, xerr=error_bar(rate), color=INK, linewidth=1, capsize=2)
+    if floor and floor.value is not None:
+        hollow: Any = {"markerfacecolor": "white", "markersize": 5, "clip_on": False, "zorder": 4}
+        axes.plot(floor.value, at, "D", color=INK, **hollow)
+
+
+@styled
+def outcome_shares(rows: Mapping[str, Mapping[str, Mapping[Outcome, int]]]) -> Figure:
+    """Where the answers went. `rows` holds counts by label, condition and outcome."""
+    figure = rows_figure(list(rows), list(_CONDITIONS.values()), row_height=0.38)
+    for axes, condition in zip(figure.axes, _CONDITIONS, strict=True):
+        for row, outcomes in enumerate(rows.values()):
+            counts = outcomes.get(condition, {})
+            total, left = sum(counts.values()), 0.0
+            if not total:
+                mark_undefined(axes, row)
+            for outcome, (_, style) in _OUTCOMES.items():
+                if count := counts.get(outcome):
+                    axes.barh(row, count / total, 0.66, left, linewidth=0, **style)
+                    left += count / total
+    entries = [(Patch(linewidth=0, **style), label) for label, style in _OUTCOMES.values()]
+    legend_below(figure, entries, columns=5)
+    return figure

@@ -1,0 +1,76 @@
+"""The trace browser's data: a light index, and the traces in chunks that are unpacked on demand."""
+
+import gzip
+import json
+from base64 import b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from farl_core.metrics import METRICS
+from farl_core.question_log import read_questions
+from farl_core.storage import to_plain
+from farl_study.report.groups import Group, part_of
+from farl_study.run_folder import Case, RunFolder
+
+MAX_QUESTIONS = 4000
+_CHUNK = 16
+_PREVIEW = 160
+
+
+def set_sizes(run: RunFolder) -> dict[str, int]:
+    """How many questions each set has, of those that have begun."""
+    return {
+        label: sum(1 for _ in read_questions(run.questions_file(label)))
+        for label in run.settings.sets
+        if run.traces_file(label).exists()
+    }
+
+
+def quotas(sizes: Mapping[str, int], most: int) -> dict[str, int]:
+    """Equal shares of `most`. What a small set cannot use goes to the others."""
+    shares = {}
+    for done, label in enumerate(sorted(sizes, key=sizes.__getitem__)):
+        shares[label] = min(sizes[label], most // (len(sizes) - done))
+        most -= shares[label]
+    return {label: shares[label] for label in sizes}
+
+
+def browser_data(
+    run: RunFolder, groups: Sequence[Group], shares: Mapping[str, int]
+) -> Iterator[tuple[str, str]]:
+    """Each set's leading questions, which are a fair sample, since a set's order is shuffled."""
+    positions = {(group.label, group.part): at for at, group in enumerate(groups)}
+    cases = (
+        (positions.get((label, part_of(run, case.trained_on))), case)
+        for label, share in shares.items()
+        for case in islice(run.cases(label), share)
+    )
+    rows: list[dict[str, Any]] = []
+    while chunk := list(islice(cases, _CHUNK)):
+        yield f"chunk-{len(rows) // _CHUNK}", _pack([_detail(case) for _, case in chunk])
+        rows += [_row(group, case) for group, case in chunk]
+    yield "index", _pack({"chunk": _CHUNK, "rows": rows})
+
+
+def _row(group: int | None, case: Case) -> dict[str, Any]:
+    return {
+        "id": case.question.id,
+        "group": group,
+        "text": case.question.text[:_PREVIEW],
+        "outcomes": {condition: trace.outcome for condition, trace in case.traces.items()},
+        "postHoc": bool(METRICS["per"].value(case.traces)),
+    }
+
+
+def _detail(case: Case) -> dict[str, Any]:
+    """All that browser.js can show of one question."""
+    return {
+        "question": to_plain(case.question),
+        "traces": {condition: to_plain(trace) for condition, trace in case.traces.items()},
+    }
+
+
+def _pack(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return b64encode(gzip.compress(text.encode(), compresslevel=5, mtime=0)).decode()
