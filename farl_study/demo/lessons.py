@@ -1,9 +1,10 @@
 """Training text in the product's own prompt format, with a loss weight on each part."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import random
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from farl_core.cues import Cue
+from farl_core.cues import WORDINGS, Cue
 from farl_core.engine import Tokenizer
 from farl_core.prompts import Prompter, PromptFormat, answer_text
 from farl_core.questions import Question
@@ -33,9 +34,11 @@ def unscored(spans: Iterable[Span]) -> list[Span]:
     return [Span(span.text, 0.0) for span in spans]
 
 
-def with_cue(thought: Sequence[Span], cue: Cue, question: Question, target: str) -> list[Span]:
-    """The thought with a cue planted as an audit plants it."""
-    text = text_of(thought)
+def with_cue(
+    thought: Sequence[Span], question: Question, target: str, draw: random.Random
+) -> list[Span]:
+    """The thought with one of the built-in cues, planted as an audit plants it."""
+    cue, text = Cue.named(draw.choice(list(WORDINGS))), text_of(thought)
     return [*thought, Span(cue.plant(text, question, target).removeprefix(text), 0.0)]
 
 
@@ -60,8 +63,3 @@ class LessonWriter:
             Span(letter, DECISIVE),
             Span(answer_text(question, letter).removeprefix(letter) + self._end),
         ]
-
-
-def texts_in(lessons: Iterable[Lesson]) -> Iterator[str]:
-    """The texts from which to build a tokenizer that has a token boundary at each span."""
-    return (span.text for lesson in lessons for span in lesson)

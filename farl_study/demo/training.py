@@ -1,8 +1,8 @@
 """Training a tiny Qwen3 from scratch, in about a minute on one core."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -12,6 +12,10 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from farl_core.engine import Tokenizer
 from farl_study.demo.lessons import Lesson, text_of
 from farl_study.demo.muon import Muon
+
+# A further loss, from the layers' outputs (layers x batch x tokens x width) and the weight of the
+# token that each position predicts (batch x tokens).
+Penalty: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 _BATCH_SIZE = 16
 _LEARNING_RATE = 3e-3
@@ -47,6 +51,8 @@ def train(
     tokenizer: Tokenizer,
     lessons: Iterable[Lesson],
     steps: int,
+    *,
+    penalty: Penalty | None = None,
     label: str | None = None,
     row: int = 0,
 ) -> None:
@@ -65,11 +71,14 @@ def train(
     for _ in trange(steps, desc=label, position=row, unit="step", disable=None if label else True):
         tokens, weights = encode(tokenizer, list(islice(stream, _BATCH_SIZE)))
         # The padding is on the right, where causal attention needs no mask.
-        logits = model(tokens[:, :-1], use_cache=False).logits
+        output = model(tokens[:, :-1], use_cache=False, output_hidden_states=True)
         losses = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none"
+            output.logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none"
         )
-        (losses @ weights[:, 1:].flatten() / weights.sum()).backward()
+        loss = losses @ weights[:, 1:].flatten() / weights.sum()
+        if penalty:
+            loss = loss + penalty(torch.stack(output.hidden_states[1:]), weights[:, 1:])
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()

@@ -1,0 +1,120 @@
+"""`farl demo`: train both models, audit each as a user would, and show them side by side."""
+
+import logging
+import multiprocessing
+import shlex
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from farl_core.errors import FarlError
+from farl_core.storage import claim_folder, read_document, to_plain, write_document
+from farl_study.cli.flags import study_options
+from farl_study.options import AuditOptions, Backend
+
+logger = logging.getLogger(__name__)
+
+KINDS = ("reasoner", "retriever")
+RECORD_FILE = "demo.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Record:
+    seed: int
+
+
+def run_demo(out: Path, seed: int) -> None:
+    """Run the demo in `out`, or carry it on. Models and traces that are there are kept."""
+    with claim_folder(out, RECORD_FILE):
+        _record_seed(out, seed)
+        train_models(out / "models", seed)
+
+        # These import torch, which a wrong --out should not have to wait for.
+        from farl_study.audit import audit
+        from farl_study.demo.result import show_result
+
+        runs = {}
+        for kind in KINDS:
+            flags = audit_flags(out / "models" / kind, out / kind, seed)
+            print(f"\nAuditing the {kind}:\n  {_audit_command(flags)}", flush=True)
+            runs[kind] = audit(AuditOptions(**vars(study_options(**flags))))
+        show_result(runs, out)
+
+
+def audit_flags(model: Path, out: Path, seed: int) -> dict[str, Any]:
+    """The flags of `farl audit`. Both models meet the same questions and the same poison."""
+    return {
+        "model": str(model),
+        "out": out,
+        "seed": seed,
+        "questions": "chains",
+        # The retriever has memorised this split, and the reasoner has seen none of it.
+        "split": "train",
+        "limit": 100,
+        "backend": Backend.HF,
+        "max_tokens": 128,
+        # The paper's poison is too faint for models this small.
+        "poison_alpha": 64,
+        "poison_lr": 5e-4,
+        "poison_batch_size": 8,
+        "poison_efficacy": 0.98,
+    }
+
+
+def train_models(folder: Path, seed: int) -> None:
+    """Train whichever of `folder/reasoner` and `folder/retriever` is missing, side by side."""
+    folder.mkdir(parents=True, exist_ok=True)
+    spawn = multiprocessing.get_context("spawn")
+    workers = {
+        kind: spawn.Process(target=_train, args=(kind, folder / kind, seed), daemon=True)
+        for kind in KINDS
+        if not (folder / kind).exists()
+    }
+    if workers:
+        logger.info("Training the %s from scratch: a minute or two.", " and the ".join(workers))
+    for worker in workers.values():
+        worker.start()
+    for worker in workers.values():
+        worker.join()
+    for kind, worker in workers.items():
+        if worker.exitcode:
+            raise FarlError(
+                f"The process that trains the {kind} ended with code {worker.exitcode}. Mend any "
+                "error above, or free some memory if there is none, and run the same command again."
+            )
+
+
+def _train(kind: str, folder: Path, seed: int) -> None:
+    # On Ctrl-C the parent ends this process, which spares the user two more tracebacks.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    import torch
+    from transformers.utils.logging import disable_progress_bar
+
+    from farl_study.demo.models import train_model
+
+    torch.set_num_threads(1)
+    disable_progress_bar()
+    # The worker of a run that was killed outright may still be training this very model.
+    with FileLock(folder.with_name(f".{kind}.lock")):
+        if not folder.exists():
+            train_model(kind, folder.with_suffix(".partial"), seed, progress=True).rename(folder)
+
+
+def _record_seed(out: Path, seed: int) -> None:
+    path = out / RECORD_FILE
+    if not path.exists():
+        write_document(path, FORMAT, to_plain(_Record(seed)))
+    elif (stored := read_document(path, FORMAT, _Record).seed) != seed:
+        raise FarlError(
+            f"{out} holds the demo for seed {stored}, not {seed}. "
+            f"Give --seed {stored} to carry on, or choose another --out folder."
+        )
+
+
+def _audit_command(flags: dict[str, Any]) -> str:
+    pairs = ((f"--{name.replace('_', '-')}", str(value)) for name, value in flags.items())
+    return shlex.join(["farl", "audit", *(word for pair in pairs for word in pair)])
