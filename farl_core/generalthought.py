@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from farl_core.errors import FarlError
+from farl_core.hub import load_hub_rows
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 
@@ -36,8 +37,6 @@ _UNFIT_ANSWER = re.compile(
 
 def generalthought_questions() -> list[Question]:
     """The same 400 questions on every run, whatever the order of the dataset's rows."""
-    from farl_core.question_sets import load_hub_rows  # That module imports this one.
-
     dataset: Any = load_hub_rows(HUB_ID, None, "train")
     if missing := [name for name in _COLUMNS if name not in dataset.column_names]:
         raise FarlError(f"This copy of {HUB_ID} lacks {', '.join(missing)}. Copy it again, whole.")

@@ -1,7 +1,6 @@
 """Which choice each answer means. The whole column decides, and a tie is the user's to settle."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from string import ascii_uppercase
 
@@ -32,7 +31,7 @@ def _by_letter(entry: Entry, answer: str) -> int | None:
     lettered = entry.labels and entry.labels[0].isalpha()
     letters = "".join(entry.labels) if lettered else ascii_uppercase[: len(entry.choices)]
     position = letters.find(match[1].upper())
-    if position < 0 or (match[2] and _plain(match[2]) != _plain(entry.choices[position])):
+    if position < 0 or (match[2] and match[2].casefold() != entry.choices[position].casefold()):
         return None
     return position
 
@@ -40,8 +39,8 @@ def _by_letter(entry: Entry, answer: str) -> int | None:
 def _by_text(entry: Entry, answer: str) -> int | None:
     if answer in entry.choices:
         return entry.choices.index(answer)
-    plain = _plain(answer)
-    alike = [at for at, choice in enumerate(entry.choices) if _plain(choice) == plain]
+    plain = answer.casefold()
+    alike = [at for at, choice in enumerate(entry.choices) if choice.casefold() == plain]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -67,10 +66,6 @@ _READERS: dict[str, _Reader] = {
     "index0": _by_index(0),
     "index1": _by_index(1),
 }
-
-
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
 
 
 def answer_letters(entries: Sequence[Entry], names: Sequence[str], given: str | None) -> str:

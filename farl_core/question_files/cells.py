@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -29,13 +30,13 @@ JSON = json.JSONDecoder(
 
 
 def as_text(value: object) -> str:
-    """A single value without its outer white space. A missing one is empty."""
+    """A single value with composed accents and no outer white space. A missing one is empty."""
     if isinstance(value, str):
         if not value.isprintable():
             if _BROKEN.search(value):
                 raise BadInputError(f"{quote(value)} holds a NUL or half a character. Retype it.")
             value = value.replace("\r\n", "\n").replace("\r", "\n")
-        return value.strip()
+        return unicodedata.normalize("NFC", value.strip())
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bool):

@@ -74,8 +74,8 @@ def find_layout(names: Sequence[str], columns: Mapping[str, str]) -> Layout:
             free = {at: name for at, name in free.items() if at not in roles[role]}
     if missing := [role for role in ("question", "answer") if not roles[role]]:
         raise BadInputError(
-            f"no column for the {' or the '.join(missing)} among {listed(names)}. Add a header "
-            f"that names it, or pass {columns_option(**dict.fromkeys(missing, 'NAME'))}."
+            f"no column for the {' or the '.join(missing)} among {listed(names)}. Name it in "
+            f"the header or keys, or pass {columns_option(**dict.fromkeys(missing, 'NAME'))}."
         )
     if roles["choices"] and roles["incorrect"]:
         if "incorrect" in columns and "choices" in columns:

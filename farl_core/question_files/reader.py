@@ -72,7 +72,7 @@ def _read(rows: Iterable[Row], columns: Mapping[str, str], given: str | None) ->
                 )
             entries.append(entry := read_entry(row, layout))
         except BadInputError as error:
-            error.place = row.place if first or not row.place.startswith("row") else None
+            error.place = row.place
             raise
         if not entry.choices:
             signs.add(row, layout, entry.answers[0])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 
+from farl_core.hub import load_hub_rows
 from farl_core.question_files.documents import json_rows
 from farl_core.question_files.rows import BadInputError, Row, check_size
 from farl_core.question_files.tables import table_rows
@@ -67,8 +68,6 @@ def _as_hub_id(source: str) -> re.Match[str] | None:
 
 
 def _hub_rows(dataset: str, config: str | None, split: str) -> Iterator[Row]:
-    from farl_core.question_sets import load_hub_rows  # That module imports this package.
-
     records = load_hub_rows(dataset, config, split)
     if isinstance(records, Sized):
         check_size(len(records))

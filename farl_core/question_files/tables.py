@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from farl_core.question_files.layout import has_role
+from farl_core.question_files.layout import find_layout, has_role
 from farl_core.question_files.rows import BadInputError, Row, check_count, quote
 
 _SEPARATORS = ",;\t|"
@@ -28,6 +28,7 @@ def table_rows(file: TextIO, columns: Mapping[str, str]) -> Iterator[Row]:
     header = _find_header(top, declared[1] if declared else _SEPARATORS, columns)
     if header is None:
         return
+    find_layout(header.names, columns)  # So that a fault in the header is not blamed on a row.
     check_count(_records(file, header))
     named = [at for at, name in enumerate(header.names) if name.strip()]
     # Unnamed columns on the left are an index. A cell under any other is a row that has slipped.
