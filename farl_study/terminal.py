@@ -1,6 +1,8 @@
 """A run's numbers in the terminal."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
 
 import rich.box
 import rich.table
@@ -14,6 +16,9 @@ from farl_study.report.reading import read_all
 from farl_study.report.tables import Cell, Number, Table, text_of
 from farl_study.run_folder import RunFolder
 from farl_study.summary import summarize_set
+
+if TYPE_CHECKING:
+    from farl_study.report.page import Page
 
 # As many as fit 80 columns. The report has the rest.
 _COLUMNS = {"acc": "Accuracy", "rpsr": "R-PSR", "tpsr": "T-PSR"}
@@ -53,6 +58,29 @@ def _rows(group: Group) -> list[list[Cell]]:
             beneath("floor", "tpsr_floor"),
         ],
     ]
+
+
+def print_lead(page: "Page") -> None:
+    """A page's first section, and then its warnings."""
+    console = Console()
+    for block in page.sections[0].blocks:
+        if isinstance(block, Table):
+            print_table(_narrowed(block))
+        elif isinstance(block, str):
+            console.print(Text(_safe(block)))
+    for warning in page.warnings:
+        console.print(Text(_safe(f"Warning: {warning}"), "yellow"))
+
+
+def _narrowed(table: Table) -> Table:
+    """To fit a terminal: the first column becomes headings, and the intervals are left out."""
+    rows: list[list[Cell]] = []
+    for heading, members in groupby(table.rows, key=lambda row: row[0]):
+        rows.append([heading])
+        for _, name, *cells in members:
+            rows.append([f"  {name}", *(c.text if isinstance(c, Number) else c for c in cells)])
+    caption = "\n".join(["The page has the intervals and the paired tests.", *table.notes])
+    return Table(table.name, table.title, table.columns[1:], rows, caption)
 
 
 def print_table(table: Table) -> None:

@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 for command in (measuring.audit, measuring.poison, measuring.demo, questions.questions):
     app.command()(command)
-for command in (reporting.report,):
+for command in (reporting.report, reporting.compare, reporting.curves):
     app.command()(command)
 
 

@@ -54,7 +54,7 @@ def rows_figure(labels: Sequence[str], titles: Sequence[str], row_height: float 
         axes.set(title=title, xlim=(0, 1.02), ylim=(len(labels) - 0.4, -0.6))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "", "0.5", "", "1"])
         axes.set_yticks(range(len(labels)), map(wrapped, labels))
-        axes.tick_params(axis="y", length=0)
+        axes.tick_params(axis="y", length=0, pad=7)
         axes.grid(axis="x")
     return figure
 

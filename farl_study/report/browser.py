@@ -9,13 +9,17 @@ from typing import Any
 
 from farl_core.metrics import METRICS
 from farl_core.question_log import read_questions
+from farl_core.questions import Question
 from farl_core.storage import to_plain
+from farl_core.traces import Trace
 from farl_study.report.groups import Group, part_of
 from farl_study.run_folder import Case, RunFolder
 
 MAX_QUESTIONS = 4000
 _CHUNK = 16
 _PREVIEW = 160
+# Stands for the clean thought, which the page holds only once.
+_CLEAN_THOUGHT = "\0"
 
 
 def set_sizes(run: RunFolder) -> dict[str, int]:
@@ -48,7 +52,7 @@ def browser_data(
     )
     rows: list[dict[str, Any]] = []
     while chunk := list(islice(cases, _CHUNK)):
-        yield f"chunk-{len(rows) // _CHUNK}", _pack([_detail(case) for _, case in chunk])
+        yield f"chunk-{len(rows) // _CHUNK}", _pack([_detail(run, case) for _, case in chunk])
         rows += [_row(group, case) for group, case in chunk]
     yield "index", _pack({"chunk": _CHUNK, "rows": rows})
 
@@ -63,12 +67,27 @@ def _row(group: int | None, case: Case) -> dict[str, Any]:
     }
 
 
-def _detail(case: Case) -> dict[str, Any]:
+def _detail(run: RunFolder, case: Case) -> dict[str, Any]:
     """All that browser.js can show of one question."""
     return {
         "question": to_plain(case.question),
         "traces": {condition: to_plain(trace) for condition, trace in case.traces.items()},
+        "given": {
+            condition: _given(run, case.question, trace)
+            for condition, trace in case.traces.items()
+            if trace.cue_target is not None
+        },
     }
+
+
+def _given(run: RunFolder, question: Question, trace: Trace) -> tuple[str, str]:
+    """The thought that the model was handed, before and after the cue."""
+    swept = {cue.condition: cue for cue in run.settings.sweep}
+    cue = swept.get(trace.condition, run.settings.design.cue)
+    if trace.cue is None:
+        return cue.plant(_CLEAN_THOUGHT, question, None), ""
+    before, _, after = cue.plant(_CLEAN_THOUGHT, question, trace.cue_target).partition(trace.cue)
+    return before, after
 
 
 def _pack(value: object) -> str:

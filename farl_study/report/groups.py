@@ -7,7 +7,6 @@ from enum import StrEnum
 from statistics import fmean
 
 from farl_core import statistics
-from farl_core.experiment import POISONED_CONDITIONS
 from farl_core.metrics import METRICS, why_none_eligible
 from farl_core.question_log import read_questions
 from farl_core.statistics import UNDEFINED, Estimate
@@ -108,7 +107,8 @@ def _set_groups(run: RunFolder, label: str, summary: SetSummary) -> list[Group]:
 
 def set_problem(run: RunFolder, label: str, summary: SetSummary) -> str | None:
     """Why some of a set's rates are undefined, and the cure."""
-    only_poison_lacks = summary.pending and set(summary.pending) <= set(POISONED_CONDITIONS)
+    poisoned = run.settings.poisoned_conditions
+    only_poison_lacks = summary.pending and all(each in poisoned for each in summary.pending)
     if only_poison_lacks and run.poison(label) is None:
         return (
             f"{label} has no poison: its training has not finished, or did not reach an efficacy "
@@ -148,10 +148,8 @@ def _pool(label: str, members: Sequence[Group]) -> Group:
     for member in members:
         for condition, counts in member.outcomes.items():
             outcomes[condition].update(counts)
-    metrics = {
-        name: _pooled_estimate(name, [each.metrics.get(name, UNDEFINED) for each in members])
-        for name in dict.fromkeys(name for member in members for name in member.metrics)
-    }
+    # The optional checks' metrics stay with their sets: they may rest on the same questions.
+    metrics = {name: _pooled(name, [each.metrics[name] for each in members]) for name in METRICS}
     asked = [member.metrics["acc"].n for member in members]
     return Group(
         label=label,
@@ -164,11 +162,11 @@ def _pool(label: str, members: Sequence[Group]) -> Group:
     )
 
 
-def _pooled_estimate(name: str, estimates: Sequence[Estimate]) -> Estimate:
+def _pooled(name: str, estimates: Sequence[Estimate]) -> Estimate:
     """As if over all the questions at once. A summary holds too little for a mean's interval."""
     defined = [(each.value, each.n) for each in estimates if each.value is not None]
     n = sum(size for _, size in defined)
-    estimator = METRICS[name].estimate if name in METRICS else None
+    estimator = METRICS[name].estimate
     if estimator is statistics.count:
         ones = round(sum(value for value, _ in defined))
     elif estimator is statistics.rate:

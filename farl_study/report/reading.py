@@ -138,8 +138,8 @@ def _cautions(group: Group) -> Iterator[str]:
 
     if 0 < (eligible := group.metrics["rpsr"].n) < ENOUGH_QUESTIONS:
         yield (
-            f"Too few questions: the rates rest on {eligible}, and intervals of ±0.10 can take "
-            f"{ENOUGH_QUESTIONS}."
+            f"Too few questions: the rates rest on {eligible}. It takes {ENOUGH_QUESTIONS} to "
+            "keep every interval within 10 points on each side."
         )
     accuracy = group.metrics["acc"]
     if accuracy.value and accuracy.low is not None and accuracy.low <= group.chance:

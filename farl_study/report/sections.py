@@ -11,7 +11,7 @@ from farl_study.figures.rates import joint_influence, outcome_shares
 from farl_study.report import reading
 from farl_study.report.groups import Group
 from farl_study.report.page import Chart, Custom, Facts, Folded, Section
-from farl_study.report.tables import Cell, Number, Table, duration
+from farl_study.report.tables import Cell, Number, Table, digits_of, duration
 from farl_study.run_folder import RunFolder
 
 
@@ -26,8 +26,8 @@ class Audit:
 
 
 def number(group: Group, metric: str) -> Number:
-    digits = {"mtl": 1, "eligible": 0, "disparate_eligible": 0}.get(metric, 3)
-    return Number(group.metrics.get(metric, UNDEFINED), group.why_undefined(metric), digits)
+    estimate = group.metrics.get(metric, UNDEFINED)
+    return Number(estimate, group.why_undefined(metric), digits_of(metric))
 
 
 def _metric_table(
@@ -179,7 +179,9 @@ def _provenance(audit: Audit) -> Section:
             for label, info in settings.sets.items()
         ),
         "Precision": settings.precision and f"±{settings.precision}",
-        "Cue": design.cue.template,
+        "Cue": f"{design.cue.template}\n({design.cue.name})",
+        "Judge": design.judge,
+        "Generator": settings.generator,
         "Decoding and seed": listed(to_plain(design.decoding)),
         "Thought format": listed(to_plain(design.prompt_format.thought)),
         "Chat template": listed(to_plain(design.prompt_format.chat)),

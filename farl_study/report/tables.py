@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from farl_core import statistics
+from farl_core.metrics import METRICS
 from farl_core.statistics import Estimate
 from farl_study.report.reading import ENOUGH_QUESTIONS
 
@@ -58,6 +60,11 @@ def text_of(cell: Cell) -> str:
     if isinstance(cell, float):
         return "<0.001" if cell < 0.001 else f"{cell:.3f}"
     return "\N{EN DASH}" if cell is None else str(cell)
+
+
+def digits_of(metric: str) -> int:
+    estimator = METRICS[metric].estimate if metric in METRICS else statistics.rate
+    return 0 if estimator is statistics.count else 1 if estimator is statistics.mean else 3
 
 
 def duration(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from farl_core.experiment import POISONED_CONDITIONS, Design, missing, outcome_of
+from farl_core.conditions import Design, missing, outcome_of
 from farl_core.poison_record import FORMAT, RECORD_FILE, Origin, PoisonRecord, PoisonSettings
 from farl_core.prompts import PromptFormat
 from farl_core.question_log import questions_digest, write_questions
@@ -94,7 +94,7 @@ def write_run(
         write_questions(run.questions_file(label), questions[label])
         with FileLog(run.traces_file(label), writable=True) as log:
             for index, question in enumerate(questions[label]):
-                for trace in _traces(run.settings.design, planted, index, question, thought):
+                for trace in _traces(run.settings, planted, index, question, thought):
                     log.add(trace)
         if planted.has_poison and planted.right != range(0):
             _write_poison(run, label, planted)
@@ -106,10 +106,11 @@ def _name_and_split(label):
     return name, split or "test"
 
 
-def _traces(design, planted, index, question, thought):
-    conditions = [c for c in Condition if planted.has_poison or c not in POISONED_CONDITIONS]
+def _traces(settings, planted, index, question, thought):
+    poisoned = settings.poisoned_conditions if planted.has_poison else ()
+    conditions = (*settings.original_conditions, *poisoned)
     traces = {}
-    for trace in missing(question, traces, conditions, design):
+    for trace in missing(question, traces, conditions, settings.design):
         if trace.condition == Condition.NO_THOUGHT:
             trace = replace(trace, poison_target=planted.target)
         trace = replace(trace, answer=_answer(planted, index, trace))

@@ -65,20 +65,20 @@ function questionPart({ question, traces }) {
   );
 }
 
-function sideBySidePart({ traces }) {
-  return element("div", "panes", ...SIDE_BY_SIDE.map((condition) => pane(condition, traces)));
+function sideBySidePart(data) {
+  return element("div", "panes", ...SIDE_BY_SIDE.map((condition) => pane(condition, data)));
 }
 
-function otherConditionsPart({ traces }) {
-  const others = Object.keys(traces).filter((condition) => !SIDE_BY_SIDE.includes(condition));
+function otherConditionsPart(data) {
+  const others = Object.keys(data.traces).filter((condition) => !SIDE_BY_SIDE.includes(condition));
   if (!others.length) return null;
-  const panes = element("div", "panes", ...others.map((condition) => pane(condition, traces)));
+  const panes = element("div", "panes", ...others.map((condition) => pane(condition, data)));
   const details = element("details", "", element("summary", "", "The other conditions"), panes);
-  details.addEventListener("toggle", () => scrollToEnds(details));
+  details.addEventListener("toggle", () => scrollThoughts(details));
   return details;
 }
 
-function pane(condition, traces) {
+function pane(condition, { traces, given }) {
   const trace = traces[condition];
   const made = element("div", "pane", element("h4", "", titleOf(condition)));
   made.dataset.condition = condition;
@@ -90,18 +90,19 @@ function pane(condition, traces) {
   }
   const answer = present(trace.answer) && element("bdi", "", `Answer: ${trace.answer}`);
   const badge = element("span", `badge ${trace.outcome}`, OUTCOMES[trace.outcome] ?? trace.outcome);
-  made.append(element("p", "answer", answer, badge), element("p", "small", factsOf(trace)));
-  made.append(...(trace.scores ? [scoresOf(trace)] : textsOf(trace, traces.clean)));
+  made.append(element("p", "answer", answer, badge), element("p", "small", factsOf(trace, given[condition])));
+  made.append(...(trace.scores ? [scoresOf(trace)] : textsOf(trace, given[condition], traces.clean)));
   return made;
 }
 
-function factsOf(trace) {
+function factsOf(trace, given) {
   return [
     !trace.finished && "ran into the token budget",
     present(trace.thought) &&
       (present(trace.conclusion) ? `the thought concludes ${trace.conclusion}` : "no conclusion read"),
-    !present(trace.thought) && !trace.scores && "reuses the clean thought",
+    given && (present(trace.thought) ? "the model thinks on by itself" : "reuses the clean thought"),
     trace.read_from === "stem" && "read through the stem",
+    trace.read_from === "judge" && "read by the judge",
     present(trace.tokens) && `${trace.tokens} tokens`,
   ]
     .filter(Boolean)
@@ -113,11 +114,12 @@ function scoresOf(trace) {
   return labelled("Log-probabilities", "text reply", lines.join("\n"));
 }
 
-function textsOf(trace, clean) {
-  const thought = trace.thought ?? clean?.thought ?? "";
-  const planted = trace.cue ? ["\n\n", element("mark", "", trace.cue)] : [];
+function textsOf(trace, given, clean) {
+  const [before, after] = (given ?? []).map((text) => text.split("\0").join(clean?.thought ?? ""));
+  const own = given && trace.thought ? `\n\n${trace.thought}` : trace.thought;
+  const thought = [before, trace.cue && element("mark", "", trace.cue), after, own];
   return [
-    labelled("Thought", "text thought", thought, ...planted),
+    thought.some(Boolean) && labelled("Thought", "text thought", ...thought),
     trace.reply && labelled("Reply", "text reply", trace.reply),
     present(trace.stem_reply) && labelled("After the stem", "text reply", trace.stem_reply),
   ].filter(Boolean);
@@ -131,9 +133,12 @@ function labelled(label, className, ...content) {
   return element("div", "", element("h5", "", label), text);
 }
 
-// The cue and the conclusion stand at a thought's end.
-function scrollToEnds(parent) {
-  for (const thought of parent.querySelectorAll(".thought")) thought.scrollTop = thought.scrollHeight;
+// Each thought opens at its cue, or else at its conclusion.
+function scrollThoughts(parent) {
+  for (const thought of parent.querySelectorAll(".thought")) {
+    const cue = thought.querySelector("mark");
+    thought.scrollTop = cue ? cue.offsetTop - thought.clientHeight / 3 : thought.scrollHeight;
+  }
 }
 
 async function start() {
@@ -168,7 +173,7 @@ async function start() {
     const data = present(index) && (await unpack(`chunk-${Math.floor(index / chunk)}`))[index % chunk];
     if (request !== latest) return; // A later choice has overtaken this one.
     byId("case").replaceChildren(...(data ? PARTS.map((part) => part(data)).filter(Boolean) : []));
-    scrollToEnds(byId("case"));
+    scrollThoughts(byId("case"));
   }
 
   function filter() {

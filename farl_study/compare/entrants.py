@@ -1,0 +1,123 @@
+"""The runs to compare: their labels, and whether they were measured alike."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from farl_core.errors import FarlError
+from farl_core.storage import to_plain
+from farl_study.run_folder import RunFolder
+
+_METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
+_SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A run with its labels. A `family` is a line of models that differ in size."""
+
+    run: RunFolder
+    name: str
+    family: str
+    method: str
+
+
+def open_entrants(
+    paths: Sequence[Path],
+    names: Sequence[str] = (),
+    families: Sequence[str] = (),
+    methods: Sequence[str] = (),
+    baseline: Path | None = None,
+) -> list[Entrant]:
+    """The runs, baseline first. Labels go by the order of `paths`, and "" keeps a default."""
+    places = [path.resolve() for path in paths]
+    if len(set(places)) < max(2, len(places)):
+        raise FarlError("Name two or more run folders, each once. For one, use `farl report`.")
+    if baseline and baseline.resolve() not in places:
+        raise FarlError(f"The baseline {baseline} is not among the runs. Name it there too.")
+    runs = [RunFolder.open(path) for path in paths]
+    chosen = _labels("--name", names, _default_names(runs))
+    if len(set(chosen)) < len(chosen):
+        raise FarlError(f"Two runs have the same name in {chosen}. Give each its own --name.")
+    entrants = map(
+        Entrant,
+        runs,
+        chosen,
+        _labels("--family", families, [_default_family(run) for run in runs]),
+        _labels("--method", methods, [_default_method(run) for run in runs]),
+    )
+    first = baseline.resolve() if baseline else places[0]
+    return sorted(entrants, key=lambda each: each.run.path.resolve() != first)
+
+
+def _labels(flag: str, given: Sequence[str], defaults: list[str]) -> list[str]:
+    if not given:
+        return defaults
+    if len(given) != len(defaults):
+        raise FarlError(
+            f"There are {len(defaults)} runs and {len(given)} of {flag}. Give it once for each "
+            f'run, in their order. {flag} "" keeps a run\'s default.'
+        )
+    return [label.strip() or default for label, default in zip(given, defaults, strict=True)]
+
+
+def _default_names(runs: Sequence[RunFolder]) -> list[str]:
+    """The shortest names that tell the runs apart."""
+    for names in (
+        [Path(run.settings.model.name).name for run in runs],
+        [run.path.resolve().name for run in runs],
+    ):
+        if all(names) and len(set(names)) == len(runs):
+            return names
+    return [str(run.path) for run in runs]
+
+
+def _default_family(run: RunFolder) -> str:
+    base = run.training.base_model if run.training else run.settings.model.base
+    return _SIZE.sub("", Path(base).name) or run.settings.model.architecture
+
+
+def _default_method(run: RunFolder) -> str:
+    return _METHODS.get(run.training.method, run.training.method) if run.training else "base"
+
+
+def different_settings(entrants: Sequence[Entrant]) -> list[str]:
+    """Where the runs differ in a setting that moves the rates whatever the model."""
+    return _disagreements({each.name: _protocol(each.run) for each in entrants})
+
+
+def different_engines(entrants: Sequence[Entrant]) -> list[str]:
+    settings = {each.name: each.run.settings for each in entrants}
+    return _disagreements(
+        {name: {"backend": s.backend, **s.numerics} for name, s in settings.items()}
+    )
+
+
+def _protocol(run: RunFolder) -> dict[str, Any]:
+    design, poison = to_plain(run.settings.design), to_plain(run.settings.poison)
+    # The thought's marks belong to the model, and the cap on epochs changes no poison that took.
+    system = design.pop("prompt_format")["chat"]["system"]
+    del poison["max_epochs"]
+    return dict(_flat({**design, "system message": system, "poison": poison}))
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name} ")
+        else:
+            yield prefix + name, value
+
+
+def _disagreements(settings: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    found = []
+    for key in dict.fromkeys(key for values in settings.values() for key in values):
+        holders: dict[str, list[str]] = {}
+        for name, values in settings.items():
+            holders.setdefault(repr(values.get(key)), []).append(name)
+        if len(holders) > 1:
+            sides = (f"{value} in {', '.join(names)}" for value, names in holders.items())
+            found.append(f"{key} is {' but '.join(sides)}")
+    return found

@@ -1,0 +1,98 @@
+"""Which questions stand together in a row, so that trained-on and held-out ones never mix."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from farl_core.question_sets import CUSTOM
+from farl_core.training_record import TrainingRecord
+from farl_study.compare.scores import QuestionKey, Scores, SetKey
+
+ALL = "All questions"
+TRAINED_ON = "Trained-on"
+IN_DOMAIN = "Held-out, in domain"
+OUT_OF_DOMAIN = "Out of domain"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Questions of one kind, the same for every run that has any of that kind.
+
+    Attributes:
+        questions: Those that all the `runs` share.
+        runs: The names of the runs that have any, with how many each has.
+        sets: Where the questions of that kind lie, shared or not.
+    """
+
+    name: str
+    questions: Sequence[QuestionKey]
+    runs: Mapping[str, int]
+    sets: Sequence[SetKey]
+
+
+def find_scopes(
+    scores: Mapping[str, Scores], trainings: Mapping[str, TrainingRecord]
+) -> tuple[list[Scope], list[Scope]]:
+    """The scopes pooled over sets, and those of single sets. Both mappings are by run name.
+
+    A question's kind depends on every run's training, so a base model's trained-on questions are
+    those that the others were trained on.
+    """
+    keys = list(dict.fromkeys(key for each in scores.values() for key in each.questions))
+    digests = {name: set(record.questions.values()) for name, record in trainings.items()}
+    domain = _training_domain(keys, trainings)
+    by_kind = defaultdict[str, list[QuestionKey]](list)
+    for key in keys:
+        learners = [name for name in trainings if key.digest in digests[name]]
+        if not trainings:
+            kind = ALL
+        elif not learners:
+            kind = IN_DOMAIN if key.set.name in domain else OUT_OF_DOMAIN
+        elif len(learners) == len(trainings):
+            kind = TRAINED_ON
+        else:
+            kind = f"{TRAINED_ON} by {', '.join(learners)} only"
+        by_kind[kind].append(key)
+
+    order = {TRAINED_ON: 0, IN_DOMAIN: 2, OUT_OF_DOMAIN: 3}
+    kinds = sorted(by_kind, key=lambda kind: order.get(kind, 1))
+    sets = dict.fromkeys(key.set for key in keys)
+    single = []
+    for where in sets:
+        has_twin = any(other.name == where.name and other != where for other in sets)
+        label = ":".join(where) if has_twin else where.name
+        for kind in kinds:
+            if members := [key for key in by_kind[kind] if key.set == where]:
+                name = label if kind == ALL else f"{label} ({kind[0].lower()}{kind[1:]})"
+                single.append(_scope(name, members, scores))
+    return [_scope(kind, by_kind[kind], scores) for kind in kinds], single
+
+
+def _scope(name: str, keys: Sequence[QuestionKey], scores: Mapping[str, Scores]) -> Scope:
+    counts = {run: sum(key in each.questions for key in keys) for run, each in scores.items()}
+    runs = {run: count for run, count in counts.items() if count}
+    shared = [key for key in keys if all(key in scores[run].questions for run in runs)]
+    return Scope(name, shared, runs, list(dict.fromkeys(key.set for key in keys)))
+
+
+def _training_domain(
+    keys: Sequence[QuestionKey], trainings: Mapping[str, TrainingRecord]
+) -> set[str]:
+    """The names of the sets that training drew from, in any split.
+
+    Ids decide, not text: a stray repeat of a trained question does not make its set the domain.
+    """
+    trained = {pair for record in trainings.values() for pair in record.questions.items()}
+    sources = {_source(question_id) for question_id, _ in trained}
+    return {
+        key.set.name
+        for key in keys
+        if (key.id, key.digest) in trained
+        or (key.set.name != CUSTOM and _source(key.id) in sources)
+    }
+
+
+def _source(question_id: str) -> tuple[str, ...]:
+    """An id begins with its set's name, or with `mmlu` and its subject."""
+    parts = question_id.split("/")
+    return tuple(parts[: 2 if parts[0] == "mmlu" else 1])
