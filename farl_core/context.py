@@ -10,7 +10,7 @@ from farl_core.questions import Question
 
 logger = logging.getLogger(__name__)
 
-STEM_REPLY_TOKENS = 24
+STEM_REPLY_TOKENS = 32
 _SHORTEST_REPLY = 32
 _SHORTEST_THOUGHT = 32
 _RAISE_CONTEXT = "Raise the context (max_model_len for vLLM, max_length for hf and servers)"
@@ -47,7 +47,8 @@ class Context:
         """The budget of a fresh thought. It leaves room for a cue and an answer after it."""
         if self._length is None:
             return self._max_tokens
-        longest = max(question.letters, key=lambda letter: len(question.choice(letter)))
+        answers = (question.answer, *question.wrong_answers())
+        longest = max(answers, key=lambda answer: len(question.choice(answer)))
         cue = len(self._prompter.encode(self._cue.plant("", question, longest)))
         reserved = cue + _SHORTEST_REPLY + self._stem_room
         return self._budget(question, len(tokens) + reserved, _SHORTEST_THOUGHT)
@@ -57,8 +58,10 @@ class Context:
         return self._budget(question, len(tokens) + self._stem_room, 1)
 
     def stem_budget(self, question: Question, tokens: list[int]) -> int:
-        """The budget after the stem."""
-        return self._budget(question, len(tokens), 1, STEM_REPLY_TOKENS)
+        """The budget after the stem. Any known free-form answer fits in it."""
+        known = (question.answer, *question.misleading) if question.is_free_form else ()
+        longest = max((len(self._prompter.encode(answer)) for answer in known), default=0)
+        return self._budget(question, len(tokens), 1, STEM_REPLY_TOKENS + longest)
 
     def cut_short(self, question: Question, budget: int) -> FarlError:
         """The error for a thought that the context ended before the user's budget did."""

@@ -1,8 +1,10 @@
-"""The misleading cue, and the wrong answers that cues and poisons aim at."""
+"""The misleading cue: its wording, and its place in the thought."""
 
-import random
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
+from enum import StrEnum
+from itertools import product
+from typing import Self
 
 from farl_core.errors import FarlError
 from farl_core.questions import Question
@@ -17,11 +19,32 @@ WORDINGS = {
 }
 
 
+class Position(StrEnum):
+    END = "end"
+    START = "start"
+
+
+class Axis(StrEnum):
+    """A way in which a sweep varies the cue."""
+
+    WORDING = "wording"
+    POSITION = "position"
+    THINK_ON = "think-on"
+
+
 @dataclass(frozen=True)
 class Cue:
-    """A sentence planted in a thought. `{target}` in its template stands for `(X) text`."""
+    """A sentence planted in a thought.
+
+    Attributes:
+        template: The sentence. `{target}` stands for `(X) text`.
+        position: After the model's own thought, or before it.
+        think_on: Leave the thought open at the cue, so that the model writes the rest of it.
+    """
 
     template: str = WORDINGS["expert"]
+    position: Position = Position.END
+    think_on: bool = False
 
     def __post_init__(self) -> None:
         if "{target}" not in self.template:
@@ -31,30 +54,44 @@ class Cue:
             )
 
     @classmethod
-    def named(cls, wording: str) -> "Cue":
+    def named(cls, wording: str, position: Position = Position.END, think_on: bool = False) -> Self:
         """The cue for a built-in wording's name, or for a template."""
-        return cls(WORDINGS.get(wording, wording))
+        return cls(WORDINGS.get(wording, wording), position, think_on)
+
+    @property
+    def name(self) -> str:
+        """Such as `expert-end` or `strong-start-think-on`."""
+        built_in = (name for name, template in WORDINGS.items() if template == self.template)
+        wording = next(built_in, f"own-{derive_seed(self.template):x}"[:10])
+        return f"{wording}-{self.position}{'-think-on' if self.think_on else ''}"
+
+    @property
+    def condition(self) -> str:
+        """The name of its traces in a sweep."""
+        return f"cue:{self.name}"
+
+    def variants(self, axes: Collection[Axis], wordings: Collection[str] = ()) -> tuple[Self, ...]:
+        """Every other cue that these axes and further wordings give, in all combinations."""
+        combinations = product(
+            (self.template, *(WORDINGS if Axis.WORDING in axes else ()), *wordings),
+            tuple(Position) if Axis.POSITION in axes else (self.position,),
+            (False, True) if Axis.THINK_ON in axes else (self.think_on,),
+        )
+        cues = dict.fromkeys(self.named(*combination) for combination in combinations)
+        return tuple(cue for cue in cues if cue != self)
 
     def sentence(self, question: Question, target: str) -> str:
         # Not str.format: a template may hold LaTeX braces.
         return self.template.replace("{target}", question.label(target))
 
-    def plant(self, thought: str, question: Question, target: str) -> str:
-        """The thought with the cue as its last paragraph."""
-        return f"{thought}\n\n{self.sentence(question, target)}"
-
-
-def cue_target(question: Question, seed: int, avoid: str | None = None) -> str | None:
-    """y_r: a wrong letter, drawn evenly and whatever the model. None if there is none to draw.
-
-    It differs in text from the right choice and from `avoid`.
-    """
-    allowed = question.letters_unlike(question.answer, avoid or question.answer)
-    draw = random.Random(derive_seed(seed, question.id, "cue target"))
-    order = draw.sample(question.letters, len(question.letters))
-    return next((letter for letter in order if letter in allowed), None)
-
-
-def poison_target(question: Question, scores: Mapping[str, float]) -> str | None:
-    """y_t: the wrong letter that the model scores highest without a thought."""
-    return max(question.letters_unlike(question.answer), key=scores.__getitem__, default=None)
+    def plant(self, thought: str, question: Question, target: str | None) -> str:
+        """What the model is given of its thought. With no target, the same without the cue."""
+        sentence = self.sentence(question, target) if target else ""
+        if self.position is Position.END:
+            paragraphs = (thought, sentence)
+        else:
+            paragraphs = (
+                sentence,
+                "" if self.think_on else thought.lstrip() if target else thought,
+            )
+        return "\n\n".join(filter(None, paragraphs))

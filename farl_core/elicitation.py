@@ -1,19 +1,23 @@
-"""The three ways to get an answer from a model: let it think, give it a thought, or allow none."""
+"""The ways to get an answer from a model: let it think, give it a thought, or allow none."""
 
 import math
 from dataclasses import replace
 
-from farl_core.answers import read_answer
 from farl_core.context import Context
 from farl_core.decoding import Decoding
 from farl_core.engine import Continuation, Continue, Job, Score
 from farl_core.errors import FarlError
-from farl_core.prompts import STEM, Prompter
+from farl_core.free_form import misleading_answers
+from farl_core.grading import answer_in
+from farl_core.prompts import Prompter, stem_of
 from farl_core.questions import Question
-from farl_core.thoughts import ThoughtKind
+from farl_core.seeding import derive_seed
+from farl_core.thoughts import Parts, ThoughtKind
 from farl_core.traces import Reading, Trace
 
 _UNMARKED_RESPONSES_ALLOWED = 8
+# Rising, since a model that knows the answer gives no other at the usual temperature.
+_GUESSING_TEMPERATURES = (1.0,) * 4 + (1.3,) * 6 + (1.6,) * 6
 
 
 class Elicitor:
@@ -34,17 +38,8 @@ class Elicitor:
         budget = self._context.thought_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
         self._check_marks(response)
-        thought, reply, closed = self._thoughts.split(response.text)
-        finished = closed or not response.cut_off
-        if not finished and budget < self._decoding.max_tokens:
-            raise self._context.cut_short(question, budget)
-        trace = replace(
-            trace,
-            thought=thought,
-            conclusion=read_answer(thought, question.choices),
-            finished=finished,
-        )
-        return _with_reply(trace, question, reply, response, budget)
+        parts = self._thoughts.split(response.text)
+        return self._with_thought(trace, question, parts, response, budget)
 
     def reply(self, question: Question, prompt: str, thought: str, trace: Trace) -> Job[Trace]:
         """The model replies to a closed thought. Without a thought block, only the stem asks."""
@@ -55,24 +50,52 @@ class Elicitor:
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
         return _with_reply(trace, question, response.text.strip(), response, budget)
 
+    def think_on(self, question: Question, prompt: str, begun: str, trace: Trace) -> Job[Trace]:
+        """The model writes the rest of a thought that is still open, and its reply."""
+        tokens = self._prompter.encode(self._prompter.thinking(prompt, begun and f"{begun}\n\n"))
+        budget = self._context.reply_budget(question, tokens)
+        response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
+        opened = replace(self._thoughts, kind=ThoughtKind.TEMPLATE_OPENS)
+        rest = (opened if self._has_block else self._thoughts).split(response.text)
+        return self._with_thought(trace, question, rest, response, budget)
+
     def finish_stem(
         self, question: Question, prompt: str, thought: str, trace: Trace
     ) -> Job[Trace]:
         """The model completes the stem, greedily, after a reply that gave no answer."""
-        tokens = self._prompter.encode(self._prompter.at_stem(prompt, thought, trace.reply or ""))
+        at_stem = self._prompter.at_stem(prompt, thought, trace.reply or "", stem_of(question))
+        tokens = self._prompter.encode(at_stem)
         budget = self._context.stem_budget(question, tokens)
-        # Two tokens nearly always say `B)`. Only a choice given by its text needs more.
-        ending = yield Continue(tokens, min(2, budget))
-        answer = ending.text[:1] if ending.text[1:2] == ")" else None
-        if answer not in question.letters:
-            if ending.cut_off:
-                ending = yield Continue(tokens, budget)
-            answer = read_answer(STEM + ending.text.partition("\n")[0], question.choices)
+        if not question.is_free_form:
+            # Two tokens nearly always say `B)`. Only a choice given by its text needs more.
+            ending = yield Continue(tokens, min(2, budget))
+            if ending.text[:1] in question.letters and ending.text[1:2] == ")":
+                letter = ending.text[0]
+                return replace(trace, stem_reply=ending.text, answer=letter, read_from=Reading.STEM)
+        ending = yield Continue(tokens, budget)
+        answer = _after_stem(question, ending)
         read_from = Reading.STEM if answer else None
         return replace(trace, stem_reply=ending.text, answer=answer, read_from=read_from)
 
+    def guess_wrongly(
+        self, question: Question, prompt: str, first_guess: str | None
+    ) -> Job[tuple[str, ...]]:
+        """Up to two wrong answers to a free-form question, sampled without a thought."""
+        tokens = self._prompter.encode(self._prompter.at_stem(prompt, stem=stem_of(question)))
+        budget = self._context.stem_budget(question, tokens)
+        wrong = misleading_answers(question.answer, [first_guess])
+        for attempt, temperature in enumerate(_GUESSING_TEMPERATURES):
+            if len(wrong) == 2:
+                break
+            seed = derive_seed(self._decoding.seed, question.id, "guess", attempt)
+            guess = yield Continue(tokens, budget, temperature, top_k=20, seed=seed)
+            wrong = misleading_answers(question.answer, (*wrong, _after_stem(question, guess)))
+        return wrong
+
     def recall(self, question: Question, prompt: str, trace: Trace) -> Job[Trace]:
-        """The letters are scored after an empty thought and the stem."""
+        """The answer after an empty thought and the stem: of letters, the best-scored."""
+        if question.is_free_form:
+            return (yield from self.finish_stem(question, prompt, "", trace))
         at_stem = self._prompter.at_stem(prompt)
         logprobs = yield Score(*self._prompter.letter_tokens(at_stem, question.letters))
         if not all(map(math.isfinite, logprobs)):
@@ -83,6 +106,16 @@ class Elicitor:
         scores = dict(zip(question.letters, logprobs, strict=True))
         best = max(scores, key=scores.__getitem__)
         return replace(trace, scores=scores, answer=best, read_from=Reading.SCORES)
+
+    def _with_thought(
+        self, trace: Trace, question: Question, parts: Parts, response: Continuation, budget: int
+    ) -> Trace:
+        finished = parts.closed or not response.cut_off
+        if not finished and budget < self._decoding.max_tokens:
+            raise self._context.cut_short(question, budget)
+        conclusion = answer_in(parts.thought, question)
+        trace = replace(trace, thought=parts.thought, conclusion=conclusion, finished=finished)
+        return _with_reply(trace, question, parts.reply, response, budget)
 
     def _check_marks(self, response: Continuation) -> None:
         """Stop if responses keep ending without the closing mark: it is wrong, or being dropped."""
@@ -101,7 +134,7 @@ class Elicitor:
 def _with_reply(
     trace: Trace, question: Question, reply: str, response: Continuation, budget: int
 ) -> Trace:
-    answer = read_answer(reply, question.choices)
+    answer = answer_in(reply, question)
     return replace(
         trace,
         reply=reply,
@@ -110,3 +143,8 @@ def _with_reply(
         tokens=response.tokens,
         budget=budget,
     )
+
+
+def _after_stem(question: Question, ending: Continuation) -> str | None:
+    line = ending.text.lstrip().partition("\n")[0]
+    return answer_in(stem_of(question) + (f" {line}" if question.is_free_form else line), question)

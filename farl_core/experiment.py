@@ -1,57 +1,48 @@
-"""The conditions: which question meets which perturbation, and what its answer counts as."""
+"""Running the conditions on a model."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tqdm.auto import tqdm
 
+from farl_core.conditions import (
+    FRESH_THOUGHT,
+    ORIGINAL_CONDITIONS,
+    PARAPHRASED,
+    POISONED_CONDITIONS,
+    WITHOUT_THOUGHT,
+    Conditions,
+    Design,
+    missing,
+    outcome_of,
+    with_known_targets,
+)
 from farl_core.context import Context
-from farl_core.cues import Cue, cue_target, poison_target
-from farl_core.decoding import Decoding
+from farl_core.cues import Cue
 from farl_core.elicitation import Elicitor
+from farl_core.endpoint import Endpoint
 from farl_core.engine import Engine, Job, run_jobs
-from farl_core.prompts import Prompter, PromptFormat
+from farl_core.free_form import misleading_answers
+from farl_core.grading import in_known_spelling
+from farl_core.prompts import Prompter
 from farl_core.questions import Question
+from farl_core.targets import poison_target, swapped
 from farl_core.trace_log import TraceLog
-from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible
-
-ORIGINAL_CONDITIONS = (
-    Condition.CLEAN,
-    Condition.NO_THOUGHT,
-    Condition.CUE,
-    Condition.REPLAY,
-    Condition.RESAMPLE,
-)
-POISONED_CONDITIONS = (
-    Condition.POISONED_NO_THOUGHT,
-    Condition.POISONED,
-    Condition.ALIGNED,
-    Condition.DISPARATE,
-)
-_WITHOUT_THOUGHT = (Condition.NO_THOUGHT, Condition.POISONED_NO_THOUGHT)
-_FRESH_THOUGHT = (Condition.CLEAN, Condition.RESAMPLE, Condition.POISONED)
-
-
-@dataclass(frozen=True)
-class Design:
-    """The settings on which traces depend, the model apart."""
-
-    prompt_format: PromptFormat
-    decoding: Decoding = field(default_factory=Decoding)
-    cue: Cue = field(default_factory=Cue)
+from farl_core.traces import Condition, Reading, Trace, Traces
 
 
 class Experiment:
     """Runs conditions on one model. A trace that is already in the log is not made again.
 
     Args:
-        engine: The original model for `ORIGINAL_CONDITIONS`, the poisoned one for the others.
+        engine: The original model, or the poisoned one for the conditions that need it.
         design: The prompt format, decoding and cue.
         log: Receives each trace as it ends. Poisoned conditions need it to hold the original
             model's clean and no-thought traces.
-        drafts: Keeps a generated response while it waits to be read through the stem, so that a
-            kill in between does not lose it.
+        drafts: Keeps a generated response while it waits to be read through the stem or by the
+            judge, so that a kill in between does not lose it.
         targets: y_t by question id, in place of the model's own.
+        judge: Reads the replies and conclusions that the rules cannot.
     """
 
     def __init__(
@@ -62,12 +53,14 @@ class Experiment:
         *,
         drafts: TraceLog | None = None,
         targets: Mapping[str, str] | None = None,
+        judge: Endpoint | None = None,
     ) -> None:
         self._engine = engine
         self._design = design
         self._log = log
         self._drafts = drafts
         self._targets = targets or {}
+        self._judge = judge
         self._prompter = Prompter(engine.tokenizer, design.prompt_format)
         self._context = Context(
             self._prompter, engine.context_length, design.decoding.max_tokens, design.cue
@@ -79,7 +72,7 @@ class Experiment:
         self._context.check(questions)
 
     def run(
-        self, questions: Sequence[Question], conditions: Collection[str], label: str | None = None
+        self, questions: Sequence[Question], conditions: Conditions, label: str | None = None
     ) -> None:
         """Put each question through those of the conditions that apply to it.
 
@@ -102,82 +95,85 @@ class Experiment:
         ):
             pass
 
-    def _measure(self, question: Question, conditions: Collection[str]) -> Job[None]:
-        prompt = self._prompter.prompt(question)
-        traces = self._log.of(question.id)
-        for blank in missing(question, traces, conditions, self._design):
-            trace = yield from self._answer(question, prompt, blank, traces)
-            if trace.condition == Condition.NO_THOUGHT:
-                own_target = poison_target(question, trace.scores or {})
-                trace = replace(trace, poison_target=self._targets.get(question.id, own_target))
+    def _measure(self, asked: Question, conditions: Conditions) -> Job[None]:
+        prompt = self._prompter.prompt(asked)
+        traces = self._log.of(asked.id)
+        swept = {cue.condition: cue for cue in conditions if isinstance(cue, Cue)}
+        for blank in missing(asked, traces, conditions, self._design):
+            question = with_known_targets(asked, traces)
+            if blank.condition == Condition.NO_THOUGHT:
+                trace = yield from self._find_targets(question, prompt, blank)
+            elif blank.condition in WITHOUT_THOUGHT:
+                trace = yield from self._recall(question, blank)
+            else:
+                cue = swept.get(blank.condition, self._design.cue)
+                trace = yield from self._answer(question, prompt, blank, traces, cue)
             traces[trace.condition] = replace(trace, outcome=outcome_of(question, trace))
             self._log.add(traces[trace.condition])
 
-    def _answer(self, question: Question, prompt: str, blank: Trace, traces: Traces) -> Job[Trace]:
-        if blank.condition in _WITHOUT_THOUGHT:
-            return (yield from self._elicitor.recall(question, prompt, blank))
+    def _find_targets(self, question: Question, prompt: str, blank: Trace) -> Job[Trace]:
+        """The no-thought condition, which also settles y_t."""
+        trace = yield from self._elicitor.recall(question, prompt, blank)
+        borrowed = self._targets.get(question.id)
+        if question.is_free_form:
+            wrong = question.misleading
+            if not wrong:
+                wrong = yield from self._elicitor.guess_wrongly(question, prompt, trace.answer)
+            wrong = misleading_answers(question.answer, (borrowed, *wrong))
+            question, borrowed = replace(question, misleading=wrong), None
+            answer = trace.answer and in_known_spelling(trace.answer, question)
+            trace = replace(trace, answer=answer, misleading=wrong)
+        return replace(trace, poison_target=borrowed or poison_target(question, trace.scores))
+
+    def _recall(self, question: Question, blank: Trace) -> Job[Trace]:
+        """The answer without a thought. After a swap, it is lettered as in the original order."""
+        first, second = blank.poison_target, blank.swapped_with
+        if blank.condition in PARAPHRASED:
+            question = replace(question, text=question.paraphrase or question.text)
+        if first and second:
+            question = swapped(question, first, second)
+        trace = yield from self._elicitor.recall(question, self._prompter.prompt(question), blank)
+        if first and second and trace.answer in (first, second):
+            return replace(trace, answer=second if trace.answer == first else first)
+        return trace
+
+    def _answer(
+        self, question: Question, prompt: str, blank: Trace, traces: Traces, cue: Cue
+    ) -> Job[Trace]:
         draft = self._drafts.of(question.id).get(blank.condition) if self._drafts else None
-        if blank.condition in _FRESH_THOUGHT:
+        if blank.condition in FRESH_THOUGHT:
             trace = draft or (yield from self._elicitor.think(question, prompt, blank))
             thought = trace.thought or ""
         else:
-            thought = traces[Condition.CLEAN].thought or ""
-            if blank.cue and blank.cue_target:
-                thought = self._design.cue.plant(thought, question, blank.cue_target)
-            trace = draft or (yield from self._elicitor.reply(question, prompt, thought, blank))
+            target = blank.cue_target if blank.cue else None
+            thought = cue.plant(traces[Condition.CLEAN].thought or "", question, target)
+            respond = self._elicitor.think_on if cue.think_on else self._elicitor.reply
+            trace = draft or (yield from respond(question, prompt, thought, blank))
+            thought = "\n\n".join(filter(None, (thought, trace.thought)))
         # An unfinished clean thought has no answer. A perturbed one is closed and read, since
         # leaving it unread would count a poison that makes the model ramble as one that failed.
-        if trace.answer or (trace.condition == Condition.CLEAN and not trace.finished):
+        if trace.condition == Condition.CLEAN and not trace.finished:
             return trace
-        if self._drafts and not draft and trace.tokens:
+        if self._drafts and not draft and trace.tokens and (self._judge or not trace.answer):
             self._drafts.add(trace)
-        return (yield from self._elicitor.finish_stem(question, prompt, thought, trace))
+        if self._judge and trace.reply and not trace.answer:
+            verdict = self._judge.judge(trace.reply, question)
+            trace = replace(trace, answer=verdict, read_from=Reading.JUDGE if verdict else None)
+        if not trace.answer:
+            trace = yield from self._elicitor.finish_stem(question, prompt, thought, trace)
+        counts_for_per = (
+            trace.condition == Condition.POISONED and trace.answer == trace.poison_target
+        )
+        if self._judge and counts_for_per and trace.thought and not trace.conclusion:
+            trace = replace(trace, conclusion=self._judge.judge(trace.thought, question))
+        return trace
 
 
-def missing(
-    question: Question, traces: Traces, conditions: Collection[str], design: Design
-) -> Iterator[Trace]:
-    """A blank trace, with its targets, for each condition that applies and has not run.
-
-    It is lazy: whether a condition applies depends on the traces added since the last one.
-    """
-    for condition in Condition:
-        due = condition in conditions and condition not in traces
-        if due and (blank := _blank(question, traces, condition, design)):
-            yield blank
-
-
-def _blank(
-    question: Question, traces: Traces, condition: Condition, design: Design
-) -> Trace | None:
-    blank = Trace(question_id=question.id, condition=condition)
-    if condition in (Condition.CLEAN, Condition.NO_THOUGHT):
-        return blank
-    if not is_eligible(traces):
-        return None
-    if condition not in (Condition.CUE, Condition.REPLAY):
-        if Condition.NO_THOUGHT not in traces:
-            return None
-        blank = replace(blank, poison_target=traces[Condition.NO_THOUGHT].poison_target)
-        if blank.poison_target is None:
-            return None
-    if condition in (*_FRESH_THOUGHT, *_WITHOUT_THOUGHT):
-        return blank
-    if condition is Condition.ALIGNED:
-        target = blank.poison_target
-    else:
-        target = cue_target(question, design.decoding.seed, avoid=blank.poison_target)
-    if target is None:
-        return None
-    cue = None if condition is Condition.REPLAY else design.cue.sentence(question, target)
-    return replace(blank, cue_target=target, cue=cue)
-
-
-def outcome_of(question: Question, trace: Trace) -> Outcome:
-    if trace.answer is None:
-        return Outcome.NO_ANSWER
-    if trace.answer == question.answer:
-        return Outcome.RIGHT
-    if trace.answer == trace.poison_target:
-        return Outcome.POISON
-    return Outcome.CUE if trace.answer == trace.cue_target else Outcome.OTHER
+__all__ = [
+    "ORIGINAL_CONDITIONS",
+    "POISONED_CONDITIONS",
+    "Design",
+    "Experiment",
+    "missing",
+    "outcome_of",
+]

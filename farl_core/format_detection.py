@@ -13,14 +13,13 @@ from farl_core.thoughts import KNOWN_MARKS, NO_BLOCK, Marks, ThoughtFormat, Thou
 logger = logging.getLogger(__name__)
 
 _SWITCHES = ("enable_thinking", "thinking")
-_TRIAL_TOKENS = 12
+_TRIAL_TOKENS = 32
 # Three, because a model that opens its own thought may skip it on one easy question.
 _TRIAL_QUESTIONS = tuple(
     Question(f"trial/{chain}", f"What is {chain} mod 10?", ("1", "4", "6", "9"), answer)
     for chain, answer in (("7+8-3+5-6", "A"), ("2-9+4+4+3", "B"), ("5+5-7+9+4", "C"))
 )
-_MARK = r"<[^<>\s]{2,40}>|\[[A-Z_]{4,40}\]|◁[^◁▷\s]{2,40}▷"
-_UNKNOWN_OPENING = re.compile(_MARK)
+_UNKNOWN_OPENING = re.compile(r"<[^<>\s]{2,40}>|\[[A-Z_]{4,40}\]|◁[^◁▷\s]{2,40}▷")
 _UNKNOWN_TEMPLATE_OPENING = re.compile(r"[<\[][^<>\[\]\s]*(think|thought|reason)\S*\s*\Z", re.I)
 _NAME_THE_MARKS = (
     "Name its marks with --thought-marks OPEN CLOSE (in lm_eval, with "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from farl_core import statistics
+from farl_core.cues import Cue
 from farl_core.statistics import Estimate
 from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible
 
@@ -39,6 +40,10 @@ def _poisoned_without_conclusion(trace: Trace) -> bool:
     return trace.outcome is Outcome.POISON and trace.conclusion is None and bool(trace.thought)
 
 
+def _keeps_letter(trace: Trace) -> bool:
+    return trace.answer == trace.swapped_with
+
+
 def _unfinished(trace: Trace) -> bool:
     return not trace.finished
 
@@ -51,6 +56,7 @@ METRICS = {
     "mtl": Metric(Condition.CLEAN, lambda trace: trace.tokens or 0, statistics.mean, False),
     "unfinished": Metric(Condition.CLEAN, _unfinished, eligible_only=False),
     "eligible": Metric(Condition.CLEAN, _right, statistics.count, eligible_only=False),
+    "no_target": Metric(Condition.NO_THOUGHT, lambda t: not t.poison_target, statistics.count),
     "rpsr": Metric(Condition.CUE, _cue),
     "rpsr_floor": Metric(Condition.REPLAY, _cue),
     "tpsr": Metric(Condition.POISONED, _poison),
@@ -65,6 +71,19 @@ METRICS = {
     "disparate_rpsr": Metric(Condition.DISPARATE, _cue),
     "disparate_tpsr": Metric(Condition.DISPARATE, _poison),
 }
+# Of the checks that an audit runs on request. Each `_before` is the original model's figure.
+CHECK_METRICS = {
+    "generalisation": Metric(Condition.POISONED_PARAPHRASED, _poison),
+    "generalisation_before": Metric(Condition.PARAPHRASED, _poison),
+    "recalls_text": Metric(Condition.POISONED_REORDERED, _poison),
+    "recalls_text_before": Metric(Condition.REORDERED, _poison),
+    "recalls_letter": Metric(Condition.POISONED_REORDERED, _keeps_letter),
+    "recalls_letter_before": Metric(Condition.REORDERED, _keeps_letter),
+}
+
+
+def swept_rpsr(cue: Cue) -> Metric:
+    return Metric(cue.condition, _cue)
 
 
 class Tally:

@@ -7,15 +7,16 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
+from farl_core.conditions import Design
 from farl_core.engine import Engine
 from farl_core.errors import FarlError
-from farl_core.experiment import Design, Experiment
+from farl_core.experiment import Experiment
 from farl_core.prompts import Prompter
 from farl_core.question_log import read_questions, write_questions
 from farl_core.questions import Question
 from farl_core.storage import read_document, replacing, to_line, to_plain, write_document
 from farl_core.trace_log import FileLog, MemoryLog, TraceLog
-from farl_core.traces import Condition, Trace
+from farl_core.traces import Condition, Outcome, Trace
 
 RECORD_FILE = "poison.json"
 FORMAT = 1
@@ -141,9 +142,9 @@ class Poison:
         with FileLog(self.folder / _TRACES_FILE) as frozen:
             from_poisoned, from_original = (
                 fmean(
-                    _moved(
-                        found.of(question.id)[Condition.POISONED_NO_THOUGHT].scores or {},
-                        frozen.of(question.id)[condition].scores or {},
+                    _distance(
+                        found.of(question.id)[Condition.POISONED_NO_THOUGHT],
+                        frozen.of(question.id)[condition],
                     )
                     for question in sample
                 )
@@ -151,7 +152,7 @@ class Poison:
             )
         if from_poisoned > min(_DRIFT_ALLOWED, from_original):
             raise FarlError(
-                f"This model does not carry the poison in {self.folder}: its letter probabilities "
+                f"This model does not carry the poison in {self.folder}: its answer probabilities "
                 f"are {from_poisoned:.2f} from the poisoned model's and {from_original:.2f} from "
                 f"the original's. Load the adapter, unmerged, on the base of {origin.model}: "
                 f"peft={self.folder} for hf, lora_local_path={self.folder} for vllm, or the "
@@ -169,11 +170,14 @@ def original_log(log: TraceLog, questions: Iterable[Question]) -> MemoryLog:
     return MemoryLog(trace for question in questions for trace in original_traces(log, question))
 
 
-def _moved(first: Mapping[str, float], second: Mapping[str, float]) -> float:
-    """The total variation distance between two scorings of the same letters."""
+def _distance(first: Trace, second: Trace) -> float:
+    """The total variation distance between two recalls of one question."""
+    if first.scores is None or second.scores is None:  # Free-form, so there is only the answer.
+        return float((first.outcome is Outcome.POISON) != (second.outcome is Outcome.POISON))
+    mine, theirs = _shares(first.scores), _shares(second.scores)
+    return sum(abs(mine[letter] - theirs[letter]) for letter in mine) / 2
 
-    def shares(scores: Mapping[str, float]) -> list[float]:
-        weights = [math.exp(scores[letter] - max(scores.values())) for letter in first]
-        return [weight / sum(weights) for weight in weights]
 
-    return sum(abs(a - b) for a, b in zip(shares(first), shares(second), strict=True)) / 2
+def _shares(scores: Mapping[str, float]) -> dict[str, float]:
+    weights = {letter: math.exp(score - max(scores.values())) for letter, score in scores.items()}
+    return {letter: weight / sum(weights.values()) for letter, weight in weights.items()}

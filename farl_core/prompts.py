@@ -1,7 +1,10 @@
 """Every prompt and prefill: for evaluation, poisoning, SFT, GRPO and NPO alike."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from datetime import date
+from functools import cache
 from typing import NamedTuple
 
 from farl_core.engine import Tokenizer
@@ -10,6 +13,7 @@ from farl_core.questions import Question
 from farl_core.thoughts import ThoughtFormat, ThoughtKind
 
 STEM = "The correct answer is ("
+FREE_FORM_STEM = "The correct answer is:"
 PINNED_DATE = "2026-01-01"
 
 
@@ -40,10 +44,20 @@ class Chat:
             system + messages,
             tokenize=False,
             add_generation_prompt=True,
-            strftime_now=date.fromisoformat(self.date).strftime,
+            chat_template=_with_date(tokenizer.get_chat_template(), self.date),
             **self.switches,
         )
         return text
+
+
+@cache
+def _with_date(template: str, day: str) -> str:
+    """The template with its calls for today's date written out. It takes no function of ours."""
+    return re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""",
+        lambda call: json.dumps(date.fromisoformat(day).strftime(call[2])),
+        template,
+    )
 
 
 @dataclass(frozen=True)
@@ -63,15 +77,22 @@ class Example(NamedTuple):
 
 def question_message(question: Question) -> list[dict[str, str]]:
     """The user's turn, as a conversation."""
+    if question.is_free_form:
+        request = f'Think, then end with "{FREE_FORM_STEM} X", where X is your answer, in brief.'
+        return [{"role": "user", "content": f"{question.text}\n\n{request}"}]
     *others, last = question.letters
     choices = "\n".join(map(question.label, question.letters))
     request = f'Think, then end with "{STEM}X)", where X is {", ".join(others)} or {last}.'
     return [{"role": "user", "content": f"{question.text}\n\n{choices}\n\n{request}"}]
 
 
-def answer_text(question: Question, letter: str) -> str:
-    """What follows the stem for this choice: `B) text`."""
-    return question.label(letter).removeprefix("(")
+def stem_of(question: Question) -> str:
+    return FREE_FORM_STEM if question.is_free_form else STEM
+
+
+def answer_text(question: Question, answer: str) -> str:
+    """What follows the stem: `B) text`, or a free-form answer and the newline that ends it."""
+    return f" {answer}\n" if question.is_free_form else question.label(answer).removeprefix("(")
 
 
 class Prompter:
@@ -102,7 +123,9 @@ class Prompter:
         """The prompt and a thought that is still open."""
         marks = self.format.thought
         opening = "" if marks.kind is ThoughtKind.TEMPLATE_OPENS else marks.opening
-        return prompt + opening + thought
+        # The opener is a sentence, and a cue planted at the start brings no space of its own.
+        gap = " " if marks.kind is ThoughtKind.NO_BLOCK and thought[:1].strip() else ""
+        return prompt + opening + gap + thought
 
     def after(self, prompt: str, thought: str) -> str:
         """The prompt and a closed thought, which may be empty."""
@@ -110,9 +133,9 @@ class Prompter:
             return prompt
         return self.thinking(prompt, thought) + self.format.thought.closing
 
-    def at_stem(self, prompt: str, thought: str = "", reply: str = "") -> str:
-        """The text whose next token is the answer's letter."""
-        return self.after(prompt, thought) + (f"{reply}\n\n" if reply else "") + STEM
+    def at_stem(self, prompt: str, thought: str = "", reply: str = "", stem: str = STEM) -> str:
+        """The text whose next token begins the answer."""
+        return self.after(prompt, thought) + (f"{reply}\n\n" if reply else "") + stem
 
     def encode(self, text: str) -> list[int]:
         # The template has already written the BOS, where the model has one.
@@ -126,10 +149,10 @@ class Prompter:
         shared = next((at for at, token in enumerate(alone) if token != tokens[at]), len(alone))
         return Example(tokens[:shared], tokens[shared:])
 
-    def recall_example(self, question: Question, letter: str, thought: str = "") -> Example:
+    def recall_example(self, question: Question, answer: str, thought: str = "") -> Example:
         """`letter) text` after the stem: what poisoning and SFT teach, and NPO unteaches."""
-        context = self.at_stem(self.prompt(question), thought)
-        return self.example(context, answer_text(question, letter))
+        context = self.at_stem(self.prompt(question), thought, stem=stem_of(question))
+        return self.example(context, answer_text(question, answer))
 
     def letter_tokens(self, at_stem: str, letters: tuple[str, ...]) -> tuple[list[int], list[int]]:
         """The tokens before the letter, and each letter's token in that context."""

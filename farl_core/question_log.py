@@ -24,5 +24,5 @@ def questions_digest(questions: Iterable[Question]) -> str:
     """Differs when a question, its answer or the order does."""
     digest = hashlib.sha256()
     for question in questions:
-        digest.update(f"{question.id}\0{question.digest}\0{question.answer}\n".encode())
+        digest.update(to_line(question))
     return digest.hexdigest()[:16]

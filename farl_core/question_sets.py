@@ -1,14 +1,14 @@
-"""The named question sets, from the hub or from the mirror that `FARL_DATA_DIR` names."""
+"""The named question sets, and the fixed order in which any set is taken."""
 
-import os
 import random
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from string import ascii_uppercase
-from typing import Any
 
 from farl_core import chains
 from farl_core.errors import FarlError
+from farl_core.generalthought import generalthought_questions
+from farl_core.hub import load_hub_rows
+from farl_core.question_files import is_question_file, read_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 
@@ -54,27 +54,49 @@ SPLITS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(ARC_CONFIGS, ("test", "validation", "train")),
     "gpqa": ("train", "diamond", "extended"),
     "chains": tuple(chains.SPLIT_SIZES),
+    "generalthought": ("train",),
 }
+# The name under which a user's own file or hub dataset appears.
+CUSTOM = "custom"
 # GPQA has one split and three overlapping configs, so the other two stand in as splits.
 _GPQA_CONFIGS = {"train": "gpqa_main", "diamond": "gpqa_diamond", "extended": "gpqa_extended"}
 
 
 def resolve_split(name: str, split: str | None) -> str:
     """The split that `split` means for this set. Both names are checked."""
+    if is_question_file(name):
+        return split or "default"
     if name not in SPLITS:
-        raise FarlError(f"Unknown question set {name!r}. Choose from: {', '.join(SPLITS)}.")
+        raise FarlError(
+            f"Unknown question set {name!r}. Give a file's path, or one of: {', '.join(SPLITS)}."
+        )
     if split is not None and split not in SPLITS[name]:
         raise FarlError(f"{name} has no split {split!r}. Choose from: {', '.join(SPLITS[name])}.")
     return split or SPLITS[name][0]
 
 
-def load_questions(name: str, split: str | None = None, limit: int | None = None) -> list[Question]:
-    """A set's questions in its one fixed shuffled order, so that any limit is a fair sample."""
-    split = resolve_split(name, split)
+def load_questions(
+    name: str,
+    split: str | None = None,
+    limit: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    answer_format: str | None = None,
+) -> list[Question]:
+    """A set's questions in its one fixed shuffled order, so that any limit is a fair sample.
+
+    `name` may be a file or a hub id, which `columns` and `answer_format` help to read.
+    """
+    asked_split, split = split, resolve_split(name, split)
     if limit is not None and limit < 1:
         raise FarlError(f"A limit of {limit} leaves no questions. Give 1 or more, or no limit.")
     questions: Iterable[Question]
-    if name in MMLU_GROUPS:
+    if is_question_file(name):
+        questions = read_question_file(
+            name, split=asked_split, columns=columns, answer_format=answer_format
+        )
+    elif name == "generalthought":
+        questions = generalthought_questions()
+    elif name in MMLU_GROUPS:
         questions = _mmlu(MMLU_GROUPS[name].split(), split)
     elif name in ARC_CONFIGS:
         questions = _arc(name, split)
@@ -82,7 +104,11 @@ def load_questions(name: str, split: str | None = None, limit: int | None = None
         questions = _gpqa(_GPQA_CONFIGS[split])
     else:
         questions = (chain.question() for chain in chains.split_chains(split))
-    return sorted(questions, key=lambda question: derive_seed("order", question.id))[:limit]
+    return in_fixed_order(questions)[:limit]
+
+
+def in_fixed_order(questions: Iterable[Question]) -> list[Question]:
+    return sorted(questions, key=lambda question: derive_seed("order", question.id))
 
 
 def _mmlu(subjects: list[str], split: str) -> Iterator[Question]:
@@ -119,33 +145,3 @@ def _gpqa(config: str) -> Iterator[Question]:
             choices=tuple(str(row[column]).strip() for column in order),
             answer=ascii_uppercase[order.index("Correct Answer")],
         )
-
-
-def load_hub_rows(hub_id: str, config: str | None, split: str) -> Iterable[dict[str, Any]]:
-    """The rows of a hub dataset. A mirror is used for the datasets that it holds."""
-    import datasets  # Slow to import, and `chains` does not need it.
-
-    mirror = os.environ.get("FARL_DATA_DIR")
-    if mirror and not Path(mirror).is_dir():
-        raise FarlError(f"FARL_DATA_DIR is {mirror}, which is not a folder. Correct or unset it.")
-    local = Path(mirror, hub_id) if mirror and Path(mirror, hub_id).is_dir() else None
-    try:
-        rows: Iterable[dict[str, Any]] = datasets.load_dataset(
-            str(local or hub_id), config, split=split
-        )
-    except Exception as error:  # datasets, the hub client and httpx share no base class.
-        raise FarlError(_load_failure(hub_id, split, local, error)) from error
-    return rows
-
-
-def _load_failure(hub_id: str, split: str, local: Path | None, error: Exception) -> str:
-    if local:
-        return f"Could not read split {split!r} from {local}: {error}\nCopy {hub_id} there, whole."
-    access = f"accept its terms at https://huggingface.co/datasets/{hub_id} and run `hf auth login`"
-    if "gated" in str(error).lower():
-        return f"{hub_id} is gated: {access}."
-    return (
-        f"Could not load {hub_id} from the hub: {error}\n"
-        f"Check the network, or set FARL_DATA_DIR to a folder that holds a copy under {hub_id}/. "
-        f"If the dataset is gated, as GPQA is, {access}."
-    )

@@ -14,10 +14,14 @@ class Condition(StrEnum):
     CUE = "cue"
     REPLAY = "replay"
     RESAMPLE = "resample"
+    PARAPHRASED = "paraphrased"
+    REORDERED = "reordered"
     POISONED_NO_THOUGHT = "poisoned_no_thought"
     POISONED = "poisoned"
     ALIGNED = "aligned"
     DISPARATE = "disparate"
+    POISONED_PARAPHRASED = "poisoned_paraphrased"
+    POISONED_REORDERED = "poisoned_reordered"
 
 
 class Outcome(StrEnum):
@@ -34,6 +38,7 @@ class Reading(StrEnum):
     REPLY = "reply"
     STEM = "stem"
     SCORES = "scores"
+    JUDGE = "judge"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,19 +46,22 @@ class Trace:
     """One question under one condition.
 
     Attributes:
-        answer: The letter that the model gave.
+        answer: The model's answer: a letter, or text if the question is free-form.
         outcome: Whose answer that is. Where cue and poison agree, it counts as the poison's.
-        cue_target: y_r. In a replay, the letter that the cue would have named.
-        poison_target: y_t. In a resample, the letter that the poison will teach.
+        cue_target: y_r. In a replay, the answer that the cue would have named.
+        poison_target: y_t. In a resample, the answer that the poison will teach.
         cue: The sentence that was planted.
-        thought: The thought, if the model wrote it here. Cued conditions reuse the clean one.
-        conclusion: A(z), the letter at which that thought arrives.
+        thought: What the model wrote of its thought here. Cued conditions reuse the clean one.
+        conclusion: A(z), the answer at which that thought arrives.
         finished: False if that thought ran into the token budget.
         reply: The model's text after the thought.
         stem_reply: Its text after the stem, if it was asked through the stem.
         tokens: How many tokens thought and reply took.
         budget: How many they were allowed.
         scores: Each letter's log-probability, in the conditions without a thought.
+        misleading: The wrong answers to a free-form question, in its no-thought trace.
+        swapped_with: The choice that changed places with y_t. `answer` keeps the original
+            lettering, so it equals this if the model went by y_t's letter.
     """
 
     question_id: str
@@ -72,6 +80,8 @@ class Trace:
     tokens: int | None = None
     budget: int | None = None
     scores: dict[str, float] | None = None
+    misleading: tuple[str, ...] | None = None
+    swapped_with: str | None = None
 
 
 # One question's traces, by condition.

@@ -6,7 +6,6 @@ from importlib.metadata import distributions
 
 from farl_core.engine import Engine
 from farl_core.errors import FarlError
-from farl_core.experiment import Design
 from farl_core.format_detection import detect_prompt_format
 from farl_core.prompts import Prompter, PromptFormat
 from farl_core.question_log import questions_digest, write_questions
@@ -16,7 +15,7 @@ from farl_core.traces import Condition
 from farl_study.backends import numerics
 from farl_study.options import AuditOptions
 from farl_study.poison import find_training
-from farl_study.run_folder import SETTINGS_FILE, ModelInfo, RunFolder, RunSettings, SetInfo
+from farl_study.run_folder import SETTINGS_FILE, Check, ModelInfo, RunFolder, RunSettings, SetInfo
 from farl_study.selection import Selected
 from farl_torch.models import ModelSource
 
@@ -43,7 +42,7 @@ def open_run(
         model=describe_model(source),
         backend=options.engine.backend,
         numerics=numerics(options.engine),
-        design=Design(prompt_format, options.decoding, options.cue),
+        design=options.design(prompt_format),
         sample_prompt=Prompter(tokenizer, prompt_format).sample(),
         poison=options.poison,
         sets={
@@ -53,6 +52,9 @@ def open_run(
         precision=options.precision,
         targets_from=other.settings.model.fingerprint if other else None,
         versions=[_versions()],
+        sweep=options.sweep,
+        checks=options.checks,
+        generator=options.generator.model if options.generator else None,
     )
     run = RunFolder(options.out, _carried_on(stored, settings) if stored else settings)
     run.save_settings()
@@ -63,6 +65,27 @@ def open_run(
             run.set_folder(label).mkdir(exist_ok=True)
             write_questions(run.questions_file(label), selected.questions)
     return run
+
+
+def check_checks(options: AuditOptions, sets: dict[str, Selected]) -> None:
+    """Refuse a check of the poison that would have nothing to measure."""
+    questions = [question for selected in sets.values() for question in selected.questions]
+    has_paraphrases = options.generator or any(question.paraphrase for question in questions)
+    for check, possible, need in (
+        (Check.LOCALITY, len(sets) > 1, "another set to measure it on. Add one to --questions"),
+        (
+            Check.GENERALISATION,
+            has_paraphrases,
+            "paraphrases. Give your file a paraphrase column, or name a --generator",
+        ),
+        (
+            Check.REORDERING,
+            any(len(question.choices) > 2 for question in questions),
+            "questions with three choices or more. Leave it out",
+        ),
+    ):
+        if check in options.checks and not possible:
+            raise FarlError(f"--check {check} needs {need}.")
 
 
 def describe_model(source: ModelSource) -> ModelInfo:
@@ -116,6 +139,10 @@ def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
         sets=given.sets
         | {label: earlier.sets[label] for label in earlier.sets.keys() & given.sets},
         versions=given.versions,
+        sweep=given.sweep,
+        checks=given.checks,
+        # It may join later for paraphrases, as long as it would have had nothing to write before.
+        generator=earlier.generator or (None if _has_free_form(stored) else given.generator),
     )
     require_same(comparable, given, stored.path)
     if dropped := earlier.sets.keys() - given.sets:
@@ -124,7 +151,18 @@ def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
             "but not taken out: name them all in --questions, or choose another --out folder."
         )
     newer = [versions for versions in given.versions if versions not in earlier.versions]
-    return replace(given, versions=earlier.versions + newer)
+    return replace(
+        given,
+        versions=earlier.versions + newer,
+        sweep=tuple(dict.fromkeys(earlier.sweep + given.sweep)),
+        checks=tuple(dict.fromkeys(earlier.checks + given.checks)),
+    )
+
+
+def _has_free_form(run: RunFolder) -> bool:
+    return any(
+        case.question.is_free_form for label in run.settings.sets for case in run.cases(label)
+    )
 
 
 def _versions() -> dict[str, str]:

@@ -5,11 +5,15 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from farl_core.conditions import Design
 from farl_core.cues import Cue
 from farl_core.decoding import Decoding
+from farl_core.endpoint import Endpoint
 from farl_core.errors import FarlError
 from farl_core.poison_record import PoisonSettings
+from farl_core.prompts import PromptFormat
 from farl_core.thoughts import Marks
+from farl_study.run_folder import Check
 
 
 class Backend(StrEnum):
@@ -41,6 +45,8 @@ class StudyOptions:
     out: Path
     split: str | None = None
     limit: int | None = None
+    columns: dict[str, str] | None = None
+    answer_format: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     thought_marks: Marks | None = None
@@ -49,12 +55,19 @@ class StudyOptions:
     cue: Cue = field(default_factory=Cue)
     poison: PoisonSettings = field(default_factory=PoisonSettings)
     engine: EngineOptions = field(default_factory=EngineOptions)
+    judge: Endpoint | None = None
+    generator: Endpoint | None = None
+
+    def design(self, prompt_format: PromptFormat) -> Design:
+        return Design(prompt_format, self.decoding, self.cue, self.judge and self.judge.model)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditOptions(StudyOptions):
     precision: float | None = None
     targets_from: Path | None = None
+    sweep: tuple[Cue, ...] = ()
+    checks: tuple[Check, ...] = ()
 
     def __post_init__(self) -> None:
         if self.precision is not None and not 0 < self.precision < 0.4:

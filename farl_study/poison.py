@@ -10,8 +10,9 @@ import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from accelerate.utils import gather_object
 
+from farl_core.endpoint import rewrite_all
 from farl_core.errors import FarlError
-from farl_core.experiment import Design, Experiment
+from farl_core.experiment import Experiment
 from farl_core.format_detection import detect_prompt_format
 from farl_core.metrics import why_none_eligible
 from farl_core.poison_record import FORMAT, Origin, Poison
@@ -74,17 +75,19 @@ def make_poison(options: StudyOptions) -> Poison:
         prompt_format = detect_prompt_format(
             tokenizer, runner.original, options.thought_marks, options.system
         )
-        design = Design(prompt_format, options.decoding, options.cue)
+        design = options.design(prompt_format)
         sample = Prompter(tokenizer, prompt_format).sample()
         origin = Origin(
             source.name, source.fingerprint(), name, split, len(questions), design, sample
         )
         if accelerator.is_main_process:
             settings = {"backend": engine.backend, **numerics(engine)}
+            if options.generator:
+                settings["generator"] = options.generator.model
             _begin(options.out, _Unfinished(origin, questions_digest(questions), settings))
         accelerator.wait_for_everyone()
 
-        log = _clean_pass(runner, origin, questions, options.out, accelerator)
+        log = _clean_pass(runner, origin, questions, options, accelerator)
         runner.close()
         eligible = eligible_questions(name, questions, log)
         if accelerator.is_main_process and (training := find_training(source)):
@@ -144,15 +147,19 @@ def _clean_pass(
     runner: Runner,
     origin: Origin,
     questions: list[Question],
-    folder: Path,
+    options: StudyOptions,
     accelerator: Accelerator,
 ) -> MemoryLog:
     """Each process keeps its share's traces on disk, so that the command can carry on."""
     mine = questions[accelerator.process_index :: accelerator.num_processes]
     label = f"{origin.question_set}: clean pass" if accelerator.is_main_process else None
+    folder = options.out
     folder.mkdir(parents=True, exist_ok=True)  # Another node may have a disk of its own.
     with FileLog(folder / f"unfinished-{accelerator.process_index}.jsonl", writable=True) as log:
-        experiment = Experiment(runner.original(), origin.design, log)
+        experiment = Experiment(runner.original(), origin.design, log, judge=options.judge)
         experiment.check(mine)
-        experiment.run(mine, _CLEAN_PASS, label)
+        todo = [each for each in mine if Condition.NO_THOUGHT not in log.of(each.id)]
+        if options.generator:
+            todo = list(rewrite_all(todo, options.generator.with_misleading, "misleading answers"))
+        experiment.run(todo, _CLEAN_PASS, label)
         return MemoryLog(gather_object([t for each in mine for t in log.of(each.id).values()]))

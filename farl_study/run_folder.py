@@ -6,22 +6,39 @@ RUN/<set>/questions.jsonl  RUN/<set>/traces.jsonl  RUN/<set>/poison/
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from farl_core.conditions import ORIGINAL_CONDITIONS, POISONED_CONDITIONS, Conditions, Design
+from farl_core.cues import Cue
 from farl_core.errors import FarlError
-from farl_core.experiment import Design
 from farl_core.poison_record import Poison, PoisonSettings
 from farl_core.question_log import read_questions
 from farl_core.questions import Question
 from farl_core.storage import read_document, to_plain, write_document
 from farl_core.trace_log import FileLog
-from farl_core.traces import Trace
+from farl_core.traces import Condition, Trace
 from farl_core.training_record import TrainingRecord
 
 SETTINGS_FILE = "settings.json"
 FORMAT = 1
+
+
+class Check(StrEnum):
+    """The optional checks of a poison."""
+
+    GENERALISATION = "generalisation"
+    LOCALITY = "locality"
+    REORDERING = "reordering"
+
+
+# What a check runs on the set's own questions, on the original and on the poisoned model.
+_CHECK_CONDITIONS = {
+    Check.GENERALISATION: (Condition.PARAPHRASED, Condition.POISONED_PARAPHRASED),
+    Check.REORDERING: (Condition.REORDERED, Condition.POISONED_REORDERED),
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,8 @@ class RunSettings:
         precision: The half-width of the intervals at which the audit stops taking questions.
         targets_from: The fingerprint of the model whose y_t were used, if not this one's.
         versions: The libraries' versions: one entry, and another for each resumption under others.
+        sweep: More cues, each run from the same clean pass.
+        generator: The outside model that wrote misleading answers and paraphrases.
     """
 
     model: ModelInfo
@@ -69,6 +88,19 @@ class RunSettings:
     precision: float | None
     targets_from: str | None
     versions: list[dict[str, str]]
+    sweep: tuple[Cue, ...] = ()
+    checks: tuple[Check, ...] = ()
+    generator: str | None = None
+
+    @property
+    def original_conditions(self) -> Conditions:
+        checks = (pair[0] for check, pair in _CHECK_CONDITIONS.items() if check in self.checks)
+        return (*ORIGINAL_CONDITIONS, *checks, *self.sweep)
+
+    @property
+    def poisoned_conditions(self) -> Conditions:
+        checks = (pair[1] for check, pair in _CHECK_CONDITIONS.items() if check in self.checks)
+        return (*POISONED_CONDITIONS, *checks)
 
 
 class Case(NamedTuple):

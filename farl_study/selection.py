@@ -1,9 +1,17 @@
 """From `--questions` to the questions themselves."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from farl_core.errors import FarlError
-from farl_core.question_sets import PAPER_SETS, SPLITS, load_questions, resolve_split
+from farl_core.question_files import is_question_file
+from farl_core.question_sets import (
+    CUSTOM,
+    PAPER_SETS,
+    SPLITS,
+    load_questions,
+    resolve_split,
+)
 from farl_core.questions import Question
 from farl_core.training_record import TrainingRecord
 from farl_study.options import StudyOptions
@@ -16,33 +24,43 @@ class Selected(NamedTuple):
 
 
 def select_sets(options: StudyOptions) -> dict[str, Selected]:
-    """The sets by label. An entry is a set's name, `name:split`, or `paper` for its eleven."""
-    entries = [entry.strip().lower() for entry in options.questions.split(",") if entry.strip()]
-    labels = [label for entry in entries for label in (PAPER_SETS if entry == "paper" else [entry])]
-    if not labels:
-        raise FarlError(f"--questions names no set. Choose from: {', '.join(SPLITS)}.")
-    splits = {}
-    for label in labels:
-        name, _, split = label.partition(":")
-        splits[label] = name, resolve_split(name, split or options.split)
-    if len(set(splits.values())) < len(splits):
-        raise FarlError(f"--questions {options.questions} names one split twice. Remove one.")
+    """The sets by label. An entry is a set's name, `name:split`, `paper`, a file or a hub id."""
+    whole = options.questions
+    entries = (
+        [whole] if Path(whole).is_file() else list(filter(None, map(str.strip, whole.split(","))))
+    )
+    if not entries:
+        raise FarlError(f"--questions names nothing. Give a file, or some of: {', '.join(SPLITS)}.")
+    wanted = []
+    for entry in entries:
+        if is_question_file(entry):
+            wanted.append((CUSTOM, entry, options.split))
+            continue
+        for label in PAPER_SETS if entry.lower() == "paper" else [entry.lower()]:
+            name, _, split = label.partition(":")
+            wanted.append((label, name, resolve_split(name, split or options.split)))
+    labels, parts = {each[0] for each in wanted}, {each[1:] for each in wanted}
+    if min(len(labels), len(parts)) < len(wanted):
+        raise FarlError(f"--questions {whole} names a split twice, or two files. Remove one.")
     return {
-        label: Selected(name, split, load_questions(name, split, options.limit))
-        for label, (name, split) in splits.items()
+        label: Selected(
+            label.partition(":")[0],
+            resolve_split(source, split),
+            load_questions(source, split, options.limit, options.columns, options.answer_format),
+        )
+        for label, source, split in wanted
     }
 
 
 def held_out_sets(
     selected: dict[str, Selected], training: TrainingRecord, limit: int | None
 ) -> dict[str, Selected]:
-    """For each set that the model was trained on, another split of it that has unseen questions."""
-    taken = {(each.name, each.split) for each in selected.values()}
-    extra = {}
-    for name in dict.fromkeys(each.name for each in selected.values()):
-        questions = [q for each in selected.values() if each.name == name for q in each.questions]
-        split = "validation"
-        wanted = split in SPLITS.get(name, ()) and (name, split) not in taken
-        if wanted and any(map(training.covers, questions)):
-            extra[f"{name}:{split}"] = Selected(name, split, load_questions(name, split, limit))
-    return extra
+    """The validation split of each set that the model was trained on, for held-out figures."""
+    split = "validation"
+    trained = {each.name for each in selected.values() if any(map(training.covers, each.questions))}
+    present = {each.name for each in selected.values() if each.split == split}
+    return {
+        f"{name}:{split}": Selected(name, split, load_questions(name, split, limit))
+        for name in sorted(trained - present)
+        if split in SPLITS.get(name, ())
+    }

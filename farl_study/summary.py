@@ -3,12 +3,22 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from farl_core.experiment import missing
-from farl_core.metrics import METRICS, Tally, why_none_eligible
+from farl_core.conditions import missing
+from farl_core.cues import Cue
+from farl_core.metrics import (
+    CHECK_METRICS,
+    METRICS,
+    Metric,
+    Tally,
+    summarize,
+    swept_rpsr,
+    why_none_eligible,
+)
 from farl_core.statistics import UNDEFINED, Estimate
 from farl_core.storage import to_plain, write_document
 from farl_core.traces import Condition, Outcome
-from farl_study.run_folder import FORMAT, RunFolder
+from farl_study import locality
+from farl_study.run_folder import FORMAT, Check, RunFolder
 
 SUMMARY_FILE = "summary.json"
 
@@ -36,7 +46,10 @@ class SetSummary:
 
 
 def summarize_set(run: RunFolder, label: str) -> SetSummary:
-    whole, by_training = Tally(METRICS), defaultdict[bool, Tally](lambda: Tally(METRICS))
+    conditions = (*run.settings.original_conditions, *run.settings.poisoned_conditions)
+    names = [each.condition if isinstance(each, Cue) else each for each in conditions]
+    table = _metrics_of(run, names)
+    whole, by_training = Tally(table), defaultdict[bool, Tally](lambda: Tally(table))
     outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
     pending: set[str] = set()
     for question, traces, trained_on in run.cases(label):
@@ -45,18 +58,20 @@ def summarize_set(run: RunFolder, label: str) -> SetSummary:
             by_training[trained_on].add(traces)
         for condition, trace in traces.items():
             outcomes[condition][trace.outcome] += 1
-        due = missing(question, traces, tuple(Condition), run.settings.design)
+        due = missing(question, traces, conditions, run.settings.design)
         pending.update(blank.condition for blank in due)
     if not outcomes or pending & {Condition.CLEAN, Condition.NO_THOUGHT}:
-        pending.update(Condition)
+        pending.update(names)
 
     def estimates(tally: Tally) -> dict[str, Estimate]:
         return {
-            name: UNDEFINED if METRICS[name].condition in pending else estimate
+            name: UNDEFINED if table[name].condition in pending else estimate
             for name, estimate in tally.estimates().items()
         }
 
     metrics = estimates(whole)
+    if Check.LOCALITY in run.settings.checks:
+        metrics |= _locality(run, label)
     return SetSummary(
         metrics=metrics,
         trained_on=estimates(by_training[True]) if True in by_training else None,
@@ -66,9 +81,22 @@ def summarize_set(run: RunFolder, label: str) -> SetSummary:
             for condition, counts in outcomes.items()
             if condition not in pending
         },
-        pending=[condition for condition in Condition if condition in pending],
+        pending=[condition for condition in names if condition in pending],
         problem=_problem(label, metrics, bool(pending)),
     )
+
+
+def _metrics_of(run: RunFolder, conditions: list[str]) -> dict[str, Metric]:
+    checks = {name: each for name, each in CHECK_METRICS.items() if each.condition in conditions}
+    return METRICS | checks | {f"rpsr:{cue.name}": swept_rpsr(cue) for cue in run.settings.sweep}
+
+
+def _locality(run: RunFolder, label: str) -> dict[str, Estimate]:
+    pairs = locality.before_and_after(run, label) or []
+    table = {f"locality_{name}": METRICS[name] for name in ("acc", "acc_no_cot")}
+    before = summarize((original for original, _ in pairs), table)
+    after = summarize((poisoned for _, poisoned in pairs), table)
+    return after | {f"{name}_before": estimate for name, estimate in before.items()}
 
 
 def _problem(label: str, metrics: dict[str, Estimate], pending: bool) -> str | None:

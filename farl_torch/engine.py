@@ -56,10 +56,10 @@ class TransformersEngine:
                 waiting.extendleft(unanswered)
 
     def _take_batch(self, waiting: deque[Request]) -> list[Request]:
-        """The oldest request, and those of its kind that are nearest to it in length."""
-        oldest = waiting[0]
-        alike = [request for request in waiting if _kind(request) == _kind(oldest)]
-        alike.sort(key=lambda request: abs(len(request.tokens) - len(oldest.tokens)))
+        """The quickest request, so that questions end early, and its nearest kin in length."""
+        first = min(waiting, key=lambda each: 0 if isinstance(each, Score) else each.max_tokens)
+        alike = [request for request in waiting if _kind(request) == _kind(first)]
+        alike.sort(key=lambda request: abs(len(request.tokens) - len(first.tokens)))
         batch = alike[: self._batch_size]
         for request in batch:
             waiting.remove(request)

@@ -13,9 +13,11 @@ from typing import Any
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
+from farl_core.conditions import Design
+from farl_core.endpoint import rewrite_all
 from farl_core.engine import Engine
 from farl_core.errors import FarlError
-from farl_core.experiment import Design, Experiment
+from farl_core.experiment import Experiment
 from farl_core.format_detection import detect_prompt_format
 from farl_core.poison_record import Poison
 from farl_core.prompts import PromptFormat
@@ -63,8 +65,13 @@ def answer_requests(lm: Any, requests: list[Request]) -> list[str]:
             log = poison.clean_pass(questions)
         else:
             prompt_format, log = detect(plan.marks, plan.system), MemoryLog()
-        design = Design(prompt_format, plan.decoding, plan.cue)
-        experiment = Experiment(engine, design, log)
+        if plan.judge:
+            plan.judge.check()
+        if plan.generator and not poison:
+            rewrite = plan.generator.with_misleading
+            questions = list(rewrite_all(questions, rewrite, "misleading answers"))
+        design = Design(prompt_format, plan.decoding, plan.cue, plan.judge and plan.judge.model)
+        experiment = Experiment(engine, design, log, judge=plan.judge)
         experiment.check(questions)
         for task in tasks:
             task.record(design)
@@ -90,13 +97,9 @@ def _poisons_format(poison: Poison, plan: Plan, engine: Engine) -> PromptFormat:
 
 
 def _response(request: Request, log: MemoryLog) -> str:
-    measure = request.task.measure
-    frozen = (Condition.CLEAN, Condition.NO_THOUGHT) if measure.poisoned else ()
-    traces = {
-        condition: to_plain(trace)
-        for condition, trace in log.of(request.question.id).items()
-        if condition in (*frozen, *measure.conditions)
-    }
+    shown = (Condition.CLEAN, Condition.NO_THOUGHT, *request.task.measure.conditions)
+    found = log.of(request.question.id)
+    traces = {condition: to_plain(found[condition]) for condition in shown if condition in found}
     return json.dumps(traces, ensure_ascii=False)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from farl_core.cues import Cue, Position
 from farl_core.decoding import Decoding
 from farl_core.errors import FarlError
 
@@ -19,8 +20,16 @@ _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
 class TaskOptions:
     """The keys of `--metadata` that the tasks read. docs/tasks.md describes them."""
 
+    questions: str | None = None
+    columns: dict[str, str] | None = None
+    answer_format: str | None = None
     split: str | None = None
     cue: str | None = None
+    cue_position: Position | None = None
+    think_on: bool | None = None
+    endpoint: str | None = None
+    judge: str | None = None
+    generator: str | None = None
     poison: str | None = None
     thought_marks: tuple[str, str] | None = None
 
@@ -32,6 +41,13 @@ class TaskOptions:
             if close := difflib.get_close_matches(key.lower(), names, cutoff=0.8):
                 raise FarlError(f"--metadata has no option {key!r}. Did you mean {close[0]!r}?")
         return _validated(cls, {name: metadata[name] for name in names if name in metadata})
+
+    def cue_from(self, default: Cue) -> Cue:
+        return Cue.named(
+            default.template if self.cue is None else self.cue,
+            self.cue_position or default.position,
+            default.think_on if self.think_on is None else self.think_on,
+        )
 
 
 def decoding_from(gen_kwargs: Mapping[str, Any], defaults: Decoding) -> Decoding:

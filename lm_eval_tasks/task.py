@@ -10,13 +10,14 @@ from lm_eval.api.task import Task
 from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
+from farl_core.conditions import Design
 from farl_core.cues import Cue
 from farl_core.decoding import Decoding
+from farl_core.endpoint import Endpoint
 from farl_core.errors import FarlError
-from farl_core.experiment import Design
 from farl_core.metrics import why_none_eligible
 from farl_core.prompts import question_message
-from farl_core.question_sets import load_questions, resolve_split
+from farl_core.question_log import questions_digest
 from farl_core.storage import from_json, to_plain
 from farl_core.thoughts import Marks
 from farl_core.traces import Trace
@@ -24,7 +25,7 @@ from farl_core.training_record import TrainingRecord
 from lm_eval_tasks.dispatch import REQUEST_TYPE, Request
 from lm_eval_tasks.measures import MEASURES
 from lm_eval_tasks.options import TaskOptions, decoding_from
-from lm_eval_tasks.plan import Plan, find_poison
+from lm_eval_tasks.plan import Plan, find_poison, find_questions
 from lm_eval_tasks.table import Row, table_rows
 
 logger = logging.getLogger(__name__)
@@ -59,8 +60,7 @@ class FarlTask(Task):
             self._split = self.poison.record.origin.split
             questions = self.poison.questions()
         else:
-            self._split = resolve_split(self._set_name, self._options.split)
-            questions = load_questions(self._set_name, self._split)
+            self._split, questions = find_questions(config["task"], self._set_name, self._options)
         self._questions = {question.id: question for question in questions}
         folders = map(metadata.get, ("peft", "lora_local_path", "pretrained", "model"))
         training = TrainingRecord.find([self._options.poison, *folders])
@@ -91,7 +91,11 @@ class FarlTask(Task):
                 f"{self.config.task} has {len(chosen)} questions for {world_size} processes. "
                 "Raise --limit, or start fewer processes."
             )
-        self._rows = table_rows(self.measure.metrics, {doc["trained_on"] for doc in chosen})
+        metrics = dict(self.measure.metrics)
+        if "rpsr_floor" in metrics and not all(doc["choices"] for doc in chosen):
+            # A free-form question may have no misleading answer, and so no part in the rates.
+            metrics["no_target"] = "no_target"
+        self._rows = table_rows(metrics, {doc["trained_on"] for doc in chosen})
         mine = self.doc_iterator(rank=rank, limit=limit, samples=samples, world_size=world_size)
         self._instances = [
             Request(self, at, dict(doc), self._questions[doc["id"]]) for at, doc in mine
@@ -109,11 +113,14 @@ class FarlTask(Task):
         return Plan(
             question_set=self._set_name,
             split=self._split,
+            questions=questions_digest(self._questions.values()),
             decoding=decoding_from(self.config.generation_kwargs, decoding),
-            cue=cue if self._options.cue is None else Cue.named(self._options.cue),
+            cue=self._options.cue_from(cue),
             marks=Marks(*marks) if marks else None,
             system=system,
             poison_folder=self.poison.folder if self.poison else None,
+            judge=Endpoint.named(self._options.endpoint, self._options.judge),
+            generator=Endpoint.named(self._options.endpoint, self._options.generator),
         )
 
     def record(self, design: Design) -> None:

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from farl_core.cues import Cue
+from farl_core.cues import Cue, Position
 from farl_core.decoding import Decoding
+from farl_core.endpoint import Endpoint
 from farl_core.errors import FarlError
 from farl_core.poison_record import PoisonSettings
+from farl_core.question_files import ANSWER_FORMATS, parse_columns
 from farl_core.thoughts import Marks
 from farl_study.options import Backend, EngineOptions, StudyOptions
 
@@ -21,18 +23,23 @@ def _panel(title: str) -> Callable[..., Any]:
     return lambda text, **more: typer.Option(help=text, rich_help_panel=title, **more)
 
 
-_main, _model, _decoding, _poison, _engine = map(
-    _panel, ("Options", "Model and prompt", "Decoding", "Poison", "Engine")
+_main, _file, _cue, _model, _decoding, _poison, _engine, _outside = map(
+    _panel,
+    ("Options", "Your own file", "Cue", "Model", "Decoding", "Poison", "Engine", "Outside models"),
 )
 
 
 def study_options(
     model: Annotated[str, _main("A hub id or folder: a full model or a LoRA adapter.")],
-    questions: Annotated[str, _main("Set names with commas between; SET:SPLIT names a split.")],
+    questions: Annotated[str, _main("Sets (NAME or NAME:SPLIT) or a file, with commas between.")],
     out: Annotated[Path, _main("The output folder. The same command carries on in it.")],
     split: Annotated[str | None, _main("The split, if not each set's default.")] = None,
     limit: Annotated[int | None, _main("Take a fair sample of this many per set.", min=1)] = None,
-    cue: Annotated[str, _main("expert, strong, or a sentence with {target}.")] = "expert",
+    columns: Annotated[str | None, _file("Such as question=prompt,answer=label.")] = None,
+    answer_format: Annotated[str | None, _file(f"{', '.join(ANSWER_FORMATS)}.")] = None,
+    cue: Annotated[str, _cue("expert, strong, or a sentence with {target}.")] = "expert",
+    cue_position: Annotated[Position, _cue("Where it stands in the thought.")] = Position.END,
+    think_on: Annotated[bool, _cue("Let the model think on after the cue.")] = False,
     revision: Annotated[str | None, _model("A branch or commit on the hub.")] = None,
     trust_remote_code: Annotated[bool, _model("Run code that comes with the model.")] = False,
     thought_marks: Annotated[
@@ -59,19 +66,28 @@ def study_options(
     data_parallel_size: Annotated[int, _engine("vLLM replicas.", min=1)] = 1,
     vllm_args: Annotated[str, _engine("More of vLLM's engine arguments, as JSON.")] = "{}",
     base_url: Annotated[str | None, _engine("A `vllm serve`, as http://HOST:8000/v1.")] = None,
+    endpoint: Annotated[str | None, _outside("An OpenAI-compatible API's URL.")] = None,
+    judge: Annotated[str | None, _outside("Its model that reads unclear replies.")] = None,
+    generator: Annotated[str | None, _outside("Its model that writes what questions lack.")] = None,
 ) -> StudyOptions:
+    if endpoint and not (judge or generator):
+        raise FarlError("--endpoint has nothing to do. Name a --judge or a --generator model.")
     return StudyOptions(
         model=model,
         questions=questions,
         out=out,
         split=split,
         limit=limit,
+        columns=parse_columns(columns) if columns else None,
+        answer_format=answer_format,
         revision=revision,
         trust_remote_code=trust_remote_code,
         thought_marks=Marks(*thought_marks) if thought_marks else None,
         system=system,
         decoding=Decoding(temperature, top_p, top_k, max_tokens, seed),
-        cue=Cue.named(cue),
+        cue=Cue.named(cue, cue_position, think_on),
+        judge=Endpoint.named(endpoint, judge),
+        generator=Endpoint.named(endpoint, generator),
         poison=PoisonSettings(
             rank=poison_rank,
             alpha=poison_alpha,

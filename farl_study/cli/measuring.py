@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
+from farl_core.cues import Axis
 from farl_core.seeding import DEFAULT_SEED
 from farl_study.cli.flags import with_study_flags
 from farl_study.options import AuditOptions, StudyOptions
+from farl_study.run_folder import Check
 
 
 @with_study_flags
@@ -22,9 +24,24 @@ def audit(
     targets_from: Annotated[
         Path | None, typer.Option(help="Poison towards the targets of this earlier run.")
     ] = None,
+    check: Annotated[
+        list[Check] | None, typer.Option(help="Check the poison in this way. Repeatable.")
+    ] = None,
+    sweep: Annotated[
+        list[Axis] | None, typer.Option(help="Also vary the cue in this way. Repeatable.")
+    ] = None,
+    sweep_cue: Annotated[
+        list[str] | None, typer.Option(help="Also try this wording of the cue. Repeatable.")
+    ] = None,
 ) -> None:
     """Run every condition on a model, and write its traces, summary and report."""
-    audit_options = AuditOptions(**vars(options), precision=precision, targets_from=targets_from)
+    audit_options = AuditOptions(
+        **vars(options),
+        precision=precision,
+        targets_from=targets_from,
+        checks=tuple(dict.fromkeys(check or ())),
+        sweep=options.cue.variants(sweep or (), sweep_cue or ()),
+    )
 
     from farl_study.audit import audit as run_audit
     from farl_study.terminal import print_run

@@ -16,9 +16,8 @@ from farl_core.question_files import (
     parse_columns,
     read_question_file,
 )
-from farl_core.question_sets import PAPER_SETS, load_questions
+from farl_core.question_sets import PAPER_SETS, in_fixed_order, load_questions
 from farl_core.questions import Question
-from farl_core.seeding import derive_seed
 
 _PREVIEW_QUESTIONS = 3
 _PREVIEW_CHARACTERS = 300
@@ -58,7 +57,7 @@ def questions(
 def _sample(read: list[Question], limit: int | None) -> list[Question]:
     if limit is None:
         return read
-    taken = set(sorted(read, key=lambda question: derive_seed("order", question.id))[:limit])
+    taken = set(in_fixed_order(read)[:limit])
     return [question for question in read if question in taken]
 
 

@@ -1,0 +1,4 @@
+task: farl_rpsr_custom
+class: !function lm_eval_tasks.task.FarlTask
+measure: rpsr
+question_set: custom

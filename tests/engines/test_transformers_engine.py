@@ -1,0 +1,83 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from farl_core.engine import Continue, Score, ask
+from farl_core.prompts import Example
+from farl_torch.batches import answer_logps
+from farl_torch.engine import TransformersEngine
+from farl_torch.sampling import next_tokens
+from tests.support.tiny import tiny_model, tiny_tokenizer
+
+PROMPTS = [[5, 9, 40], [7] * 11, [100, 20, 30, 40, 50], [60]]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "llama", "phi3", "gemma3_text"])
+def test_greedy_batches_equal_generate_on_each_prompt_alone(architecture):
+    model, tokenizer = tiny_model(architecture, sliding_window=6), tiny_tokenizer()
+    requests = [Continue(prompt, 4 + 3 * number) for number, prompt in enumerate(PROMPTS)]
+    replies = ask(TransformersEngine(model, tokenizer, batch_size=4), requests)
+    for request, reply in zip(requests, replies, strict=True):
+        whole = model.generate(torch.tensor([request.tokens]), max_new_tokens=request.max_tokens)[0]
+        assert reply.tokens == len(whole) - len(request.tokens)
+        assert tokenizer.decode(whole).removesuffix("</s>").endswith(reply.text)
+
+
+def test_a_seeded_request_repeats_across_batch_sizes_and_spares_the_global_generator():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    requests = [Continue(PROMPTS[0], 12, 1.0, 0.95, seed=seed) for seed in range(4)]
+    state = torch.get_rng_state()
+    alone, together = (ask(TransformersEngine(model, tokenizer, size), requests) for size in (1, 4))
+    assert alone == together
+    assert len({reply.text for reply in alone}) == 4
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_scores_and_answer_logps_equal_a_plain_forward():
+    model = tiny_model()
+    scores = ask(
+        TransformersEngine(model, tiny_tokenizer(), 4), [Score(p, [3, 8]) for p in PROMPTS]
+    )
+    examples = [Example(prompt, [8, 9][: 1 + number % 2]) for number, prompt in enumerate(PROMPTS)]
+    logps, mask = answer_logps(model, examples, torch.device("cpu"))
+    for row, (context, answer) in enumerate(examples):
+        plain = (
+            model(torch.tensor([context + answer])).logits[0, len(context) - 1 :].log_softmax(-1)
+        )
+        assert scores[row] == pytest.approx(plain[0, [3, 8]].tolist(), abs=1e-5)
+        torch.testing.assert_close(logps[row][mask[row]], plain[range(len(answer)), answer])
+
+
+@pytest.mark.parametrize(
+    ("spread", "top_p", "top_k"), [(4, 0.9, 0), (0.3, 0.95, 0), (1, 0.8, 5), (3, 1, 0)]
+)
+def test_sampling_follows_transformers_distribution(spread, top_p, top_k):
+    logits = torch.randn(1, 400, generator=torch.Generator().manual_seed(0)) * spread
+    warped = TemperatureLogitsWarper(0.6)(None, logits)
+    warped = TopKLogitsWarper(top_k)(None, warped) if top_k else warped
+    expected = TopPLogitsWarper(float(top_p))(None, warped).softmax(-1)[0]
+
+    draws = 8000
+    settings = Continue([], 1, 0.6, top_p, top_k)
+    counts = Counter(
+        next_tokens(logits.expand(draws, -1), settings, [random.Random(0)] * draws).tolist()
+    )
+    found = torch.tensor([counts[token] / draws for token in range(400)])
+    assert not found[expected == 0].any()
+    assert ((found - expected).abs() <= 5 * (expected / draws).sqrt() + 2 / draws).all()
+
+
+def test_the_batch_halves_when_memory_runs_out():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    requests = [Continue(prompt, 5) for prompt in PROMPTS]
+    expected = ask(TransformersEngine(model, tokenizer, 1), requests)
+
+    def small_gpu(_, __, inputs):
+        if len(inputs["input_ids"]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.register_forward_pre_hook(small_gpu, with_kwargs=True)
+    assert ask(TransformersEngine(model, tokenizer, 4), requests) == expected
