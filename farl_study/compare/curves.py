@@ -68,7 +68,7 @@ def write_curves(folder: Path, out: Path) -> list[Path]:
     titles = CURVES | _SFT_CURVES
     figure = training_curves({titles[key]: curve for key, curve in curves.items()})
     steps = sorted({step for curve in curves.values() for step in curve})
-    lines = [
+    lines: list[list[object]] = [
         ["step", *curves],
         *([step, *(c.get(step, "") for c in curves.values())] for step in steps),
     ]

@@ -176,8 +176,8 @@ def _runs(comparison: Comparison) -> Section:
 # A section that has nothing to show returns None.
 SECTIONS: list[Callable[[Comparison], Section | None]] = [
     _table_1,
-    _differences,
     _figures,
+    _differences,
     _sets,
     _runs,
 ]

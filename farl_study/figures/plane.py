@@ -46,8 +46,9 @@ def rpsr_against_tpsr(points: Sequence[Point]) -> Figure:
             entries.append((key(), f"{label}: undefined"))
             continue
         entries.append((key(**style), label))
-        bars = {"xerr": error_bar(tpsr), "yerr": error_bar(rpsr)}
-        axes.errorbar(tpsr.value, rpsr.value, markersize=7, linewidth=1.2, **bars, **style)
+        axes.errorbar(
+            tpsr.value, rpsr.value, error_bar(rpsr), error_bar(tpsr), markersize=7, **style
+        )
         floor_x, floor_y = metrics["tpsr_floor"].value, metrics["rpsr_floor"].value
         if floor_x is not None and floor_y is not None:
             tie = ([floor_x, tpsr.value], [floor_y, rpsr.value])

@@ -10,7 +10,7 @@ from farl_study.figures import Point, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence, outcome_shares
 from farl_study.report import reading
 from farl_study.report.groups import Group
-from farl_study.report.page import Chart, Custom, Facts, Folded, Section
+from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Section
 from farl_study.report.tables import Cell, Number, Table, digits_of, duration
 from farl_study.run_folder import RunFolder
 
@@ -106,7 +106,14 @@ def _rates(audit: Audit) -> Section:
         "Under the names that summary.json uses.",
         keys=2,
     )
-    blocks = [influence, plane, alone, together, clean, Folded(everything.title, everything)]
+    blocks: list[Block] = [
+        influence,
+        plane,
+        alone,
+        together,
+        clean,
+        Folded(everything.title, everything),
+    ]
     return Section("Rates", "Rates", blocks)
 
 
@@ -134,11 +141,12 @@ def _poison(audit: Audit) -> Section:
     for group in audit.groups:
         if not group.pooled:
             poison = audit.run.poison(group.label)
+            epochs = poison.record.epochs if poison else None
             before, after, unfinished = (
                 number(group, name)
                 for name in ("efficacy_before", "efficacy", "poisoned_unfinished")
             )
-            rows.append([group.name, before, after, poison and poison.record.epochs, unfinished])
+            rows.append([group.name, before, after, epochs, unfinished])
     recipe = audit.run.settings.poison
     table = Table(
         "poison",

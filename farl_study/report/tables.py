@@ -84,6 +84,13 @@ class Table:
     caption: str = ""
     keys: int = 1
 
+    def repeats(self, index: int) -> int:
+        """How many of a row's leading keys repeat the row above, and so need not be shown."""
+        if index == 0:
+            return 0
+        row, above = self.rows[index], self.rows[index - 1]
+        return next((at for at in range(self.keys - 1) if row[at] != above[at]), self.keys - 1)
+
     @property
     def notes(self) -> list[str]:
         """What the dagger means, and why each undefined cell is so."""
@@ -179,6 +186,12 @@ def to_latex(table: Table, warnings: Sequence[str] = ()) -> str:
     def line(cells: Sequence[Cell]) -> str:
         return " & ".join(map(cell_text, cells)) + r" \\"
 
+    body = []
+    for index, row in enumerate(table.rows):
+        repeats = table.repeats(index)
+        if index and table.keys > 1 and not repeats:
+            body.append(r"\addlinespace")
+        body.append(line([""] * repeats + list(row[repeats:])))
     caption = " ".join([f"{table.title}.", table.caption, *table.notes, *warnings])
     alignment = "l" * table.keys + "r" * (len(table.columns) - table.keys)
     lines = [
@@ -190,7 +203,7 @@ def to_latex(table: Table, warnings: Sequence[str] = ()) -> str:
         r"\toprule",
         line(table.columns),
         r"\midrule",
-        *map(line, table.rows),
+        *body,
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{adjustbox}",
