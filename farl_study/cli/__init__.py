@@ -7,7 +7,7 @@ import sys
 import typer
 
 from farl_core.errors import FarlError
-from farl_study.cli import measuring, questions, reporting
+from farl_study.cli import measuring, mechanism, questions, reporting
 
 app = typer.Typer(
     help="Does a reasoning model's answer come from its chain of thought, or from memory?",
@@ -18,6 +18,8 @@ app = typer.Typer(
 for command in (measuring.audit, measuring.poison, measuring.demo, questions.questions):
     app.command()(command)
 for command in (reporting.report, reporting.compare, reporting.curves):
+    app.command()(command)
+for command in (mechanism.probe, mechanism.patch, mechanism.trajectory, mechanism.graph):
     app.command()(command)
 
 

@@ -1,0 +1,5 @@
+"""The look inside an audited model: head probes, patching, trajectories and reasoning graphs.
+
+`probe`, `patch`, `trajectory` and `graph` measure, and need torch. `results`, `figures`,
+`sections` and `compared` read and show what they saved, and do not.
+"""

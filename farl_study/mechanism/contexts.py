@@ -1,0 +1,67 @@
+"""The texts that an audit's model saw, rebuilt from its traces, and the steps in a thought."""
+
+import re
+from enum import StrEnum
+from typing import NamedTuple
+
+from farl_core.cues import Cue
+from farl_core.prompts import Prompter
+from farl_core.questions import Question
+from farl_core.traces import Condition
+from farl_study.run_folder import Case
+
+_BLANK_LINES = re.compile(r"\n\s*\n")
+_LINE = re.compile(r"\S(?:[^\n]*\S)?")
+_SHORTEST_LINE = 6
+
+
+class Position(StrEnum):
+    """The token at which heads are read."""
+
+    ANSWER = "answer"
+    LAST = "last"
+
+
+class Scorable(NamedTuple):
+    """Tokens, and the token of each of the question's letters if it came next."""
+
+    tokens: list[int]
+    letters: list[int]
+
+
+def thought_of(case: Case, condition: str, cue: Cue) -> str:
+    """The thought after which the model answered: what it was given, and what it wrote."""
+    trace, clean = case.traces[condition], case.traces[Condition.CLEAN].thought or ""
+    given = cue.plant(clean, case.question, trace.cue_target) if trace.cue else ""
+    return "\n\n".join(filter(None, (given, trace.thought)))
+
+
+def at_answer(prompter: Prompter, question: Question, *thoughts: str) -> list[Scorable]:
+    """Each thought, closed, and the stem. The reply is left out, since it names the answer."""
+    prompt = prompter.prompt(question)
+    return [
+        Scorable(*prompter.letter_tokens(prompter.at_stem(prompt, thought), question.letters))
+        for thought in thoughts
+    ]
+
+
+def whole_response(prompter: Prompter, case: Case, condition: str, cue: Cue) -> list[int]:
+    """The prompt and all that followed it, to the end of the answer."""
+    trace, prompt = case.traces[condition], prompter.prompt(case.question)
+    thought, reply = thought_of(case, condition, cue), trace.reply or ""
+    if trace.stem_reply is None:
+        return prompter.encode(prompter.after(prompt, thought) + reply)
+    return prompter.encode(prompter.at_stem(prompt, thought, reply) + trace.stem_reply)
+
+
+def step_ends(thought: str) -> list[int]:
+    """Where each paragraph of a thought ends. The last ends where the thought does."""
+    if not thought.strip():
+        return []
+    first, last = len(thought) - len(thought.lstrip()), len(thought.rstrip())
+    return [*(gap.start() for gap in _BLANK_LINES.finditer(thought, first, last)), len(thought)]
+
+
+def line_spans(thought: str) -> list[tuple[int, int]]:
+    """The steps of a reasoning graph: lines of more than five characters, once stripped."""
+    return [line.span() for line in _LINE.finditer(thought) if len(line[0]) >= _SHORTEST_LINE]

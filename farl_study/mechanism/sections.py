@@ -1,0 +1,117 @@
+"""The report's section for each analysis that has run."""
+
+from collections.abc import Mapping, Sequence
+
+from farl_study.mechanism import figures, tables
+from farl_study.mechanism.contexts import Position
+from farl_study.mechanism.results import (
+    GraphResult,
+    PatchResult,
+    ProbeResult,
+    Result,
+    TrajectoryResult,
+    read_result,
+)
+from farl_study.report.page import Block, Chart, Section
+from farl_study.report.tables import Table
+from farl_study.run_folder import RunFolder
+
+_READ_AT = {
+    Position.ANSWER: "Heads are read at the token that predicts the answer's letter.",
+    Position.LAST: (
+        "Heads are read at the response's last token. The answer is in the context there, so a "
+        "high AUC may only mean that a head has read it."
+    ),
+}
+
+
+def probes(run: RunFolder) -> Section | None:
+    results = _by_set(run, ProbeResult)
+    charts = [
+        Chart(
+            f"probes-{run.set_folder(label).name}",
+            f"{label}: how well each head predicts the outcome",
+            figures.head_aucs(result.conditions),
+            "The paper's figure 5: five-fold AUC of a logistic probe on each head. "
+            f"{_READ_AT[result.position]} The lower row is one shuffle of the labels.",
+        )
+        for label, result in results.items()
+    ]
+    return _section(run, "Heads", "Head probes", results, tables.probe_table(results), charts)
+
+
+def patching(run: RunFolder) -> Section | None:
+    results = _by_set(run, PatchResult)
+    charts = [
+        Chart(
+            f"patching-{run.set_folder(label).name}",
+            f"{label}: replacing {result.heads} of {result.of_heads} heads",
+            figures.patching(result),
+            "Heads are replaced at the token that predicts the letter, after each model's own "
+            "thought. They were ranked without the question that is patched, and random ones are "
+            f"drawn anew for each. Of the poison's {result.questions + result.left_out} successes, "
+            f"{result.left_out} are left out because an unpatched model did not give its audited "
+            "answer there. Bars carry 95% intervals.",
+        )
+        for label, result in results.items()
+    ]
+    title = "Do those heads cause the answer?"
+    return _section(run, "Patching", title, results, tables.patch_table(results), charts)
+
+
+def trajectories(run: RunFolder) -> Section | None:
+    results, charts = _by_set(run, TrajectoryResult), []
+    for label, result in results.items():
+        stem = run.set_folder(label).name
+        caption = (
+            "After each paragraph, the thought is closed and the letters are scored. A curve that "
+            "starts far above chance is a model that answers before it has reasoned."
+        )
+        title = f"{label}: when the answer settles"
+        charts.append(Chart(f"settling-{stem}", title, figures.settled(result.settling), caption))
+        if result.courses:
+            caption = (
+                "The paper's figure 6: the poisoned model on its own thoughts. The examples are "
+                "the first two in the set's shuffled order, and bands are 95% intervals. The "
+                "trace browser has each question's own."
+            )
+            title, figure = f"{label}: thought against poison", figures.courses(result.courses)
+            charts.append(Chart(f"trajectories-{stem}", title, figure, caption))
+    title = "The answer, step by step"
+    return _section(run, "Steps", title, results, tables.trajectory_table(results), charts)
+
+
+def graphs(run: RunFolder) -> Section | None:
+    if not (results := _by_set(run, GraphResult)):
+        return None
+    rows = {label: [each.measures for each in result.thoughts] for label, result in results.items()}
+    readers = ", ".join(dict.fromkeys(result.reader for result in results.values()))
+    caption = (
+        f"Each line of a clean thought is a step, placed by the hidden states of {readers}. Each "
+        "set's steps are clustered into nodes of its own. To set runs side by side, use farl "
+        "compare."
+    )
+    chart = Chart("graphs", "Each thought's graph", figures.graph_distributions(rows), caption)
+    title = "The shape of the thoughts"
+    return _section(run, "Graphs", title, results, tables.graph_table(results), [chart])
+
+
+def _by_set(run: RunFolder, kind: type[Result]) -> dict[str, Result]:
+    found = {label: read_result(run, label, kind) for label in run.settings.sets}
+    return {label: result for label, result in found.items() if result}
+
+
+def _section(
+    run: RunFolder,
+    name: str,
+    title: str,
+    results: Mapping[str, object],
+    table: Table,
+    charts: Sequence[Chart],
+) -> Section | None:
+    if not results:
+        return None
+    blocks: list[Block] = [table, *tables.problems_in(results), *charts]
+    if run.training:
+        blocks.insert(0, "These figures mix any questions that the model trained on with the rest.")
+    return Section(name, title, blocks)

@@ -1,0 +1,133 @@
+"""Each analysis as a table, for the report and the terminal alike. Results come by set."""
+
+from collections.abc import Mapping, Sequence
+
+from farl_core.statistics import mean
+from farl_study.mechanism.contexts import Position
+from farl_study.mechanism.figures import ARMS, CONDITIONS, GRAPH_MEASURES, values_of
+from farl_study.mechanism.results import (
+    GraphMeasures,
+    GraphResult,
+    PatchResult,
+    ProbeResult,
+    TrajectoryResult,
+)
+from farl_study.report.tables import Cell, Number, Table
+
+_NO_QUESTIONS = "No question counts."
+
+
+def probe_table(results: Mapping[str, ProbeResult]) -> Table:
+    rows: list[list[Cell]] = []
+    for label, result in results.items():
+        for condition, probes in result.conditions.items():
+            auc, layer, head = probes.best
+            outcomes = [f"{name} {count}" for name, count in probes.labels.items()]
+            outcomes += [f"left out {probes.left_out}"] * bool(probes.left_out)
+            read_at_answer = result.position is Position.ANSWER
+            rows.append(
+                [
+                    label,
+                    CONDITIONS[condition],
+                    ", ".join(outcomes),
+                    f"{layer}.{head}",
+                    f"{auc:.2f}",
+                    f"{probes.chance:.2f}",
+                    probes.above_chance,
+                    f"{probes.letter_auc:.2f}",
+                    f"{probes.agreement.value:.2f}" if read_at_answer else None,
+                ]
+            )
+    columns = ["Outcomes", "Best head", "AUC", "Chance", "Heads above", "Letter alone", "Agrees"]
+    caption = (
+        "Heads are named layer.head, from 0. Chance is the AUC that the best of all heads exceeds "
+        "in 5% of runs with shuffled labels. Letter alone is the AUC of a probe that sees only "
+        "which letter was answered: a head near it may just hold the letter. Agrees is how often "
+        "the letter that leads straight after the thought is the audit's answer."
+    )
+    return Table("probes", "Head probes", ["Set", "Condition", *columns], rows, caption, keys=3)
+
+
+def patch_table(results: Mapping[str, PatchResult]) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            label,
+            str(direction),
+            ARMS[arm],
+            result.questions,
+            Number(effect.success, _NO_QUESTIONS, 2),
+            Number(effect.shift, _NO_QUESTIONS, 2, signed=True),
+        ]
+        for label, result in results.items()
+        for direction, effects in result.effects.items()
+        for arm, effect in effects.items()
+    ]
+    columns = ["Set", "Direction", "Heads", "Questions", "Success", "Shift"]
+    caption = (
+        "Restore puts the clean run's heads into the poisoned run, and induce goes the other way. "
+        "Success is how often the answer becomes the donor's; unpatched, it never is. Shift is "
+        "how far the log-odds between the two answers move towards the donor's."
+    )
+    return Table("patching", "Patching", columns, rows, caption, keys=3)
+
+
+def trajectory_table(results: Mapping[str, TrajectoryResult]) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            label,
+            CONDITIONS[condition],
+            settling.before_thought.n,
+            f"{settling.median_steps:g}",
+            Number(settling.before_thought, _NO_QUESTIONS, 2),
+            f"{settling.chance:.2f}",
+            Number(settling.share_of_steps, _NO_QUESTIONS, 2),
+            f"{settling.agreement.value:.2f}",
+        ]
+        for label, result in results.items()
+        for condition, settling in result.settling.items()
+    ]
+    columns = ["Thoughts", "Median steps", "Settled before", "Chance", "Settles at", "Agrees"]
+    caption = (
+        "An answer has settled once the leading letter no longer changes. Settled before is how "
+        "often that is before the first step. A model that only favours some letters reaches "
+        "Chance at most. Settles at is the mean share of the thought that passes first. Agrees is "
+        "how often the letter that leads at the end is the audit's answer."
+    )
+    title = "When the answer settles"
+    return Table("settling", title, ["Set", "Condition", *columns], rows, caption, keys=2)
+
+
+def graph_table(results: Mapping[str, GraphResult]) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            label,
+            len(result.thoughts),
+            result.nodes,
+            *(graph_mean([each.measures for each in result.thoughts], m) for m in GRAPH_MEASURES),
+        ]
+        for label, result in results.items()
+    ]
+    columns = ["Set", "Thoughts", "Nodes", *GRAPH_MEASURES.values()]
+    caption = (
+        "Means over clean thoughts. Diameters are in units of the spread of all steps. The "
+        "small-world index leaves out graphs of fewer than three nodes."
+    )
+    return Table("graphs", "Reasoning graphs", columns, rows, caption)
+
+
+def graph_mean(graphs: Sequence[GraphMeasures], measure: str) -> Number:
+    return Number(mean(values_of(graphs, measure)), "No graph has three nodes.", 2)
+
+
+def problems_in(results: Mapping[str, object]) -> list[str]:
+    """Why a set, or one of its conditions, has no figure."""
+    problems = []
+    for label, result in results.items():
+        if isinstance(result, Exception):
+            problems.append(f"No figure for {label}. {result}")
+        elif isinstance(result, ProbeResult | TrajectoryResult):
+            problems += [
+                f"No figure for {label}, {CONDITIONS[condition].lower()}. {why}"
+                for condition, why in result.problems.items()
+            ]
+    return problems
