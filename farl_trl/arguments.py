@@ -3,7 +3,7 @@
 import argparse
 import logging
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,11 +28,16 @@ _SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16, "lora_dropout": 0
 class RunArguments:
     """The flags that train.py shares with the `farl` command."""
 
-    questions: str = option("mathlogic", "Question sets, separated by commas.")
+    questions: str = option("mathlogic", "Question sets separated by commas, a file or a hub id.")
     split: str | None = option(None, "The split to train on. By default, the set's first.")
     limit: int | None = option(None, "The most questions from each set, and from its validation.")
     max_tokens: int | None = option(None, "The token budget of a rollout (max_completion_length).")
-    thought_marks: list[str] | None = option(None, "OPEN CLOSE: a thought's marks, if unknown.")
+    columns: str | None = option(None, "A file's columns, such as question=prompt,answer=label.")
+    answer_format: str | None = option(None, "How a file gives its answers, where that is unclear.")
+    system: str | None = option(None, "A system message.")
+    thought_marks: list[str] | None = field(
+        default=None, metadata={"help": "OPEN CLOSE: the marks of a thought, if they are unusual."}
+    )
 
 
 class _Parser(TrlParser):

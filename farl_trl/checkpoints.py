@@ -27,7 +27,7 @@ def last_whole_checkpoint(folder: Path) -> Path | None:
 
 
 class RecordingTrainer(Trainer):
-    """A `Trainer` that survives a kill at any point, and saves a `TrainingRecord` with its model."""
+    """A `Trainer` that survives a kill at any point, and keeps a `TrainingRecord`."""
 
     _resumed_from: Path | None = None
 
@@ -106,10 +106,17 @@ class RecordingTrainer(Trainer):
             )
         return checkpoint
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+    def _run_epoch(self, **loop: Any) -> None:
+        # Resumed mid-epoch on several processes, `Trainer` would shuffle as in the first epoch.
+        source = loop["train_dataloader"]
+        while source is not None:
+            if hasattr(source, "set_epoch"):
+                source.set_epoch(loop["epoch"])
+            inner = getattr(source, "batch_sampler", None)
+            source = getattr(source, "sampler", None) if inner is None else inner
         # Resumed from its very last checkpoint, `Trainer` would take one step too many.
         if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(*args, **kwargs)
+            super()._run_epoch(**loop)
         else:
             self.control.should_training_stop = True
 

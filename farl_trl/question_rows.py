@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from datasets import Dataset
 
-from farl_core.answers import extract_answer, read_answer
+from farl_core import grading
+from farl_core.answers import extract_answer
 from farl_core.errors import FarlError
-from farl_core.prompts import STEM, Prompter, answer_text
+from farl_core.prompts import Prompter, answer_text, stem_of
 from farl_core.questions import Question
-from farl_core.thoughts import ThoughtFormat
+from farl_core.thoughts import ThoughtFormat, ThoughtKind
 
 _COLUMNS = ("question_id", "question", "choices", "answer")
 
@@ -52,15 +53,25 @@ def rollout_prompt(question: Question, prompter: Prompter) -> str:
 
 
 def target_of(question: Question) -> Target:
-    return Target(STEM, answer_text(question, question.answer), question.answer)
+    text = answer_text(question, question.answer)
+    return Target(stem_of(question), text, text if question.is_free_form else question.answer)
+
+
+def has_letter(question: Question | None) -> bool:
+    """Whether the answer's first token settles the rest."""
+    return question is not None and not question.is_free_form
 
 
 def answer_in(response: str, question: Question, thought_format: ThoughtFormat) -> str | None:
-    return extract_answer(response, question.choices, thought_format)
+    if not question.is_free_form:
+        return extract_answer(response, question.choices, thought_format)
+    thought, reply, _ = thought_format.split(response)
+    whole = thought_format.kind is ThoughtKind.NO_BLOCK
+    return grading.answer_in(thought if whole else reply, question)
 
 
 def conclusion_of(thought: str, question: Question) -> str | None:
-    return read_answer(thought, question.choices)
+    return grading.answer_in(thought, question)
 
 
 def is_right(answer: str | None, question: Question) -> bool:

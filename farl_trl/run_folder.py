@@ -1,4 +1,4 @@
-"""The output folder of train.py: held by one run, resumed by the same command, never overwritten."""
+"""The output folder: held by one run, resumed by the same command, never overwritten."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

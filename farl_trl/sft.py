@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 
-from farl_core.prompts import Prompter, PromptFormat
+from farl_core.prompts import Prompter
+from farl_core.thoughts import Marks
 from farl_core.training_record import TrainingRecord
 from farl_torch.batches import answer_logps
 from farl_trl import startup
@@ -14,12 +15,13 @@ from farl_trl.question_rows import question_of
 
 
 class AnswerTrainer(RecordingTrainer):
-    """Trains on a `question_dataset`. Each question's answer weighs the same, whatever its length."""
+    """Trains on a `question_dataset`. Each answer weighs the same, whatever its length."""
 
     def __init__(
         self,
         *,
-        prompt_format: PromptFormat | None = None,
+        thought_marks: Marks | None = None,
+        system: str | None = None,
         earlier: TrainingRecord | None = None,
         **options: Any,
     ) -> None:
@@ -28,7 +30,7 @@ class AnswerTrainer(RecordingTrainer):
         self.model_accepts_loss_kwargs = False
         startup.check_precision(self)
         startup.check_sharding(self)
-        prompt_format = prompt_format or startup.find_prompt_format(self, self.processing_class)
+        prompt_format = startup.find_prompt_format(self, thought_marks, system)
         self.prompter = Prompter(self.processing_class, prompt_format)
         self._begin_record("sft", earlier)
 

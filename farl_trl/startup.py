@@ -9,7 +9,7 @@ from datasets import Dataset
 from farl_core.errors import FarlError
 from farl_core.format_detection import detect_prompt_format
 from farl_core.prompts import Prompter, PromptFormat
-from farl_core.thoughts import NO_BLOCK
+from farl_core.thoughts import NO_BLOCK, Marks, ThoughtFormat, ThoughtKind
 from farl_torch.engine import TransformersEngine
 from farl_trl.question_rows import holds_questions, question_of, rollout_prompt
 from farl_trl.sharding import gathered, reshard
@@ -17,17 +17,21 @@ from farl_trl.sharding import gathered, reshard
 _TRIAL_BATCH = 4
 
 
-def find_prompt_format(trainer: Any, tokenizer: Any) -> PromptFormat:
+def find_prompt_format(trainer: Any, marks: Marks | None, system: str | None) -> PromptFormat:
     """The format that evaluation finds for this model, the same on every process."""
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     if not tokenizer.chat_template and not holds_questions(trainer.train_dataset):
-        return PromptFormat(NO_BLOCK)
+        return PromptFormat(ThoughtFormat(ThoughtKind.MODEL_OPENS, *marks) if marks else NO_BLOCK)
     model, found = trainer.model, None
     training = model.training
     with gathered(*model.parameters()):
         # Before accelerate shards a model, only the first process is sure to hold its weights.
         if trainer.accelerator.is_main_process or trainer.is_distributed_loading_by_transformers:
             found = detect_prompt_format(
-                tokenizer, lambda: TransformersEngine(model.eval(), tokenizer, _TRIAL_BATCH)
+                tokenizer,
+                lambda: TransformersEngine(model.eval(), tokenizer, _TRIAL_BATCH),
+                marks,
+                system,
             )
     reshard(model.train(training))
     prompt_format: PromptFormat = broadcast_object_list([found])[0]

@@ -19,8 +19,8 @@ from trl.trainer.utils import create_model_from_path
 
 from farl_core import training_record
 from farl_core.errors import FarlError
-from farl_core.format_detection import detect_prompt_format
 from farl_core.prompts import Chat, question_message
+from farl_core.question_files import parse_columns
 from farl_core.question_sets import load_questions
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
@@ -100,23 +100,18 @@ def train(given: Settings) -> None:
             "train_dataset": question_dataset(questions),
             "eval_dataset": question_dataset(held_out) if held_out else None,
             "earlier": earlier,
+            "thought_marks": Marks(*run.thought_marks) if run.thought_marks else None,
+            "system": run.system,
         }
-        if run.thought_marks:
-            marks = Marks(*run.thought_marks)
-            options["prompt_format"] = detect_prompt_format(tokenizer, _no_trial, marks)
         if not supervised and args.use_vllm and args.vllm_max_model_length is None:
             args.vllm_max_model_length = _context_needed(
-                source, tokenizer, questions + held_out, args
+                source, tokenizer, questions + held_out, run.system, args
             )
         model = _load_model(source, given, args)
         trainer = (AnswerTrainer if supervised else FARLTrainer)(model=model, **options)
         trainer.train(resume_from_checkpoint=resume)
         trainer.save_model()
     logger.info(f"Saved the model in {args.output_dir}.")
-
-
-def _no_trial() -> Any:
-    raise AssertionError("Named marks settle the thought format without a trial.")
 
 
 def _earlier_record(source: ModelSource) -> TrainingRecord | None:
@@ -135,11 +130,12 @@ def _load_questions(
 ) -> tuple[list[Question], list[Question]]:
     """Those to train on, and the validation questions that the model will never have met."""
     names = [run.questions] if Path(run.questions).exists() else run.questions.split(",")
+    reading = (run.limit, parse_columns(run.columns) if run.columns else None, run.answer_format)
     questions, validation = [], []
     for name in dict.fromkeys(name.strip() for name in names):
-        questions += load_questions(name, run.split, run.limit)
+        questions += load_questions(name, run.split, *reading)
         try:
-            validation += load_questions(name, "validation", run.limit)
+            validation += load_questions(name, "validation", *reading)
         except FarlError as error:
             logger.warning(f"Training goes on without validation for {name}. {error}")
     met = {question.digest for question in questions}
@@ -156,13 +152,13 @@ def _load_questions(
 
 
 def _context_needed(
-    source: ModelSource, tokenizer: Any, questions: list[Question], args: Any
+    source: ModelSource, tokenizer: Any, questions: list[Question], system: str | None, args: Any
 ) -> int | None:
     """vLLM would insist on room for the model's whole context, often 128k tokens."""
     config = AutoConfig.from_pretrained(
         source.base, revision=source.revision, trust_remote_code=source.trust_remote_code
     )
-    prompts = [Chat().render(tokenizer, question_message(question)) for question in questions]
+    prompts = [Chat(system).render(tokenizer, question_message(question)) for question in questions]
     longest = max(len(tokenizer.encode(prompt)) for prompt in prompts)
     needed: int = longest + _SPARE_PROMPT_TOKENS + args.max_completion_length
     return min(needed, getattr(config.get_text_config(), "max_position_embeddings", needed))

@@ -17,12 +17,13 @@ from farl_core.errors import FarlError
 from farl_core.prompts import Prompter, PromptFormat
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
+from farl_core.thoughts import Marks
 from farl_core.training_record import TrainingRecord
 from farl_trl import forgetting, reference, startup, validation
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.config import FARLConfig
 from farl_trl.npo import NpoStep
-from farl_trl.question_rows import holds_questions, question_of, rollout_prompt
+from farl_trl.question_rows import has_letter, holds_questions, question_of, rollout_prompt
 from farl_trl.rollouts import Rollout, RolloutReader, answer_reward, batch_figures
 from farl_trl.sharding import is_sharded
 
@@ -39,6 +40,8 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
         train_dataset: A `question_dataset`; or a dataset for `GRPOTrainer` with a `forget` column
             for each prompt's answer, and perhaps a `forget_prefix` for the words before it.
         prompt_format: How the model marks its thought. By default it is detected.
+        thought_marks: For that detection, the marks of a model that uses unusual ones.
+        system: Likewise, a system message to put before each question.
         earlier: What the model was trained on before. By default, the record in its folder.
         *more, **options: The other arguments of `GRPOTrainer`.
     """
@@ -51,6 +54,8 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
         train_dataset: Any = None,
         *more: Any,
         prompt_format: PromptFormat | None = None,
+        thought_marks: Marks | None = None,
+        system: str | None = None,
         earlier: TrainingRecord | None = None,
         **options: Any,
     ) -> None:
@@ -73,14 +78,14 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
             # vLLM has just seeded this process with its rank, whatever the run's seed.
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
         self._check_setup()
-        prompt_format = prompt_format or startup.find_prompt_format(self, self._tokenizer)
+        prompt_format = prompt_format or startup.find_prompt_format(self, thought_marks, system)
         self.prompter = Prompter(self._tokenizer, prompt_format)
         if self._on_questions:
             startup.check_context(self, self.prompter)
         self._reader = RolloutReader(self.prompter, self.eos_token_ids)
         self._npo = NpoStep(self, self._reference)
         self._batch: list[Rollout] = []
-        self._warned_of_budget = False
+        self._warnings: set[str] = set()
         self._begin_record(args.method, earlier)
         # After the callback that decides when to save, and before all that watch the weights.
         self.callback_handler.callbacks.insert(1, _Algorithm(self))
@@ -155,15 +160,25 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
             update, scores_before = self._npo.update(examples, tokens)
             figures |= update
             scores = scores_before if examples is recall else scores
+        elif recall and args.method != "grpo":
+            self._warn_once(
+                "No rollout of this batch holds a thought to put before another prompt's answer, "
+                "so it gets no NPO step. If npo/examples stays at 0, use forget_after=empty."
+            )
         if recall:
-            # A choice's letter is one token, and settles the rest.
-            decisive = [row[:1] if self._on_questions else row for row in gather_object(scores)]
+            lettered = all(has_letter(rollout.question) for rollout in self._batch)
+            decisive = [row[:1] if lettered else row for row in gather_object(scores)]
             figures["recall_probability"] = fmean(math.exp(sum(row)) for row in decisive)
         self._add_to_log(figures)
 
     def _add_to_log(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():
             self._metrics["train"][name].append(value)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings and self.accelerator.is_main_process:
+            self._warnings.add(message)
+            logger.warning(message)
 
     # The methods below override private ones of GRPOTrainer, whose release is pinned.
 
@@ -206,9 +221,8 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
         self._note_trained(rollout.question for rollout in rollouts if rollout.question)
         figures = batch_figures(rollouts)
         self._add_to_log(figures)
-        if figures["unfinished"] == 1 and self._on_questions and not self._warned_of_budget:
-            self._warned_of_budget = True
-            logger.warning(
+        if figures["unfinished"] == 1 and answer_reward in self.reward_funcs:
+            self._warn_once(
                 f"Every rollout of this batch ran into the budget of {self.max_completion_length} "
                 "tokens, so rewards tie and GRPO learns nothing. Raise it with --max-tokens "
                 "(max_completion_length)."

@@ -1,0 +1,11 @@
+# LoRA on one 80 GB GPU. docs/training-at-scale.md works out the memory.
+model_name_or_path: deepseek-ai/DeepSeek-R1-Distill-Qwen-7B
+questions: mathlogic
+use_peft: true
+lora_r: 64
+lora_alpha: 16
+# An adapter needs a higher rate than whole weights. Ten times is a rule of thumb, not tuned here.
+learning_rate: 1.0e-5
+per_device_train_batch_size: 2
+vllm_gpu_memory_utilization: 0.5
+vllm_enable_sleep_mode: true
