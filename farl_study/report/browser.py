@@ -5,6 +5,7 @@ import json
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from tempfile import TemporaryFile
 from typing import Any
 
 from farl_core.metrics import METRICS
@@ -51,10 +52,15 @@ def browser_data(
         for case in islice(run.cases(label), share)
     )
     rows: list[dict[str, Any]] = []
-    while chunk := list(islice(cases, _CHUNK)):
-        yield f"chunk-{len(rows) // _CHUNK}", _pack([_detail(run, case) for _, case in chunk])
-        rows += [_row(group, case) for group, case in chunk]
-    yield "index", _pack({"chunk": _CHUNK, "rows": rows})
+    # The chunks wait on the disk: with the index ahead of them, the page works while it loads.
+    with TemporaryFile("w+", dir=run.path) as chunks:
+        while chunk := list(islice(cases, _CHUNK)):
+            print(_pack([_detail(run, case) for _, case in chunk]), file=chunks)
+            rows += [_row(group, case) for group, case in chunk]
+        yield "index", _pack({"chunk": _CHUNK, "rows": rows})
+        chunks.seek(0)
+        for number, line in enumerate(chunks):
+            yield f"chunk-{number}", line.strip()
 
 
 def _row(group: int | None, case: Case) -> dict[str, Any]:

@@ -36,20 +36,23 @@ def measure(size, folder):
     command = [sys.executable, "-m", "farl_study", "report", folder]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     usage, report = resource.getrusage(resource.RUSAGE_CHILDREN), folder / "report.html"
-    openings = []
+    usable, loaded = [], []
     with chromium() as browser:
         for _ in range(3):
             page, began = browser.new_page(), time.perf_counter()
-            page.goto(report.as_uri())
+            page.goto(report.as_uri(), wait_until="commit")
             page.wait_for_selector(".thought")
-            openings.append(round(time.perf_counter() - began, 2))
+            usable.append(round(time.perf_counter() - began, 2))
+            page.wait_for_load_state()
+            loaded.append(round(time.perf_counter() - began, 2))
             page.close()
     return {
         "questions": size,
         "build_cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
         "build_peak_mb": usage.ru_maxrss // 1024,
         "page_mb": round(report.stat().st_size / 1e6, 1),
-        "open_seconds": openings,
+        "first_trace_seconds": usable,
+        "loaded_seconds": loaded,
     }
 
 

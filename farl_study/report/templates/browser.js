@@ -36,6 +36,10 @@ function element(tag, className, ...children) {
 }
 
 async function unpack(id) {
+  // This script starts while the page still loads. A block is whole once the next has begun.
+  while (document.readyState === "loading" && !byId(id)?.nextElementSibling) {
+    await new Promise((resume) => setTimeout(resume, 20));
+  }
   const bytes = Uint8Array.from(atob(byId(id).textContent), (each) => each.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
   return new Response(stream).json();
