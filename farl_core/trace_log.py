@@ -44,28 +44,32 @@ class FileLog:
 
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         self.path = path
-        self._file = path.open("ab+" if writable else "rb")
         self._offsets: defaultdict[str, list[int]] = defaultdict(list)
         self._end = 0
         self._synced_at = time.monotonic()
-        self._file.seek(0)
-        for number, line in enumerate(self._file, start=1):
-            if line.endswith(b"\n"):
-                if line.strip():
-                    trace = from_json(Trace, line, f"Line {number} of {path}")
-                    self._offsets[trace.question_id].append(self._end)
-                self._end += len(line)
         if writable:
-            self._file.truncate(self._end)
+            path.touch()
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                if line.endswith(b"\n"):
+                    if line.strip():
+                        trace = from_json(Trace, line, f"Line {number} of {path}")
+                        self._offsets[trace.question_id].append(self._end)
+                    self._end += len(line)
+        if writable:
+            os.truncate(path, self._end)
+        # Two handles, because a write would move the position under the reader's buffer.
+        self._reader = path.open("rb")
+        self._writer = path.open("ab" if writable else "rb", buffering=0)
 
     def add(self, trace: Trace) -> None:
         line = to_line(trace)
         try:
             unwritten = memoryview(line)
             while unwritten:  # Unbuffered, so that the trace outlives this process from here on.
-                unwritten = unwritten[os.write(self._file.fileno(), unwritten) :]
+                unwritten = unwritten[os.write(self._writer.fileno(), unwritten) :]
             if time.monotonic() - self._synced_at > _SYNC_SECONDS:
-                os.fsync(self._file.fileno())
+                os.fsync(self._writer.fileno())
                 self._synced_at = time.monotonic()
         except OSError as error:
             raise FarlError(
@@ -78,8 +82,8 @@ class FileLog:
     def of(self, question_id: str) -> dict[str, Trace]:
         traces = {}
         for offset in self._offsets.get(question_id, ()):
-            self._file.seek(offset)
-            trace = from_json(Trace, self._file.readline(), self.path)
+            self._reader.seek(offset)
+            trace = from_json(Trace, self._reader.readline(), self.path)
             traces[trace.condition] = trace
         return traces
 
@@ -87,4 +91,5 @@ class FileLog:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        self._reader.close()
+        self._writer.close()

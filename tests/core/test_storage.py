@@ -1,5 +1,6 @@
 import errno
 import os
+import random
 
 import pytest
 from hypothesis import given
@@ -34,6 +35,16 @@ def test_a_log_cut_at_any_byte_keeps_its_whole_traces(tmp_path_factory, thoughts
             assert log.of(each.question_id) == {"clean": each}
     with FileLog(path) as log:
         assert [log.of(each.question_id)["clean"] for each in traces] == traces
+
+
+def test_reads_and_writes_can_alternate(tmp_path):
+    draw = random.Random(0)
+    traces = [trace(number, "x" * draw.randrange(3000)) for number in range(200)]
+    with FileLog(tmp_path / "log", writable=True) as log:
+        for count, each in enumerate(traces, start=1):
+            log.add(each)
+            for earlier in draw.choices(traces[:count][-20:], k=3):
+                assert log.of(earlier.question_id) == {"clean": earlier}
 
 
 def test_a_full_disk_is_named_and_costs_only_the_trace_in_hand(tmp_path, monkeypatch):
