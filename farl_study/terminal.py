@@ -80,7 +80,8 @@ def _narrowed(table: Table) -> Table:
         for _, name, *cells in members:
             rows.append([f"  {name}", *(c.text if isinstance(c, Number) else c for c in cells)])
     caption = "\n".join(["The page has the intervals and the paired tests.", *table.notes])
-    return Table(table.name, table.title, table.columns[1:], rows, caption)
+    columns = [column.replace(" ", "\n") for column in table.columns[1:]]
+    return Table(table.name, table.title, columns, rows, caption)
 
 
 def print_table(table: Table) -> None:

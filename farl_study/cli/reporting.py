@@ -51,7 +51,7 @@ def compare(
         ),
     ] = False,
 ) -> None:
-    """Turn several audits into the paper's Table 1 and figures 3 and 4, with paired tests."""
+    """Turn several audits into the paper's Table 1 and figures 3, 4 and 7, with paired tests."""
     from farl_study.compare import PAGE_FILE, write_comparison
     from farl_study.compare.entrants import open_entrants
     from farl_study.terminal import print_lead

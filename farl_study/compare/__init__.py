@@ -1,4 +1,4 @@
-"""`farl compare`: several audits as the paper's Table 1 and figures 3 and 4."""
+"""`farl compare`: several audits as the paper's Table 1 and figures 3, 4 and 7."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -68,10 +68,8 @@ def write_curves(folder: Path, out: Path) -> list[Path]:
     titles = CURVES | _SFT_CURVES
     figure = training_curves({titles[key]: curve for key, curve in curves.items()})
     steps = sorted({step for curve in curves.values() for step in curve})
-    lines: list[list[object]] = [
-        ["step", *curves],
-        *([step, *(c.get(step, "") for c in curves.values())] for step in steps),
-    ]
+    lines: list[list[object]] = [["step", *curves]]
+    lines += [[step, *(curve.get(step, "") for curve in curves.values())] for step in steps]
     files = {f"figure10.{kind}": render(figure, kind) for kind in ("pdf", "svg")}
     files["figure10.csv"] = "".join(",".join(map(str, line)) + "\n" for line in lines).encode()
     write_outputs(out, files)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from farl_study.compare.comparison import Comparison
 from farl_study.compare.entrants import Entrant
+from farl_study.compare.graphs import graphs_section
 from farl_study.compare.scopes import Scope
 from farl_study.figures import Point
 from farl_study.figures.across_models import Sized, by_size, dots_by_row
@@ -177,6 +178,7 @@ def _runs(comparison: Comparison) -> Section:
 SECTIONS: list[Callable[[Comparison], Section | None]] = [
     _table_1,
     _figures,
+    graphs_section,
     _differences,
     _sets,
     _runs,

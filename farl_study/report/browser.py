@@ -13,6 +13,7 @@ from farl_core.question_log import read_questions
 from farl_core.questions import Question
 from farl_core.storage import to_plain
 from farl_core.traces import Trace
+from farl_study.mechanism.results import Trajectory, read_trajectories
 from farl_study.report.groups import Group, part_of
 from farl_study.run_folder import Case, RunFolder
 
@@ -47,16 +48,17 @@ def browser_data(
     """Each set's leading questions, which are a fair sample, since a set's order is shuffled."""
     positions = {(group.label, group.part): at for at, group in enumerate(groups)}
     cases = (
-        (positions.get((label, part_of(run, case.trained_on))), case)
+        (positions.get((label, part_of(run, case.trained_on))), case, trajectories)
         for label, share in shares.items()
+        for trajectories in [read_trajectories(run, label)]
         for case in islice(run.cases(label), share)
     )
     rows: list[dict[str, Any]] = []
     # The chunks wait on the disk: with the index ahead of them, the page works while it loads.
     with TemporaryFile("w+", dir=run.path) as chunks:
         while chunk := list(islice(cases, _CHUNK)):
-            print(_pack([_detail(run, case) for _, case in chunk]), file=chunks)
-            rows += [_row(group, case) for group, case in chunk]
+            print(_pack([_detail(run, case, scored) for _, case, scored in chunk]), file=chunks)
+            rows += [_row(group, case) for group, case, _ in chunk]
         yield "index", _pack({"chunk": _CHUNK, "rows": rows})
         chunks.seek(0)
         for number, line in enumerate(chunks):
@@ -73,7 +75,9 @@ def _row(group: int | None, case: Case) -> dict[str, Any]:
     }
 
 
-def _detail(run: RunFolder, case: Case) -> dict[str, Any]:
+def _detail(
+    run: RunFolder, case: Case, trajectories: Mapping[tuple[str, str], Trajectory]
+) -> dict[str, Any]:
     """All that browser.js can show of one question."""
     return {
         "question": to_plain(case.question),
@@ -83,6 +87,23 @@ def _detail(run: RunFolder, case: Case) -> dict[str, Any]:
             for condition, trace in case.traces.items()
             if trace.cue_target is not None
         },
+        "trajectories": {
+            condition: _plotted(trajectory)
+            for condition in case.traces
+            if (trajectory := trajectories.get((case.question.id, condition)))
+        },
+    }
+
+
+def _plotted(trajectory: Trajectory) -> dict[str, Any]:
+    scores = trajectory.scores
+    return {
+        "ends": trajectory.ends,
+        "scores": {letter: [round(score, 2) for score in scores[letter]] for letter in scores},
+        "right": trajectory.right,
+        "target": trajectory.target,
+        "settledAt": trajectory.settled_at,
+        "leader": trajectory.leaders[-1],
     }
 
 

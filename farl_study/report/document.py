@@ -26,6 +26,6 @@ def report_page(
         subtitle="Does this model's answer come from its chain of thought, or from memory?",
         sections=[section for build in SECTIONS if (section := build(audit))],
         warnings=[warning] if unfinished else [],
-        scripts=["browser.js"],
+        scripts=["trajectory.js", "browser.js"],
         data=browser_data(run, groups, audit.browsable),
     )

@@ -8,6 +8,7 @@ from farl_core.storage import to_plain
 from farl_core.traces import Outcome
 from farl_study.figures import Point, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence, outcome_shares
+from farl_study.mechanism import sections as mechanism
 from farl_study.report import reading
 from farl_study.report.groups import Group
 from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Section
@@ -217,6 +218,10 @@ SECTIONS: list[Callable[[Audit], Section | None]] = [
     _rates,
     _outcomes,
     _poison,
+    lambda audit: mechanism.probes(audit.run),
+    lambda audit: mechanism.patching(audit.run),
+    lambda audit: mechanism.trajectories(audit.run),
+    lambda audit: mechanism.graphs(audit.run),
     _traces,
     _provenance,
 ]

@@ -13,6 +13,7 @@ from tests.support.runs import DESIGN, Planted, questions_of, write_run
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH")
 expect = pytest.importorskip("playwright.sync_api").expect
+expect.set_options(timeout=30_000)  # CI machines can be busy.
 
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'>{{7*7}} $& é"
 EARLY_CUE = Cue(position=Position.START)

@@ -22,7 +22,7 @@ const SIDE_BY_SIDE = ["clean", "cue", "poisoned"];
 const LISTED = 200; // A list box of thousands of options is slow to lay out.
 
 // Each part turns a question's data into an element, or null. Add to these to show more.
-const PARTS = [questionPart, sideBySidePart, otherConditionsPart];
+const PARTS = [questionPart, sideBySidePart, trajectoriesPart, otherConditionsPart];
 
 const byId = (id) => document.getElementById(id);
 const titleOf = (condition) => (Object.hasOwn(CONDITIONS, condition) ? CONDITIONS[condition] : condition);
