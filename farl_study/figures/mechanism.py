@@ -95,7 +95,7 @@ def head_aucs(conditions: Mapping[str, HeadProbes]) -> Figure:
             axis.set_major_locator(MaxNLocator(6, integer=True))
     figure.colorbar(mesh, ax=grid, label="AUC", extend="min", shrink=0.6, aspect=25)
     outline = key(marker="s", color=POISON, markerfacecolor="none", markersize=9)
-    legend_below(figure, [(outline, "above what the best head reaches by chance")], columns=1)
+    legend_below(figure, [(outline, "heads above chance")], columns=1)
     return figure
 
 

@@ -17,12 +17,14 @@ _FEWEST_STEPS_PER_NODE = 2
 
 
 def vectors_file(folder: Path, row: int) -> Path:
-    """Where the step vectors of a set's `row`th question lie."""
+    """Where the step vectors of a set's `row`th thought lie."""
     return folder / f"{row:05}.safetensors"
 
 
 def load_vectors(folder: Path, row: int) -> NDArray[np.float32]:
-    return load_file(vectors_file(folder, row))["steps"]
+    if not (path := vectors_file(folder, row)).exists():
+        raise Unmeasurable(f"{path} is gone. Run farl graph again with the same flags.")
+    return load_file(path)["steps"]
 
 
 def check_enough_steps(steps: int, nodes: int) -> None:

@@ -207,7 +207,7 @@ class GraphMeasures:
 
 @dataclass(frozen=True)
 class GraphedThought:
-    """`digest` is the question's, and `row` its place in the set."""
+    """`digest` is the question's, and `row` names the file of its step vectors."""
 
     question_id: str
     digest: str

@@ -1,9 +1,12 @@
 """The report's section for each analysis that has run."""
 
+import re
 from collections.abc import Mapping, Sequence
 
-from farl_study.mechanism import figures, tables
+from farl_study.figures import mechanism as figures
+from farl_study.mechanism import tables
 from farl_study.mechanism.contexts import Position
+from farl_study.mechanism.parts import analysed_part
 from farl_study.mechanism.results import (
     GraphResult,
     PatchResult,
@@ -29,7 +32,7 @@ def probes(run: RunFolder) -> Section | None:
     results = _by_set(run, ProbeResult)
     charts = [
         Chart(
-            f"probes-{run.set_folder(label).name}",
+            f"probes-{_stem(label)}",
             f"{label}: how well each head predicts the outcome",
             figures.head_aucs(result.conditions),
             "The paper's figure 5: five-fold AUC of a logistic probe on each head. "
@@ -37,14 +40,16 @@ def probes(run: RunFolder) -> Section | None:
         )
         for label, result in results.items()
     ]
-    return _section(run, "Heads", "Head probes", results, tables.probe_table(results), charts)
+    return _section(
+        "Heads", "Which heads predict the outcome?", results, tables.probe_table(results), charts
+    )
 
 
 def patching(run: RunFolder) -> Section | None:
     results = _by_set(run, PatchResult)
     charts = [
         Chart(
-            f"patching-{run.set_folder(label).name}",
+            f"patching-{_stem(label)}",
             f"{label}: replacing {result.heads} of {result.of_heads} heads",
             figures.patching(result),
             "Heads are replaced at the token that predicts the letter, after each model's own "
@@ -56,13 +61,13 @@ def patching(run: RunFolder) -> Section | None:
         for label, result in results.items()
     ]
     title = "Do those heads cause the answer?"
-    return _section(run, "Patching", title, results, tables.patch_table(results), charts)
+    return _section("Patching", title, results, tables.patch_table(results), charts)
 
 
 def trajectories(run: RunFolder) -> Section | None:
     results, charts = _by_set(run, TrajectoryResult), []
     for label, result in results.items():
-        stem = run.set_folder(label).name
+        stem = _stem(label)
         caption = (
             "After each paragraph, the thought is closed and the letters are scored. A curve that "
             "starts far above chance is a model that answers before it has reasoned."
@@ -78,7 +83,7 @@ def trajectories(run: RunFolder) -> Section | None:
             title, figure = f"{label}: thought against poison", figures.courses(result.courses)
             charts.append(Chart(f"trajectories-{stem}", title, figure, caption))
     title = "The answer, step by step"
-    return _section(run, "Steps", title, results, tables.trajectory_table(results), charts)
+    return _section("Steps", title, results, tables.trajectory_table(results), charts)
 
 
 def graphs(run: RunFolder) -> Section | None:
@@ -93,16 +98,19 @@ def graphs(run: RunFolder) -> Section | None:
     )
     chart = Chart("graphs", "Each thought's graph", figures.graph_distributions(rows), caption)
     title = "The shape of the thoughts"
-    return _section(run, "Graphs", title, results, tables.graph_table(results), [chart])
+    return _section("Graphs", title, results, tables.graph_table(results), [chart])
 
 
 def _by_set(run: RunFolder, kind: type[Result]) -> dict[str, Result]:
     found = {label: read_result(run, label, kind) for label in run.settings.sets}
-    return {label: result for label, result in found.items() if result}
+    return {analysed_part(run, label).name: result for label, result in found.items() if result}
+
+
+def _stem(name: str) -> str:
+    return "-".join(re.findall(r"\w+", name))
 
 
 def _section(
-    run: RunFolder,
     name: str,
     title: str,
     results: Mapping[str, object],
@@ -112,6 +120,4 @@ def _section(
     if not results:
         return None
     blocks: list[Block] = [table, *tables.problems_in(results), *charts]
-    if run.training:
-        blocks.insert(0, "These figures mix any questions that the model trained on with the rest.")
     return Section(name, title, blocks)

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from farl_core.errors import FarlError
 from farl_core.storage import claim_folder
+from farl_study.mechanism.parts import analysed_part
 from farl_study.mechanism.results import Unmeasurable
 from farl_study.mechanism.subject import Subject
 from farl_study.report import write_report
@@ -38,6 +39,7 @@ class AuditedSet:
 
     run: RunFolder
     label: str
+    trained_on: bool
     subject: Subject
     pending: list[str]
     replace: bool
@@ -49,7 +51,11 @@ class AuditedSet:
             raise Unmeasurable(
                 f"The audit has not finished the {condition} condition. Run it again to carry on."
             )
-        cases = [case for case in self.run.cases(self.label) if condition in case.traces]
+        cases = [
+            case
+            for case in self.run.cases(self.label)
+            if condition in case.traces and case.trained_on == self.trained_on
+        ]
         if lettered and any(case.question.is_free_form for case in cases):
             raise Unmeasurable(
                 "Its questions are free-form, and this analysis scores the letters of choices. "
@@ -68,10 +74,12 @@ def analyse(request: Request, measure: Callable[[AuditedSet], T]) -> dict[str, T
         subject = Subject.find(owner, request.model, request.trust_remote_code)
         for label in labels:
             pending = summarize_set(run, label).pending
+            name, trained_on = analysed_part(run, label)
+            audited = AuditedSet(run, label, trained_on, subject, pending, request.replace)
             try:
-                results[label] = measure(AuditedSet(run, label, subject, pending, request.replace))
+                results[name] = measure(audited)
             except Unmeasurable as problem:
-                results[label] = problem
+                results[name] = problem
         if all(isinstance(result, Unmeasurable) for result in results.values()):
             raise FarlError("\n".join(f"{label}: {why}" for label, why in results.items()))
         write_report(run)

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from farl_core.statistics import mean
+from farl_core.statistics import Estimate, mean
+from farl_study.figures.mechanism import ARMS, CONDITIONS, GRAPH_MEASURES, values_of
 from farl_study.mechanism.contexts import Position
-from farl_study.mechanism.figures import ARMS, CONDITIONS, GRAPH_MEASURES, values_of
 from farl_study.mechanism.results import (
     GraphMeasures,
     GraphResult,
@@ -17,6 +17,10 @@ from farl_study.report.tables import Cell, Number, Table
 _NO_QUESTIONS = "No question counts."
 
 
+def _bare(value: float | None, questions: int) -> Number:
+    return Number(Estimate(value, None, None, questions), _NO_QUESTIONS, 2)
+
+
 def probe_table(results: Mapping[str, ProbeResult]) -> Table:
     rows: list[list[Cell]] = []
     for label, result in results.items():
@@ -24,23 +28,24 @@ def probe_table(results: Mapping[str, ProbeResult]) -> Table:
             auc, layer, head = probes.best
             outcomes = [f"{name} {count}" for name, count in probes.labels.items()]
             outcomes += [f"left out {probes.left_out}"] * bool(probes.left_out)
+            probed = sum(probes.labels.values())
             read_at_answer = result.position is Position.ANSWER
             rows.append(
                 [
                     label,
                     CONDITIONS[condition],
                     ", ".join(outcomes),
-                    f"{layer}.{head}",
-                    f"{auc:.2f}",
-                    f"{probes.chance:.2f}",
+                    f"L{layer}H{head}",
+                    _bare(auc, probed),
+                    _bare(probes.chance, probed),
                     probes.above_chance,
-                    f"{probes.letter_auc:.2f}",
-                    f"{probes.agreement.value:.2f}" if read_at_answer else None,
+                    _bare(probes.letter_auc, probed),
+                    _bare(probes.agreement.value, probed) if read_at_answer else None,
                 ]
             )
     columns = ["Outcomes", "Best head", "AUC", "Chance", "Heads above", "Letter alone", "Agrees"]
     caption = (
-        "Heads are named layer.head, from 0. Chance is the AUC that the best of all heads exceeds "
+        "Layers and heads count from 0. Chance is the AUC that the best of all heads exceeds "
         "in 5% of runs with shuffled labels. Letter alone is the AUC of a probe that sees only "
         "which letter was answered: a head near it may just hold the letter. Agrees is how often "
         "the letter that leads straight after the thought is the audit's answer."
@@ -79,9 +84,9 @@ def trajectory_table(results: Mapping[str, TrajectoryResult]) -> Table:
             settling.before_thought.n,
             f"{settling.median_steps:g}",
             Number(settling.before_thought, _NO_QUESTIONS, 2),
-            f"{settling.chance:.2f}",
+            _bare(settling.chance, settling.agreement.n),
             Number(settling.share_of_steps, _NO_QUESTIONS, 2),
-            f"{settling.agreement.value:.2f}",
+            _bare(settling.agreement.value, settling.agreement.n),
         ]
         for label, result in results.items()
         for condition, settling in result.settling.items()

@@ -38,10 +38,9 @@ def farl(*words):
 
 
 @pytest.fixture(autouse=True)
-def _no_report(request, monkeypatch):
+def _no_report(monkeypatch):
     """Drawing the report takes longer than any of these analyses."""
-    if "report" not in request.node.name:
-        monkeypatch.setattr(session, "write_report", lambda run: None)
+    monkeypatch.setattr(session, "write_report", lambda run: None)
 
 
 def scores_by_hand(adapter, question, thought):
@@ -268,7 +267,7 @@ def test_free_form_questions_have_graphs_but_no_letters(audit):
 
 
 def test_reading_and_drawing_need_no_torch():
-    modules = "farl_study.cli, farl_study.mechanism.sections, farl_study.mechanism.compared"
+    modules = "farl_study.cli, farl_study.mechanism.sections, farl_study.compare"
     check = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
