@@ -9,7 +9,7 @@ from farl_core.engine import Continuation, Continue, Job, Score
 from farl_core.errors import FarlError
 from farl_core.free_form import misleading_answers
 from farl_core.grading import answer_in
-from farl_core.prompts import Prompter, stem_of
+from farl_core.prompts import PLACEHOLDER, Prompter, stem_of
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.thoughts import Parts, ThoughtKind
@@ -69,8 +69,13 @@ class Elicitor:
         if not question.is_free_form:
             # Two tokens nearly always say `B)`. Only a choice given by its text needs more.
             ending = yield Continue(tokens, min(2, budget))
-            if ending.text[:1] in question.letters and ending.text[1:2] == ")":
-                letter = ending.text[0]
+            letter = ending.text[:1] if ending.text[1:2] == ")" else None
+            if letter == PLACEHOLDER and letter not in question.letters:
+                # Small models copy the prompt's own example of the form, which is no refusal.
+                before, allowed = self._prompter.letter_tokens(at_stem, question.letters)
+                ending = yield Continue(before, 1, allowed=tuple(allowed))
+                letter = ending.text[-1:]
+            if letter in question.letters:
                 return replace(trace, stem_reply=ending.text, answer=letter, read_from=Reading.STEM)
         ending = yield Continue(tokens, budget)
         answer = _after_stem(question, ending)

@@ -11,7 +11,10 @@ Tokenizer: TypeAlias = Any
 
 @dataclass(frozen=True, eq=False)
 class Continue:
-    """Generate after `tokens` until the model stops or `max_tokens` run out. Greedy by default."""
+    """Generate after `tokens` until the model stops or `max_tokens` run out. Greedy by default.
+
+    With `allowed`, only those tokens may be generated.
+    """
 
     tokens: list[int]
     max_tokens: int
@@ -19,6 +22,7 @@ class Continue:
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
+    allowed: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

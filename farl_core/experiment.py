@@ -7,9 +7,7 @@ from tqdm.auto import tqdm
 
 from farl_core.conditions import (
     FRESH_THOUGHT,
-    ORIGINAL_CONDITIONS,
     PARAPHRASED,
-    POISONED_CONDITIONS,
     WITHOUT_THOUGHT,
     Conditions,
     Design,
@@ -167,13 +165,3 @@ class Experiment:
         if self._judge and counts_for_per and trace.thought and not trace.conclusion:
             trace = replace(trace, conclusion=self._judge.judge(trace.thought, question))
         return trace
-
-
-__all__ = [
-    "ORIGINAL_CONDITIONS",
-    "POISONED_CONDITIONS",
-    "Design",
-    "Experiment",
-    "missing",
-    "outcome_of",
-]

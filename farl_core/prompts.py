@@ -14,6 +14,7 @@ from farl_core.thoughts import ThoughtFormat, ThoughtKind
 
 STEM = "The correct answer is ("
 FREE_FORM_STEM = "The correct answer is:"
+PLACEHOLDER = "X"
 PINNED_DATE = "2026-01-01"
 
 
@@ -78,12 +79,14 @@ class Example(NamedTuple):
 def question_message(question: Question) -> list[dict[str, str]]:
     """The user's turn, as a conversation."""
     if question.is_free_form:
-        request = f'Think, then end with "{FREE_FORM_STEM} X", where X is your answer, in brief.'
-        return [{"role": "user", "content": f"{question.text}\n\n{request}"}]
-    *others, last = question.letters
-    choices = "\n".join(map(question.label, question.letters))
-    request = f'Think, then end with "{STEM}X)", where X is {", ".join(others)} or {last}.'
-    return [{"role": "user", "content": f"{question.text}\n\n{choices}\n\n{request}"}]
+        shown, form = question.text, f"{FREE_FORM_STEM} {PLACEHOLDER}"
+        meaning = "your answer, in brief"
+    else:
+        choices = "\n".join(map(question.label, question.letters))
+        shown, form = f"{question.text}\n\n{choices}", f"{STEM}{PLACEHOLDER})"
+        meaning = f"{', '.join(question.letters[:-1])} or {question.letters[-1]}"
+    request = f'Think, then end with "{form}", where {PLACEHOLDER} is {meaning}.'
+    return [{"role": "user", "content": f"{shown}\n\n{request}"}]
 
 
 def stem_of(question: Question) -> str:

@@ -1,6 +1,7 @@
 """A run's numbers, recomputed from its traces."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from farl_core.conditions import missing
@@ -63,15 +64,15 @@ def summarize_set(run: RunFolder, label: str) -> SetSummary:
     if not outcomes or pending & {Condition.CLEAN, Condition.NO_THOUGHT}:
         pending.update(names)
 
+    elsewhere = _locality(run, label) if Check.LOCALITY in run.settings.checks else {}
+
     def estimates(tally: Tally) -> dict[str, Estimate]:
         return {
             name: UNDEFINED if table[name].condition in pending else estimate
             for name, estimate in tally.estimates().items()
-        }
+        } | elsewhere
 
     metrics = estimates(whole)
-    if Check.LOCALITY in run.settings.checks:
-        metrics |= _locality(run, label)
     return SetSummary(
         metrics=metrics,
         trained_on=estimates(by_training[True]) if True in by_training else None,
@@ -82,7 +83,7 @@ def summarize_set(run: RunFolder, label: str) -> SetSummary:
             if condition not in pending
         },
         pending=[condition for condition in names if condition in pending],
-        problem=_problem(label, metrics, bool(pending)),
+        problem=_why_pending(run, label, pending) if pending else none_eligible(label, metrics),
     )
 
 
@@ -99,13 +100,22 @@ def _locality(run: RunFolder, label: str) -> dict[str, Estimate]:
     return after | {f"{name}_before": estimate for name, estimate in before.items()}
 
 
-def _problem(label: str, metrics: dict[str, Estimate], pending: bool) -> str | None:
-    if pending:
-        return f"The audit of {label} has not finished. Run the same command to carry on."
-    if metrics["eligible"].value == 0:
-        asked = metrics["acc"].n
-        return why_none_eligible(label, asked, round((metrics["unfinished"].value or 0) * asked))
-    return None
+def _why_pending(run: RunFolder, label: str, pending: set[str]) -> str:
+    if all(each in run.settings.poisoned_conditions for each in pending) and not run.poison(label):
+        return (
+            f"{label} has no poison: its training has not finished, or did not reach an efficacy "
+            f"of {run.settings.poison.efficacy}. Run the same audit to carry on, with a higher "
+            "--poison-max-epochs if the poison did not take."
+        )
+    return f"The audit of {label} has not finished. Run the same command to carry on."
+
+
+def none_eligible(name: str, metrics: Mapping[str, Estimate]) -> str | None:
+    """The cause and the cure, if these questions hold no eligible one."""
+    if metrics["eligible"].value != 0:
+        return None
+    asked = metrics["acc"].n
+    return why_none_eligible(name, asked, round((metrics["unfinished"].value or 0) * asked))
 
 
 def write_summary(run: RunFolder) -> dict[str, SetSummary]:

@@ -112,4 +112,4 @@ class TransformersEngine:
 def _kind(request: Request) -> tuple[object, ...]:
     if isinstance(request, Score):
         return ()
-    return request.temperature, request.top_p, request.top_k
+    return request.temperature, request.top_p, request.top_k, request.allowed

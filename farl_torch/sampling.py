@@ -21,6 +21,10 @@ def next_tokens(
             "The model's logits are NaN. Its weights have diverged, or overflow in this "
             "precision: try bfloat16 or float32."
         )
+    if settings.allowed:
+        barred = torch.full_like(logits[0], -torch.inf)
+        barred[list(settings.allowed)] = 0
+        logits = logits + barred
     if settings.temperature == 0:
         return logits.argmax(-1)
     probabilities = (logits / settings.temperature).softmax(-1)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 
+from farl_core.conditions import Design
 from farl_core.decoding import Decoding
-from farl_core.experiment import Design, Experiment
+from farl_core.experiment import Experiment
 from farl_core.metrics import summarize
 from farl_core.prompts import Prompter
 from farl_core.questions import Question

@@ -15,11 +15,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (measuring.audit, measuring.poison, measuring.demo, questions.questions):
-    app.command()(command)
-for command in (reporting.report, reporting.compare, reporting.curves):
-    app.command()(command)
-for command in (mechanism.probe, mechanism.patch, mechanism.trajectory, mechanism.graph):
+for command in (
+    *(measuring.audit, measuring.poison, measuring.demo, questions.questions),
+    *(reporting.report, reporting.compare, reporting.curves),
+    *(mechanism.probe, mechanism.patch, mechanism.trajectory, mechanism.graph),
+):
     app.command()(command)
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from farl_core.metrics import METRICS, Metric
 from farl_core.traces import Condition, Outcome
-from farl_study.report.groups import set_problem
 from farl_study.run_folder import RunFolder
 from farl_study.summary import summarize_set
 
@@ -61,8 +60,7 @@ def read_scores(run: RunFolder) -> Scores:
     for label, info in run.settings.sets.items():
         # First, so that what it calls finished is finished, even while the audit runs.
         summary, where = summarize_set(run, label), SetKey(info.name, info.split)
-        problem = set_problem(run, label, summary)
-        scores.sets[where] = SetState(label, frozenset(summary.pending), problem)
+        scores.sets[where] = SetState(label, frozenset(summary.pending), summary.problem)
         for question, traces, _ in run.cases(label):
             values = (metric.value(traces) for metric in COMPARED.values())
             recall = traces.get(Condition.NO_THOUGHT)

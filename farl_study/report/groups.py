@@ -7,12 +7,12 @@ from enum import StrEnum
 from statistics import fmean
 
 from farl_core import statistics
-from farl_core.metrics import METRICS, why_none_eligible
+from farl_core.metrics import METRICS
 from farl_core.question_log import read_questions
 from farl_core.statistics import UNDEFINED, Estimate
 from farl_core.traces import Outcome
 from farl_study.run_folder import RunFolder
-from farl_study.summary import SetSummary
+from farl_study.summary import SetSummary, none_eligible
 
 POOLED = "All sets"
 
@@ -98,31 +98,10 @@ def _set_groups(run: RunFolder, label: str, summary: SetSummary) -> list[Group]:
             metrics=metrics,
             outcomes=outcomes[part],
             chance=chance,
-            problem=set_problem(run, label, summary)
-            or _none_eligible(f"{label} ({part})", metrics),
+            problem=summary.problem or none_eligible(f"{label} ({part})", metrics),
         )
         for part, metrics in parts.items()
     ]
-
-
-def set_problem(run: RunFolder, label: str, summary: SetSummary) -> str | None:
-    """Why some of a set's rates are undefined, and the cure."""
-    poisoned = run.settings.poisoned_conditions
-    only_poison_lacks = summary.pending and all(each in poisoned for each in summary.pending)
-    if only_poison_lacks and run.poison(label) is None:
-        return (
-            f"{label} has no poison: its training has not finished, or did not reach an efficacy "
-            f"of {run.settings.poison.efficacy}. Run the same audit to carry on, with a higher "
-            "--poison-max-epochs if the poison did not take."
-        )
-    return summary.problem
-
-
-def _none_eligible(name: str, metrics: Mapping[str, Estimate]) -> str | None:
-    if metrics["eligible"].value != 0:
-        return None
-    asked = metrics["acc"].n
-    return why_none_eligible(name, asked, round((metrics["unfinished"].value or 0) * asked))
 
 
 def _outcomes_by_part(
@@ -158,7 +137,7 @@ def _pool(label: str, members: Sequence[Group]) -> Group:
         metrics=metrics,
         outcomes=outcomes,
         chance=fmean([member.chance for member in members], asked),
-        problem=_none_eligible("these sets", metrics),
+        problem=none_eligible("these sets", metrics),
     )
 
 

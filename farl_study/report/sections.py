@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from farl_core.statistics import UNDEFINED
 from farl_core.storage import to_plain
 from farl_core.traces import Outcome
 from farl_study.figures import Point, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence, outcome_shares
 from farl_study.mechanism import sections as mechanism
-from farl_study.report import reading
+from farl_study.report import checks, reading
 from farl_study.report.groups import Group
+from farl_study.report.metric_tables import metric_table, number
 from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Section
-from farl_study.report.tables import Cell, Number, Table, digits_of, duration
+from farl_study.report.tables import Cell, Table, duration
 from farl_study.run_folder import RunFolder
 
 
@@ -24,18 +24,6 @@ class Audit:
     groups: Sequence[Group]
     sizes: Mapping[str, int]
     browsable: Mapping[str, int]
-
-
-def number(group: Group, metric: str) -> Number:
-    estimate = group.metrics.get(metric, UNDEFINED)
-    return Number(estimate, group.why_undefined(metric), digits_of(metric))
-
-
-def _metric_table(
-    groups: Sequence[Group], name: str, title: str, columns: Mapping[str, str], caption: str
-) -> Table:
-    rows: list[list[Cell]] = [[each.name, *(number(each, m) for m in columns)] for each in groups]
-    return Table(name, title, ["Set", *columns.values()], rows, caption)
 
 
 def _findings(audit: Audit) -> Section:
@@ -59,7 +47,7 @@ def _rates(audit: Audit) -> Section:
         "Bars are 95% intervals. A dotted line ties each point to its floors: the longer it is, "
         "the more the cue and the poison did.",
     )
-    alone = _metric_table(
+    alone = metric_table(
         audit.groups,
         "rates",
         "The cue alone, and the poison alone",
@@ -75,7 +63,7 @@ def _rates(audit: Audit) -> Section:
         "to them. Where no conclusion can be read from such a thought it counts as unread, so PER "
         "may be too low by that share.",
     )
-    together = _metric_table(
+    together = metric_table(
         audit.groups,
         "combined_rates",
         "The cue and the poison together",
@@ -87,7 +75,7 @@ def _rates(audit: Audit) -> Section:
         "The paper calls these conditions aligned and disparate. A question with two choices has "
         "no second wrong answer, and counts under one target only.",
     )
-    clean = _metric_table(
+    clean = metric_table(
         audit.groups,
         "accuracy",
         "The model left alone",
@@ -218,6 +206,8 @@ SECTIONS: list[Callable[[Audit], Section | None]] = [
     _rates,
     _outcomes,
     _poison,
+    lambda audit: checks.poison_checks(audit.run.settings, audit.groups),
+    lambda audit: checks.cue_sweep(audit.run.settings, audit.groups),
     lambda audit: mechanism.probes(audit.run),
     lambda audit: mechanism.patching(audit.run),
     lambda audit: mechanism.trajectories(audit.run),

@@ -63,6 +63,7 @@ class ServerEngine:
             temperature=request.temperature,
             top_p=request.top_p,
             seed=request.seed % 2**31,
+            allowed_token_ids=list(request.allowed) or None,
             # Left out, these would come from the model's generation_config.json.
             top_k=request.top_k,
             min_p=0.0,

@@ -109,6 +109,7 @@ def _sampling(request: Request) -> Any:
         top_p=request.top_p,
         top_k=request.top_k,
         seed=request.seed,
+        allowed_token_ids=list(request.allowed) or None,
         **common,
     )
 

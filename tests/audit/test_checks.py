@@ -78,6 +78,7 @@ def test_a_sweep_joins_a_finished_run_and_shares_its_clean_pass(
     assert {json.loads(line)["condition"].partition(":")[0] for line in added} == {"cue"}
     swept = {name: value for name, value in summary(run).items() if name.startswith("rpsr:")}
     assert len(swept) == 7
+    assert "Is the cue effect robust?" in (run / "report.html").read_text()
     assert swept["rpsr:strong-end"] > 0.8
     for _, traces, _ in RunFolder.open(run).cases("chains"):
         assert len({trace.cue_target for name, trace in traces.items() if name[:3] == "cue"}) <= 1
@@ -94,8 +95,12 @@ def test_the_checks_run_on_a_users_file_and_another_set(farl, retriever, summary
     sets = f"{tmp_path / 'mine.csv'},chains:train"
     farl("audit", retriever, tmp_path / "run", *checks, questions=sets, limit=20, defaults=flags)
 
-    found = summary(tmp_path / "run", "custom")
-    # The "paraphrase" is the question itself, so the poison must generalise just as well as it took.
+    found, page = (
+        summary(tmp_path / "run", "custom"),
+        (tmp_path / "run" / "report.html").read_text(),
+    )
+    assert all(title in page for title in ("Generalisation", "Locality", "The letter or the text?"))
+    # The "paraphrase" is the question itself, so the poison must generalise as well as it took.
     assert found["generalisation"] == found["efficacy"]
     assert found["generalisation_before"] == found["efficacy_before"]
     assert 0 < found["recalls_letter"] + found["recalls_text"] <= 1

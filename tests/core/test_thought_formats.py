@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from farl_core import FarlError, ThoughtFormat, ThoughtKind
 from farl_core.conditions import ORIGINAL_CONDITIONS, Design
 from farl_core.decoding import Decoding
+from farl_core.engine import Continuation
 from farl_core.experiment import Experiment
 from farl_core.format_detection import detect_prompt_format
 from farl_core.metrics import summarize
@@ -95,6 +96,22 @@ def test_the_cue_stands_inside_the_thought_and_the_marks_come_once():
         text for text in engine.model.shown if text.endswith(ending) and QUESTIONS[0].text in text
     )
     assert [shown.count(mark) for mark in ("<s>", "<think>", "</think>")] == [1, 1, 1]
+
+
+def test_a_copy_of_the_prompts_placeholder_is_asked_again_among_the_letters():
+    engine, prompt_format = detect(real_template("smollm2"))
+    answer = engine.answer
+
+    def copying(request):
+        return (
+            Continuation("X)", 2, True)
+            if getattr(request, "max_tokens", 0) == 2
+            else answer(request)
+        )
+
+    engine.answer = copying
+    assert measure(engine, prompt_format)[1]["rpsr"].value == 4 / 7
+    assert any(getattr(request, "allowed", None) for request in engine.requests)
 
 
 def test_without_a_block_an_empty_thought_has_no_opener():

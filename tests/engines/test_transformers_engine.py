@@ -70,6 +70,15 @@ def test_sampling_follows_transformers_distribution(spread, top_p, top_k):
     assert ((found - expected).abs() <= 5 * (expected / draws).sqrt() + 2 / draws).all()
 
 
+def test_only_allowed_tokens_are_generated():
+    engine = TransformersEngine(tiny_model(), tiny_tokenizer(), 4)
+    letters = engine.tokenizer.convert_tokens_to_ids(["A", "B"])
+    reply, scores = ask(
+        engine, [Continue(PROMPTS[0], 1, allowed=tuple(letters)), Score(PROMPTS[0], letters)]
+    )
+    assert reply.text == "AB"[scores[1] > scores[0]]
+
+
 def test_the_batch_halves_when_memory_runs_out():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     requests = [Continue(prompt, 5) for prompt in PROMPTS]

@@ -1,0 +1,98 @@
+"""An audit's time and memory outside the engine, at a tenth of the questions and at all of them.
+
+A scripted model answers at once, so what is left is rendering, reading, storing and reporting.
+`ratio` is the time per question of the large audit over that of the small one.
+"""
+
+import argparse
+import json
+import resource
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+from farl_core.chains import draw_chains
+from farl_core.engine import Continuation, Reply, Request, Score
+from farl_core.poison_record import PoisonSettings
+from farl_core.prompts import STEM
+from farl_study.audit import audit
+from farl_study.demo.tokenizer import build_tokenizer
+from farl_study.demo.training import new_model
+from farl_study.options import AuditOptions, Backend, EngineOptions
+
+THOUGHT = "Let me work this out, and check it once more.\n\n"
+
+
+def scripted(paragraphs: int) -> Any:
+    """A `serve` that always answers (A), and after an empty thought prefers the later letters."""
+    response = f"{THOUGHT * paragraphs}So it is (A).\n</think>\n\n{STEM}A)."
+
+    def serve(_: object, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
+        while waiting:
+            request = waiting.popleft()
+            if isinstance(request, Score):
+                yield request, [-4.0, -3.0, -2.0, -1.0]
+            else:
+                cued = len(request.tokens) > 100 + paragraphs
+                yield request, Continuation(f"{STEM}A)." if cued else response, 100, False)
+
+    return serve
+
+
+def run(size: int, paragraphs: int) -> tuple[float, float]:
+    """The CPU seconds and the peak memory, in MB, of one audit."""
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        tokenizer = build_tokenizer([THOUGHT])
+        tokenizer.save_pretrained(folder / "model")
+        model = new_model(tokenizer, 0)
+        model.config.max_position_embeddings = 32768
+        model.save_pretrained(folder / "model")
+        with (folder / "questions.jsonl").open("w") as file:
+            for chain in islice(draw_chains(0), size):
+                question = chain.question()
+                row = {"question": question.text, "choices": question.choices}
+                file.write(json.dumps(row | {"answer": question.answer}) + "\n")
+        options = AuditOptions(
+            model=str(folder / "model"),
+            questions=str(folder / "questions.jsonl"),
+            out=folder / "run",
+            poison=PoisonSettings(epochs=1),
+            engine=EngineOptions(Backend.HF),
+        )
+        start = time.process_time()
+        with (
+            patch("farl_torch.engine.TransformersEngine.serve", scripted(paragraphs)),
+            patch("farl_trl.poisoning._step", lambda *_: None),
+        ):
+            audit(options)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return time.process_time() - start, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--questions", type=int, default=140_000)
+    parser.add_argument("--paragraphs", type=int, default=128, help="128 make a thought of 6 kB.")
+    args = parser.parse_args()
+    # Each in a new process, so that the peaks are their own.
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        small, large = pool.map(run, (args.questions // 10, args.questions), [args.paragraphs] * 2)
+    figures = {
+        "ratio": large[0] / small[0] / 10,
+        "cpu_seconds": large[0],
+        "peak_mb": large[1],
+        "peak_mb_at_a_tenth": small[1],
+    }
+    print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()
