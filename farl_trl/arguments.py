@@ -44,7 +44,7 @@ class _Parser(TrlParser):
     """Returns only what the user gave, since defaults depend on the method and the questions."""
 
     def parse_args_into_dataclasses(self, args: list[str], **_: Any) -> Settings:
-        return vars(self.parse_args(args))
+        return dict(vars(self.parse_args(args)))
 
 
 def parse(argv: list[str]) -> Settings:
@@ -106,7 +106,7 @@ def sft_config(given: Settings, validates: bool) -> Any:
     own = part_of(given, TrainingArguments)
     if unused := set(part_of(given, FARLConfig)) - set(own) - {"method", "trust_remote_code"}:
         logger.warning(f"SFT has no rollouts, so it leaves aside: {', '.join(sorted(unused))}.")
-    settings = {
+    settings: Settings = {
         "seed": DEFAULT_SEED,
         "learning_rate": 5e-5,
         "num_train_epochs": 10,

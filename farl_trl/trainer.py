@@ -97,11 +97,9 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
-        metrics: dict[str, float]
         with validation.own_randomness(self.accelerator.device):
             if not holds_questions(dataset):
-                metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-                return metrics
+                return dict(super().evaluate(eval_dataset, ignore_keys, metric_key_prefix))
             figures = self._validate([question_of(row) for row in dataset])
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self.log(metrics)

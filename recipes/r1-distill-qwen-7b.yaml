@@ -10,3 +10,6 @@ vllm_enable_sleep_mode: true
 accelerator_config:
   gradient_accumulation_kwargs:
     sync_each_batch: true
+# A checkpoint is about 160 GB. This saves twice in each epoch of 42 steps.
+save_steps: 21
+save_total_limit: 1

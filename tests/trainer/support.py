@@ -1,0 +1,73 @@
+"""Small trainers whose rollouts are scripted, so that runs can be compared with one another."""
+
+import random
+
+import torch
+
+from farl_core.question_sets import load_questions
+from farl_trl import FARLConfig, FARLTrainer, question_dataset
+
+QUESTIONS = load_questions("chains", limit=6)
+GROUP = 4
+
+
+def scripted_response(prompt_ids, member):
+    """Right, wrong, silent or cut off, by the prompt and the place in its group alone."""
+    draw = random.Random(f"{prompt_ids}/{member}")
+    thought = " ".join(str(draw.randrange(10)) for _ in range(draw.randint(2, 6)))
+    if member == 0:
+        return thought
+    reply = "Hm." if member == 1 else f"The correct answer is ({draw.choice('ABCD')})"
+    return f"{thought}\n</think>\n\n{reply}</s>"
+
+
+class ScriptedTrainer(FARLTrainer):
+    def _generate_single_turn(self, prompt_ids, images, generations):
+        first = self.accelerator.process_index * len(prompt_ids)
+        texts = [scripted_response(ids, n % GROUP) for n, ids in enumerate(prompt_ids, first)]
+        return [self.prompter.encode(text) for text in texts], None, None
+
+
+def config(output_dir, **overrides):
+    settings = {
+        "use_cpu": True,
+        "prompts_per_step": 3,
+        "num_generations": GROUP,
+        "per_device_train_batch_size": 6,
+        "max_completion_length": 6,
+        "num_train_epochs": 2,
+        "learning_rate": 1e-2,
+        # Adam would blow rounding noise in a gradient near 0 up to a whole step.
+        "adam_epsilon": 1e-3,
+        "npo_beta": 0.5,
+        "beta": 0.3,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    return FARLConfig(output_dir=str(output_dir), **settings | overrides)
+
+
+def make(model, output_dir, kind=ScriptedTrainer, options=None, **overrides):
+    options = {"train_dataset": question_dataset(QUESTIONS)} | (options or {})
+    return kind(str(model), args=config(output_dir, **overrides), **options)
+
+
+def varied_reward(completion_ids, **_):
+    """A random model never answers, and tied rewards would leave no gradient."""
+    return [float(sum(ids) % 3) for ids in completion_ids]
+
+
+def weights(model):
+    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_same(actual, expected, tolerance=0.0):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def distance(first, second):
+    return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]

@@ -1,0 +1,47 @@
+"""Two CPU processes against one, on the same scripted rollouts."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.trainer.support import assert_same
+from tests.trainer.two_processes import RUNS, train
+
+FIGURES = ("reward", "npo/loss", "npo/grad_norm", "recall_probability", "eval_reward")
+
+
+@pytest.fixture(scope="module")
+def two(model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("two")
+    launch = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"
+    subprocess.run(
+        [sys.executable, *launch.split(), "-m", "tests.trainer.two_processes", model, out],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        check=True,
+        timeout=900,
+    )
+    return out
+
+
+def saved_weights(folder):
+    (file,) = folder.glob("*model.safetensors")
+    return load_file(file)
+
+
+def figures(folder):
+    history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
+    return [entry[key] for entry in history for key in FIGURES if key in entry]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_two_processes_match_one_and_resume_exactly(model, two, tmp_path, name):
+    train(model, tmp_path, **RUNS[name] | {"sharded": False})
+    assert_same(saved_weights(two / name), saved_weights(tmp_path), 2e-5)
+    assert figures(two / name) == pytest.approx(figures(tmp_path), rel=1e-3)
+    assert_same(saved_weights(two / f"{name}-resumed"), saved_weights(two / name))
