@@ -31,8 +31,8 @@ def check_enough_steps(steps: int, nodes: int) -> None:
     """With about a node per step no path can return, and every cycle count would be 0."""
     if steps < _FEWEST_STEPS_PER_NODE * nodes:
         raise Unmeasurable(
-            f"The thoughts have {steps} steps in all, too few for {nodes} nodes. Raise --limit, or "
-            f"give --nodes at most {steps // _FEWEST_STEPS_PER_NODE}."
+            f"The thoughts have {steps} steps in all, too few for {nodes} nodes. Give farl graph "
+            f"a higher --limit, or --nodes at most {steps // _FEWEST_STEPS_PER_NODE}."
         )
 
 

@@ -43,12 +43,13 @@ def probe_table(results: Mapping[str, ProbeResult]) -> Table:
                     _bare(probes.agreement.value, probed) if read_at_answer else None,
                 ]
             )
-    columns = ["Outcomes", "Best head", "AUC", "Chance", "Heads above", "Letter alone", "Agrees"]
+    columns = ["Outcomes", "Best", "AUC", "Chance", "Above", "Letter", "Agrees"]
     caption = (
-        "Layers and heads count from 0. Chance is the AUC that the best of all heads exceeds "
-        "in 5% of runs with shuffled labels. Letter alone is the AUC of a probe that sees only "
-        "which letter was answered: a head near it may just hold the letter. Agrees is how often "
-        "the letter that leads straight after the thought is the audit's answer."
+        "Best is the best head, with layers and heads counted from 0. Chance is the AUC that the "
+        "best head exceeds in 5% of runs with shuffled labels, and Above counts the heads that "
+        "exceed it here. Letter is the AUC of a probe that sees only which letter was answered: a "
+        "head near it may just hold the letter. Agrees is how often the letter that leads "
+        "straight after the thought is the audit's answer."
     )
     return Table("probes", "Head probes", ["Set", "Condition", *columns], rows, caption, keys=3)
 
