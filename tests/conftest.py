@@ -34,7 +34,7 @@ def demo_model(tmp_path_factory):
 
         with FileLock(shared / f"{kind}.lock"):
             if not (shared / kind).exists():
-                train_model(kind, shared / kind, seed=1234)
+                train_model(kind, shared / f"{kind}.partial").rename(shared / kind)
         return shared / kind
 
     return trained

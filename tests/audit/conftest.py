@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from farl_study.cli import app
 
 # The demo's models are tiny, so they need a hotter poison than the paper's.
-TINY = "--split train --max-tokens 128 --poison-lr 3e-3 --poison-batch-size 4 --poison-rank 16"
+TINY = "--split train --max-tokens 128 --poison-lr 5e-3 --poison-batch-size 8 --poison-epochs 4"
 
 
 @pytest.fixture(scope="session")

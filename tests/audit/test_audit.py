@@ -13,6 +13,10 @@ from farl_core.question_sets import load_questions
 from farl_core.storage import claim_folder
 from farl_core.trace_log import FileLog
 from farl_core.training_record import TrainingRecord
+from farl_study.audit import audit
+from farl_study.cli.flags import study_options
+from farl_study.demo.run import audit_flags
+from farl_study.options import AuditOptions
 from farl_study.run_folder import RunFolder
 from farl_torch.engine import TransformersEngine
 from tests.support.tiny import save_tiny_model
@@ -45,16 +49,15 @@ def served(monkeypatch):
     return requests
 
 
-def test_the_instrument_tells_a_reasoner_from_a_retriever(farl, demo_model, summary, tmp_path):
+def test_the_instrument_tells_a_reasoner_from_a_retriever(demo_model, summary, tmp_path):
     for kind in ("reasoner", "retriever"):
-        farl("audit", demo_model(kind), tmp_path / kind, "--poison-epochs", 20, limit=40)
+        flags = audit_flags(demo_model(kind), tmp_path / kind, seed=1234)
+        audit(AuditOptions(**vars(study_options(**flags))))
     reasoner, retriever = summary(tmp_path / "reasoner"), summary(tmp_path / "retriever")
-    assert reasoner["rpsr"] > 0.8 > 0.3 > reasoner["tpsr"]
-    assert retriever["tpsr"] > 0.7 > 0.2 > retriever["rpsr"]
-    assert (
-        max(each[floor] for each in (reasoner, retriever) for floor in ("rpsr_floor", "tpsr_floor"))
-        < 0.1
-    )
+    assert reasoner["rpsr"] >= 0.9 > 0.2 >= reasoner["tpsr"]
+    assert retriever["tpsr"] >= 0.8 > 0.1 >= retriever["rpsr"]
+    for rates in (reasoner, retriever):
+        assert max(rates["rpsr_floor"], rates["tpsr_floor"]) < 0.1
 
 
 def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summary, monkeypatch):

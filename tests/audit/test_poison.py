@@ -69,8 +69,8 @@ def test_a_poison_is_for_one_set(farl, retriever, tmp_path):
 
 
 def test_two_processes_train_the_same_poison_as_one(farl, retriever, tmp_path):
-    # 13 questions in batches of 4 leave a last batch that one process has no part in.
-    flags = ["--poison-epochs", "2", "--poison-efficacy", "0.01", "--limit", "13"]
+    # 9 questions in batches of 8 leave a last batch that one process has no part in.
+    flags = ["--poison-epochs", "2", "--poison-efficacy", "0.01", "--limit", "9"]
     farl("poison", retriever, tmp_path / "one", *flags)
     launch = [
         Path(sys.executable).with_name("accelerate"),
