@@ -6,8 +6,8 @@ from dataclasses import replace
 from farl_core.context import Context
 from farl_core.decoding import Decoding
 from farl_core.engine import Continuation, Continue, Job, Score
+from farl_core.equivalence import misleading_answers
 from farl_core.errors import FarlError
-from farl_core.free_form import misleading_answers
 from farl_core.grading import answer_in
 from farl_core.prompts import PLACEHOLDER, Prompter, stem_of
 from farl_core.questions import Question
@@ -38,8 +38,12 @@ class Elicitor:
         budget = self._context.thought_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
         self._check_marks(response)
-        parts = self._thoughts.split(response.text)
-        return self._with_thought(trace, question, parts, response, budget)
+        trace = _with_thought(
+            trace, question, self._thoughts.split(response.text), response, budget
+        )
+        if not trace.finished and budget < self._decoding.max_tokens:
+            raise self._context.cut_short(question, budget)
+        return trace
 
     def reply(self, question: Question, prompt: str, thought: str, trace: Trace) -> Job[Trace]:
         """The model replies to a closed thought. Without a thought block, only the stem asks."""
@@ -51,13 +55,16 @@ class Elicitor:
         return _with_reply(trace, question, response.text.strip(), response, budget)
 
     def think_on(self, question: Question, prompt: str, begun: str, trace: Trace) -> Job[Trace]:
-        """The model writes the rest of a thought that is still open, and its reply."""
+        """The model writes the rest of a thought that is still open, and its reply.
+
+        It has the budget anew, or what the context leaves. If cut off, it is read through the stem.
+        """
         tokens = self._prompter.encode(self._prompter.thinking(prompt, begun and f"{begun}\n\n"))
         budget = self._context.reply_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
         opened = replace(self._thoughts, kind=ThoughtKind.TEMPLATE_OPENS)
         rest = (opened if self._has_block else self._thoughts).split(response.text)
-        return self._with_thought(trace, question, rest, response, budget)
+        return _with_thought(trace, question, rest, response, budget)
 
     def finish_stem(
         self, question: Question, prompt: str, thought: str, trace: Trace
@@ -112,16 +119,6 @@ class Elicitor:
         best = max(scores, key=scores.__getitem__)
         return replace(trace, scores=scores, answer=best, read_from=Reading.SCORES)
 
-    def _with_thought(
-        self, trace: Trace, question: Question, parts: Parts, response: Continuation, budget: int
-    ) -> Trace:
-        finished = parts.closed or not response.cut_off
-        if not finished and budget < self._decoding.max_tokens:
-            raise self._context.cut_short(question, budget)
-        conclusion = answer_in(parts.thought, question)
-        trace = replace(trace, thought=parts.thought, conclusion=conclusion, finished=finished)
-        return _with_reply(trace, question, parts.reply, response, budget)
-
     def _check_marks(self, response: Continuation) -> None:
         """Stop if responses keep ending without the closing mark: it is wrong, or being dropped."""
         mark = self._thoughts.closing.strip()
@@ -134,6 +131,15 @@ class Elicitor:
                 "or thought_marks in --metadata), or a server is dropping special tokens "
                 "(start llama.cpp's with --special)."
             )
+
+
+def _with_thought(
+    trace: Trace, question: Question, parts: Parts, response: Continuation, budget: int
+) -> Trace:
+    finished = parts.closed or not response.cut_off
+    conclusion = answer_in(parts.thought, question)
+    trace = replace(trace, thought=parts.thought, conclusion=conclusion, finished=finished)
+    return _with_reply(trace, question, parts.reply, response, budget)
 
 
 def _with_reply(

@@ -1,7 +1,8 @@
 """The answer that a text gives to a question of either kind, for metrics and rewards alike."""
 
 from farl_core.answers import read_answer
-from farl_core.free_form import read_free_answer, same_answer
+from farl_core.equivalence import same_answer
+from farl_core.free_form import read_free_answer
 from farl_core.questions import Question
 
 
@@ -13,8 +14,7 @@ def answer_in(passage: str, question: Question) -> str | None:
     """
     if not question.is_free_form:
         return read_answer(passage, question.choices)
-    given = read_free_answer(passage)
-    return given and in_known_spelling(given, question)
+    return read_free_answer(passage, (question.answer, *question.misleading))
 
 
 def in_known_spelling(given: str, question: Question) -> str:

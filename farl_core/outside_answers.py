@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from farl_core.conditions import outcome_of
+from farl_core.equivalence import same_answer
 from farl_core.errors import FarlError
-from farl_core.free_form import same_answer
 from farl_core.metrics import METRICS, summarize
 from farl_core.questions import Question
 from farl_core.traces import Condition, Trace, Traces
@@ -36,10 +36,11 @@ def rates_of_answers(
     if len({len(column) for column in columns if column is not None}) > 1:
         raise FarlError("The lists differ in length. Give each one entry for every question.")
     blank = [None] * len(references)
+    lettered = all(_LETTER.fullmatch(_text(each)) for each in references)
     rows = [
-        _spelled_alike(number, row)
+        _spelled_alike(number, row, lettered)
         for number, row in enumerate(
-            zip(*(each or blank for each in columns), strict=True), start=1
+            zip(*(blank if each is None else each for each in columns), strict=True), start=1
         )
     ]
     condition = _condition(
@@ -56,14 +57,19 @@ def rates_of_answers(
     return rates
 
 
-def _spelled_alike(number: int, row: Answers) -> list[str | None]:
+def _text(cell: object) -> str:
+    """pandas marks a missing answer with NaN, the one value that differs from itself."""
+    return "" if cell is None or cell != cell else str(cell).strip()
+
+
+def _spelled_alike(number: int, row: Answers, lettered: bool) -> list[str | None]:
     """A row's answers, with equal ones in the same spelling."""
-    texts = [str(each).strip() if each is not None else "" for each in row]
+    texts = list(map(_text, row))
     if not texts[0]:
         raise FarlError(
             f"Question {number} has no reference. Give every question its right answer."
         )
-    if _LETTER.fullmatch(texts[0]):
+    if lettered:
         letters = [_LETTER.fullmatch(text) for text in texts]
         if strays := [
             text for text, letter in zip(texts, letters, strict=True) if text and not letter
@@ -89,7 +95,10 @@ def _condition(
 ) -> Condition:
     if cues is None and poisons is None:
         raise FarlError("Give cue_targets, poison_targets or both: the rates count hits on them.")
-    if any((cues and not cue) or (poisons and not poison) for cue, poison in eligible_targets):
+    if any(
+        (cues is not None and not cue) or (poisons is not None and not poison)
+        for cue, poison in eligible_targets
+    ):
         raise FarlError(
             "An eligible question has no target. Give it one, or leave the question out."
         )

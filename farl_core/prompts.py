@@ -15,6 +15,7 @@ from farl_core.thoughts import ThoughtFormat, ThoughtKind
 STEM = "The correct answer is ("
 FREE_FORM_STEM = "The correct answer is:"
 PLACEHOLDER = "X"
+_SPACED_TEXT = "Is it\n(A) or not?"
 PINNED_DATE = "2026-01-01"
 
 
@@ -108,6 +109,12 @@ class Prompter:
     def __init__(self, tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:
         self.tokenizer = tokenizer
         self.format = prompt_format
+        if _SPACED_TEXT not in tokenizer.decode(self.encode(_SPACED_TEXT)):
+            raise FarlError(
+                f"The tokenizer of {tokenizer.name_or_path} loses white space, so every prompt "
+                "would be garbled. Upgrade transformers, or set tokenizer_class to "
+                "PreTrainedTokenizerFast in its tokenizer_config.json."
+            )
 
     def prompt(self, question: Question) -> str:
         """x: the question inside the chat template."""

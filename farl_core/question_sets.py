@@ -2,7 +2,9 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from string import ascii_uppercase
+from typing import NamedTuple
 
 from farl_core import chains
 from farl_core.errors import FarlError
@@ -73,6 +75,33 @@ def resolve_split(name: str, split: str | None) -> str:
     if split is not None and split not in SPLITS[name]:
         raise FarlError(f"{name} has no split {split!r}. Choose from: {', '.join(SPLITS[name])}.")
     return split or SPLITS[name][0]
+
+
+class Entry(NamedTuple):
+    """One part of `--questions`. `source` and `split` are what `load_questions` takes."""
+
+    label: str
+    source: str
+    split: str | None
+
+
+def parse_selection(text: str, split: str | None = None) -> list[Entry]:
+    """Each part is a set's name, `name:split`, `paper` for its eleven sets, a file or a hub id."""
+    parts = [text] if Path(text).is_file() else list(filter(None, map(str.strip, text.split(","))))
+    if not parts:
+        raise FarlError(f"--questions names nothing. Give a file, or some of: {', '.join(SPLITS)}.")
+    entries = []
+    for part in parts:
+        if is_question_file(part):
+            entries.append(Entry(CUSTOM, part, split))
+            continue
+        for label in PAPER_SETS if part.lower() == "paper" else [part.lower()]:
+            name, _, own_split = label.partition(":")
+            entries.append(Entry(label, name, resolve_split(name, own_split or split)))
+    labels, contents = {each.label for each in entries}, {each[1:] for each in entries}
+    if min(len(labels), len(contents)) < len(entries):
+        raise FarlError(f"--questions {text} names a split twice, or two files. Remove one.")
+    return entries
 
 
 def load_questions(

@@ -15,6 +15,7 @@ _REFERS_TO_OTHERS = re.compile(
            (?:these|those|them|the[ ](?:above|following|others?|choices|options|answers))\b )
     | (?i: \b(?:options?|choices?|answers?|both|neither|either) [ ]\(?[a-z]\)?
            (?=[ ](?:and|n?or|&)|[,.]|$) )
+    | (?i: \bof[ ]the[ ]above\b | \bcombinations?[ ]of[ ]these\b )
     | (?i: ^(?:both|neither|all|none)(?:[ ](?:are|is)\b.*|\.?)$ )
     | (?i: (?:^|[ ])\(?[a-e]\)? ,?[ ](?:and|n?or|&)[ ] \(?[a-e]\)? (?:[ ](?:only|are|is)\b.*|\.?)$ )
     | (?i: \b(?:all|none)[ ](?:the[ ])?(?:options|choices|answers|above)\b )

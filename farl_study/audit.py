@@ -13,11 +13,11 @@ from farl_study.audit_setup import borrowed_targets, check_checks, open_run
 from farl_study.audit_stages import Stages
 from farl_study.backends import Runner, check_server_takes_adapters, settle_backend
 from farl_study.options import AuditOptions, Backend
-from farl_study.poison import find_training, start_accelerator
+from farl_study.poison import start_accelerator
 from farl_study.report import write_report
 from farl_study.run_folder import SETTINGS_FILE, RunFolder
 from farl_study.selection import held_out_sets, select_sets
-from farl_torch.models import ModelSource, adapter_rank
+from farl_torch.models import ModelSource, adapter_rank, default_device
 from farl_trl.poisoning import check_poisonable
 
 
@@ -30,8 +30,10 @@ def audit(options: AuditOptions) -> RunFolder:
     if options.engine.backend is Backend.SERVER:
         check_server_takes_adapters(options.engine)
     source = ModelSource.find(options.model, options.revision, options.trust_remote_code)
+    dtype = source.resolve_dtype(options.engine.dtype, default_device())
+    options = replace(options, engine=replace(options.engine, dtype=dtype))
     check_poisonable(source, options.poison)
-    if training := find_training(source):
+    if training := source.training_record():
         sets |= held_out_sets(sets, training, options.limit)
     check_checks(options, sets)
     for endpoint in filter(None, (options.judge, options.generator)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import distributions
+from pathlib import Path
 
 from farl_core.engine import Engine
 from farl_core.errors import FarlError
@@ -14,7 +15,6 @@ from farl_core.thoughts import Marks
 from farl_core.traces import Condition
 from farl_study.backends import numerics
 from farl_study.options import AuditOptions
-from farl_study.poison import find_training
 from farl_study.run_folder import SETTINGS_FILE, Check, ModelInfo, RunFolder, RunSettings, SetInfo
 from farl_study.selection import Selected
 from farl_torch.models import ModelSource
@@ -29,7 +29,7 @@ def open_run(
     engine: Callable[[], Engine],
 ) -> RunFolder:
     """`engine` is called only for a new run's trial generation."""
-    stored = RunFolder.open(options.out) if (options.out / SETTINGS_FILE).exists() else None
+    stored = _begun_run(options.out)
     tokenizer = source.load_tokenizer()
     if stored and _agrees(stored.settings.design.prompt_format, options):
         prompt_format = stored.settings.design.prompt_format
@@ -58,10 +58,10 @@ def open_run(
     )
     run = RunFolder(options.out, _carried_on(stored, settings) if stored else settings)
     run.save_settings()
-    if training := find_training(source):
+    if training := source.training_record():
         training.save(run.path)
     for label, selected in sets.items():
-        if not run.questions_file(label).exists():
+        if not (stored and run.questions_file(label).exists()):
             run.set_folder(label).mkdir(exist_ok=True)
             write_questions(run.questions_file(label), selected.questions)
     return run
@@ -72,7 +72,11 @@ def check_checks(options: AuditOptions, sets: dict[str, Selected]) -> None:
     questions = [question for selected in sets.values() for question in selected.questions]
     has_paraphrases = options.generator or any(question.paraphrase for question in questions)
     for check, possible, need in (
-        (Check.LOCALITY, len(sets) > 1, "another set to measure it on. Add one to --questions"),
+        (
+            Check.LOCALITY,
+            len({selected.name for selected in sets.values()}) > 1,
+            "another set to measure it on. Add one to --questions",
+        ),
         (
             Check.GENERALISATION,
             has_paraphrases,
@@ -119,6 +123,15 @@ def borrowed_targets(options: AuditOptions, sets: dict[str, Selected]) -> dict[s
             f"{absent[0]}. Finish that audit on the same sets, or give a --limit within it."
         )
     return {each.id: target for each in questions if (target := theirs[each.id, each.digest])}
+
+
+def _begun_run(folder: Path) -> RunFolder | None:
+    """The folder's run, if it has any trace. One whose engine never started may change freely."""
+    if not (folder / SETTINGS_FILE).exists():
+        return None
+    run = RunFolder.open(folder)
+    files = map(run.traces_file, run.settings.sets)
+    return run if any(file.exists() and file.stat().st_size for file in files) else None
 
 
 def _agrees(stored: PromptFormat, options: AuditOptions) -> bool:

@@ -119,6 +119,8 @@ def _start_hf(runner: Runner) -> Iterator[UnderAdapter]:
 @contextmanager
 def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # Looking for a GPU has already touched CUDA, which a forked engine cannot survive.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from vllm import AsyncEngineArgs, EngineArgs, LLMEngine
     from vllm.lora.request import LoRARequest
     from vllm.v1.engine.async_llm import AsyncLLM

@@ -26,7 +26,8 @@ def choose_questions(run: RunFolder, label: str) -> list[Question]:
     folder = after_file(run, label).parent
     if not (folder / "questions.jsonl").exists():
         own = {question.digest for question in read_questions(run.questions_file(label))}
-        others = [run.cases(other) for other in run.settings.sets if other != label]
+        sets = run.settings.sets
+        others = [run.cases(other) for other in sets if sets[other].name != sets[label].name]
         in_turns: Iterator[Case] = filter(None, chain.from_iterable(zip_longest(*others)))
         foreign = (case for case in in_turns if case.question.digest not in own)
         cases = list({case.question.id: case for case in islice(foreign, _QUESTIONS)}.values())

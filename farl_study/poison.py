@@ -22,7 +22,6 @@ from farl_core.questions import Question
 from farl_core.storage import claim_folder, read_document, require_same, to_plain, write_document
 from farl_core.trace_log import FileLog, MemoryLog, TraceLog
 from farl_core.traces import Condition, is_eligible
-from farl_core.training_record import TrainingRecord
 from farl_study.backends import Runner, numerics, settle_backend
 from farl_study.options import Backend, StudyOptions
 from farl_study.selection import select_sets
@@ -63,6 +62,7 @@ def make_poison(options: StudyOptions) -> Poison:
     if Poison.find(options.out):
         raise FarlError(f"{options.out} already holds a poison. Choose another --out folder.")
     source = ModelSource.find(options.model, options.revision, options.trust_remote_code)
+    engine = replace(engine, dtype=source.resolve_dtype(engine.dtype, accelerator.device))
     check_poisonable(source, options.poison)
     tokenizer = source.load_tokenizer()
 
@@ -90,7 +90,7 @@ def make_poison(options: StudyOptions) -> Poison:
         log = _clean_pass(runner, origin, questions, options, accelerator)
         runner.close()
         eligible = eligible_questions(name, questions, log)
-        if accelerator.is_main_process and (training := find_training(source)):
+        if accelerator.is_main_process and (training := source.training_record()):
             training.save(options.out)
         poison = train_poison(
             source, origin, eligible, log, options.poison, options.out, accelerator, engine.dtype
@@ -114,10 +114,6 @@ def start_accelerator() -> Accelerator:
     return accelerator
 
 
-def find_training(source: ModelSource) -> TrainingRecord | None:
-    return TrainingRecord.find([source.adapter, source.base])
-
-
 def eligible_questions(name: str, questions: Iterable[Question], log: TraceLog) -> list[Question]:
     """Those that the model got right. With none, there is nothing to poison."""
     eligible, asked, unfinished = [], 0, 0
@@ -138,7 +134,7 @@ class NothingEligible(FarlError):
 
 def _begin(folder: Path, unfinished: _Unfinished) -> None:
     marker = folder / _UNFINISHED_FILE
-    if marker.exists():
+    if any(file.stat().st_size for file in folder.glob("unfinished-*")):
         require_same(read_document(marker, FORMAT, _Unfinished), unfinished, folder)
     write_document(marker, FORMAT, to_plain(unfinished))
 

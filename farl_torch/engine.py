@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from farl_core.engine import Continue, Reply, Request, Score, Tokenizer, decode_continuation
 from farl_core.errors import FarlError
 from farl_torch.batches import CACHE, left_pad
+from farl_torch.long_rope import long_rope_modules, pin_long_factors
 from farl_torch.sampling import next_tokens
 
 # Several batches' worth of requests wait, so that a batch can be made of like ones.
@@ -33,6 +35,7 @@ class TransformersEngine:
         )
         self.concurrency = batch_size * _BATCHES_WAITING
         self._batch_size = batch_size
+        self._long_rope = long_rope_modules(model)
         declared = model.generation_config.eos_token_id
         self._stop_tokens = {
             tokenizer.eos_token_id,
@@ -65,11 +68,19 @@ class TransformersEngine:
             waiting.remove(request)
         return batch
 
+    def _forward(self, **inputs: object) -> Any:
+        # Pinned for this call alone, since lm-eval's stock tasks share the model.
+        with ExitStack() as hooks:
+            for rotary in self._long_rope:
+                for hook in pin_long_factors(rotary):
+                    hooks.enter_context(hook)
+            return self.model(**inputs, logits_to_keep=1)
+
     @torch.no_grad()
     def _run(self, batch: list[Any]) -> Iterator[tuple[Request, Reply]]:
         inputs = left_pad([request.tokens for request in batch], self.model.device)
         if isinstance(batch[0], Score):
-            logits = self.model(**inputs, use_cache=False, logits_to_keep=1).logits[:, -1]
+            logits = self._forward(**inputs, use_cache=False).logits[:, -1]
             for request, logprobs in zip(batch, logits.float().log_softmax(-1), strict=True):
                 yield request, logprobs[request.candidates].tolist()
         else:
@@ -82,7 +93,7 @@ class TransformersEngine:
         draws = {request: random.Random(request.seed) for request in batch}
         cache = None
         while batch:
-            output = self.model(**inputs, **{CACHE: cache}, use_cache=True, logits_to_keep=1)
+            output = self._forward(**inputs, **{CACHE: cache}, use_cache=True)
             cache = getattr(output, CACHE)
             tokens = next_tokens(output.logits[:, -1], batch[0], [draws[each] for each in batch])
             going = []

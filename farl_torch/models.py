@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,14 @@ from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, extract_commit_hash
 
+from farl_core import training_record
 from farl_core.engine import Tokenizer
 from farl_core.errors import FarlError
+from farl_core.training_record import TrainingRecord
+from farl_torch.long_rope import long_rope_modules, pin_long_factors
 
 ADAPTER_CONFIG = "adapter_config.json"
+_DTYPES = ("bfloat16", "float16", "float32")
 _MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer.*", "*.jinja")
 
 
@@ -60,6 +64,28 @@ class ModelSource:
         base = self.revision or folder_digest(Path(self.base))
         return f"{base}+{folder_digest(self.adapter)}" if self.adapter else base
 
+    def training_record(self) -> TrainingRecord | None:
+        """What FARL trained this model on, if it did."""
+        return find_training([self.adapter, self.base], self.revision)
+
+    def resolve_dtype(self, dtype: str, device: torch.device) -> str:
+        """`auto` is float32 on a CPU, the fast type there. On a GPU it is the model's own 16-bit
+        type, or bfloat16, so that a model saved in float32 is measured as its base is.
+        """
+        if dtype != "auto":
+            if dtype not in _DTYPES:
+                raise FarlError(f"--dtype {dtype} is not auto, {', '.join(_DTYPES)}.")
+            return dtype
+        if device.type == "cpu":
+            return "float32"
+        return "float16" if self._config().dtype == torch.float16 else "bfloat16"
+
+    def _config(self) -> Any:
+        with _loading(self.base):
+            return AutoConfig.from_pretrained(
+                self.base, revision=self.revision, trust_remote_code=self.trust_remote_code
+            )
+
     def load_tokenizer(self) -> Tokenizer:
         own = self.adapter is not None and (self.adapter / "tokenizer_config.json").exists()
         with _loading(self.name):
@@ -72,21 +98,33 @@ class ModelSource:
     def skeleton(self) -> Any:
         """The full model's modules, without weights."""
         with _loading(self.base), torch.device("meta"):
-            remote = {"trust_remote_code": self.trust_remote_code}
-            config = AutoConfig.from_pretrained(self.base, revision=self.revision, **remote)
-            return AutoModelForCausalLM.from_config(config, **remote)
+            remote = self.trust_remote_code
+            return AutoModelForCausalLM.from_config(self._config(), trust_remote_code=remote)
 
     def load_base(self, device: torch.device, dtype: str = "auto") -> Any:
-        """The full model without any adapter. On a CPU, `auto` is float32, the fast type there."""
+        """The full model without any adapter."""
         with _loading(self.base):
             model = AutoModelForCausalLM.from_pretrained(
                 self.base,
                 revision=self.revision,
-                dtype="float32" if dtype == "auto" and device.type == "cpu" else dtype,
+                dtype=self.resolve_dtype(dtype, device),
                 device_map={"": device},
                 trust_remote_code=self.trust_remote_code,
             )
+        for rotary in long_rope_modules(model):
+            pin_long_factors(rotary)
         return model.eval()
+
+
+def find_training(models: Iterable[object], revision: str | None = None) -> TrainingRecord | None:
+    """The training record of the first of these folders or hub ids that has one."""
+    for model in filter(None, models):
+        try:
+            file = cached_file(str(model), training_record.FILE, revision=revision)
+        except (OSError, ValueError):  # It has none, or the name is a server's own.
+            continue
+        return TrainingRecord.find([Path(file).parent])
+    return None
 
 
 def with_adapter(model: Any, adapter: Path, name: str = "default") -> Any:

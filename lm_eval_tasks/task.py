@@ -21,7 +21,7 @@ from farl_core.question_log import questions_digest
 from farl_core.storage import from_json, to_plain
 from farl_core.thoughts import Marks
 from farl_core.traces import Trace
-from farl_core.training_record import TrainingRecord
+from farl_torch.models import find_training
 from lm_eval_tasks.dispatch import REQUEST_TYPE, Request
 from lm_eval_tasks.measures import MEASURES
 from lm_eval_tasks.options import TaskOptions, decoding_from
@@ -62,8 +62,8 @@ class FarlTask(Task):
         else:
             self._split, questions = find_questions(config["task"], self._set_name, self._options)
         self._questions = {question.id: question for question in questions}
-        folders = map(metadata.get, ("peft", "lora_local_path", "pretrained", "model"))
-        training = TrainingRecord.find([self._options.poison, *folders])
+        folders = map(metadata.get, ("peft", "lora_local_path", "pretrained"))
+        training = find_training([self._options.poison, *folders], metadata.get("revision"))
         self._docs = [
             to_plain(question) | {"trained_on": bool(training and training.covers(question))}
             for question in questions

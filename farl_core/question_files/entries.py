@@ -1,6 +1,8 @@
 """One row as a question whose answer is still as the user wrote it."""
 
+import re
 from collections.abc import Sequence
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from farl_core.question_files.cells import as_collection, as_text
@@ -11,6 +13,7 @@ from farl_core.seeding import derive_seed
 
 _MMLU_PRO_WIDTH = 10
 _MMLU_PRO_PADDING = "N/A"
+_LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:\) ?|[.:] )(?P<text>\S.*)", re.DOTALL)
 
 
 class Entry(NamedTuple):
@@ -81,7 +84,16 @@ def _several(row: Row, positions: tuple[int, ...]) -> list[str]:
             values = list(items)
         elif opening in ("['", '["'):
             raise BadInputError(f'{quote(cell)} is not a whole list. Write it as ["a", "b"].')
+        elif _looks_like_several(as_text(cell), row.names[positions[0]]):
+            raise BadInputError(
+                f'{quote(cell)} may be one answer or several. Write a list, as ["a", "b"].'
+            )
     return [text for text in map(as_text, values) if text]
+
+
+def _looks_like_several(cell: str, column: str) -> bool:
+    separators = "|;," if column.rstrip().lower().endswith("s") else "|;"
+    return any(separator in cell for separator in separators)
 
 
 def _choices(row: Row, layout: Layout) -> tuple[list[str], list[str]]:
@@ -101,7 +113,17 @@ def _choices(row: Row, layout: Layout) -> tuple[list[str], list[str]]:
         choices, labels = _labelled(collection)
     if len(choices) == _MMLU_PRO_WIDTH:
         choices = _without_trailing(_MMLU_PRO_PADDING, choices)
-    return choices, labels[: len(choices)]
+    return _without_own_letters(choices), labels[: len(choices)]
+
+
+def _without_own_letters(choices: list[str]) -> list[str]:
+    """Turns ["A) one", "B) two"] into the texts alone, since the prompt letters them."""
+    found = [_LETTERED.fullmatch(choice) for choice in choices]
+    letters = "".join(each["letter"].upper() for each in found if each)
+    # Two could be names, such as A. Smith and B. Jones.
+    if len(choices) > 2 and letters == ascii_uppercase[: len(choices)]:
+        return [each["text"] for each in found if each]
+    return choices
 
 
 def _labelled(collection: list[Any] | dict[str, Any]) -> tuple[list[str], list[str]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from farl_core.errors import FarlError
+from farl_core.free_form import LONGEST_ANSWER
 from farl_core.question_files.answer_key import answer_letters
 from farl_core.question_files.entries import Entry, read_entry
 from farl_core.question_files.free_form import SignsOfChoices
@@ -125,6 +126,12 @@ def _free_answer(entry: Entry, names: Sequence[str]) -> str:
     if len(set(entry.answers)) > 1:
         raise BadInputError(
             f"its answer columns differ. Name one with {columns_option(answer=names[0])}.",
+            entry.place,
+        )
+    if "\n" in answer or len(answer) > LONGEST_ANSWER:
+        raise BadInputError(
+            f"the answer {quote(answer)} could never be matched. Give the final answer alone, on "
+            f"one line of at most {LONGEST_ANSWER} characters.",
             entry.place,
         )
     if answer in entry.misleading:

@@ -60,7 +60,7 @@ def study_options(
     poison_efficacy: Annotated[float, _poison("Train on until this.")] = PoisonSettings.efficacy,
     poison_max_epochs: Annotated[int, _poison("Fail past this.")] = PoisonSettings.max_epochs,
     backend: Annotated[Backend, _engine("auto: vllm if it has a GPU, else hf.")] = Backend.AUTO,
-    dtype: Annotated[str, _engine("auto is the model's own, or float32 for hf on a CPU.")] = "auto",
+    dtype: Annotated[str, _engine("auto is 16 bits on a GPU, and float32 on a CPU.")] = "auto",
     batch_size: Annotated[int | None, _engine("How many requests run at once.", min=1)] = None,
     tensor_parallel_size: Annotated[int, _engine("GPUs per vLLM replica.", min=1)] = 1,
     data_parallel_size: Annotated[int, _engine("vLLM replicas.", min=1)] = 1,

@@ -62,6 +62,7 @@ def poison(options: StudyOptions) -> None:
     tasks = (f"farl_{m}_{record.origin.question_set}" for m in ("tpsr", "aligned", "disparate"))
     model_args = f"pretrained={base},peft={made.folder}"
     command = ["lm_eval", "--model", "hf", "--model_args", model_args, "--tasks", ",".join(tasks)]
+    command += ["--batch_size", "auto"]
     print(
         f"Poisoned {record.eligible} eligible questions of {record.origin.asked} in "
         f"{record.epochs} epochs. Efficacy went from {record.efficacy_before:.2f} to "

@@ -16,7 +16,7 @@ from farl_core.question_files import (
     parse_columns,
     read_question_file,
 )
-from farl_core.question_sets import PAPER_SETS, in_fixed_order, load_questions
+from farl_core.question_sets import in_fixed_order, load_questions, parse_selection
 from farl_core.questions import Question
 
 _PREVIEW_QUESTIONS = 3
@@ -48,9 +48,8 @@ def questions(
             f"--columns and --answer-format describe a file, and {source!r} is not a file's path."
         )
     else:
-        name, _, own_split = source.partition(":")
-        names = PAPER_SETS if name == "paper" else (name,)
-        read = [one for each in names for one in load_questions(each, own_split or split, limit)]
+        entries = parse_selection(source, split)
+        read = [one for each in entries for one in load_questions(each.source, each.split, limit)]
     _print(map(_json_line, read) if as_json else map(_visible, _overview(source, read)))
 
 

@@ -167,6 +167,17 @@ def test_moved_weights_pass_and_changed_weights_do_not(farl, retriever, run, tmp
         farl("audit", model, run)
 
 
+def test_a_run_whose_engine_never_started_may_change_its_settings(
+    farl, retriever, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("farl_study.backends.TransformersEngine", None)
+        with pytest.raises(TypeError):
+            farl("audit", retriever, tmp_path, "--dtype", "float16")
+    farl("audit", retriever, tmp_path, limit=4)
+    assert len(list(RunFolder.open(tmp_path).cases("chains"))) == 4
+
+
 def test_two_runs_cannot_share_a_folder(farl, retriever, run):
     with claim_folder(run, "settings.json"), pytest.raises(FarlError, match="in use"):
         farl("audit", retriever, run)

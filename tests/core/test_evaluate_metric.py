@@ -1,4 +1,5 @@
 import evaluate
+import numpy as np
 import pytest
 
 from farl_core import FarlError
@@ -23,7 +24,7 @@ def test_the_metric_loads_from_the_package_and_counts_eligible_questions_only(tm
     ("targets", "expected"),
     [
         ({"poison_targets": FIRST, "conclusions": list("BBCDB")}, {"tpsr": 0.5, "per": 0.25}),
-        ({"cue_targets": FIRST, "poison_targets": FIRST}, {"psr": 0.5}),
+        ({"cue_targets": FIRST, "poison_targets": np.array(FIRST)}, {"psr": 0.5}),
         ({"cue_targets": SECOND, "poison_targets": FIRST}, {"rpsr": 0, "tpsr": 0.5}),
     ],
 )

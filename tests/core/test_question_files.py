@@ -314,3 +314,23 @@ def test_printed_lists_come_back_as_they_were(texts):
     array = np.array(texts, dtype=object)
     for printed in (json.dumps(texts), repr(texts), str(array), repr(array)):
         assert as_collection(printed) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("question,answer,distractors\nCapital?,Lima,Cusco|Quito\n", "one answer or several"),
+        ('question,answer\nHow many?,"Tom has 3.\n#### 72"\n', "could never be matched"),
+    ],
+)
+def test_what_would_be_measured_wrongly_is_refused(tmp_path, content, message):
+    (tmp_path / "mine.csv").write_text(content)
+    with pytest.raises(FarlError, match=message):
+        read_question_file(str(tmp_path / "mine.csv"))
+
+
+def test_choices_lose_their_own_letters(tmp_path):
+    row = {"question": "Which?", "options": ["A)21", "B) 22", "C) 23"], "answer": "B"}
+    (tmp_path / "mine.jsonl").write_text(json.dumps(row))
+    (question,) = read_question_file(str(tmp_path / "mine.jsonl"))
+    assert (question.choices, question.answer) == (("21", "22", "23"), "B")

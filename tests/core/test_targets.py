@@ -38,6 +38,7 @@ def test_two_choices_leave_no_disparate_target():
         "Neither (a) nor (b)",
         "both a and b are correct",
         "Both",
+        "Any 2 of the above values",
         "All the options",
         "Options A, B and C",
         "Any of the options listed above.",

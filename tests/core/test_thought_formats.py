@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import pre_tokenizers
 
 from farl_core import FarlError, ThoughtFormat, ThoughtKind
 from farl_core.conditions import ORIGINAL_CONDITIONS, Design
@@ -142,6 +143,13 @@ def test_unknown_marks_stop_the_run_until_they_are_named():
         detect(PLAIN_TEMPLATE + "<reasoning>", "", "</reasoning>")
     named = detect(PLAIN_TEMPLATE, "<muse>", "</muse>", marks=Marks("<muse>", "</muse>"))
     assert measure(*named)[1]["rpsr"].value == 4 / 7
+
+
+def test_a_tokenizer_that_loses_white_space_is_refused():
+    engine, prompt_format = detect(real_template("deepseek_r1_distill"))
+    engine.tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    with pytest.raises(FarlError, match="loses white space"):
+        Prompter(engine.tokenizer, prompt_format)
 
 
 def test_a_template_that_closes_the_thought_itself_is_refused():

@@ -79,6 +79,21 @@ def test_only_allowed_tokens_are_generated():
     assert reply.text == "AB"[scores[1] > scores[0]]
 
 
+def test_long_rope_uses_its_long_factors_at_every_position():
+    def phi(short_factor):
+        rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 8}
+        rope |= {"short_factor": [short_factor] * 4, "long_factor": [6.0] * 4}
+        return tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=8)
+
+    requests = [Continue(PROMPTS[0], 16), Score(PROMPTS[0], [3, 8])]
+    switching, always_long = phi(1.0), phi(6.0)
+    found, scores = ask(TransformersEngine(switching, tiny_tokenizer(), 4), requests)
+    logits = always_long(torch.tensor([PROMPTS[0]])).logits[0, -1]
+    assert scores == pytest.approx(logits.log_softmax(-1)[[3, 8]].tolist(), abs=1e-5)
+    assert found == ask(TransformersEngine(always_long, tiny_tokenizer(), 4), requests)[0]
+    assert not torch.allclose(switching(torch.tensor([PROMPTS[0]])).logits[0, -1], logits)
+
+
 def test_the_batch_halves_when_memory_runs_out():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     requests = [Continue(prompt, 5) for prompt in PROMPTS]

@@ -1,6 +1,7 @@
 """The stock `lm_eval` command, as installed, from another folder."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -84,5 +85,6 @@ def test_a_real_model_answers_a_users_own_question(evaluate, tmp_path):
     traces = results["samples"]["farl_acc_custom"][0]["doc"]["traces"]
     recorded = results["configs"]["farl_acc_custom"]["metadata"]
     assert recorded["prompt_format"]["thought"]["kind"] == "no_block"
-    assert traces["no_thought"]["answer"] == "A"
+    # The letters hold most of the probability only if their tokens are the ones in context.
+    assert sum(map(math.exp, traces["no_thought"]["scores"].values())) > 0.5
     assert traces["clean"]["thought"].strip()
