@@ -124,3 +124,13 @@ def test_diverged_weights_are_refused():
 
     with pytest.raises(FarlError, match="not finite"):
         read_heads(model, TOKENS)
+
+
+def test_bfloat16_heads_stay_bfloat16_and_patch_to_no_effect():
+    model = tiny_model().to(torch.bfloat16)
+    own, _ = read_heads(model, TOKENS)
+
+    scores = patched_scores(model, CONTEXT, own, [np.zeros((2, 4), bool), np.ones((2, 4), bool)])
+
+    assert own.dtype == torch.bfloat16
+    torch.testing.assert_close(scores, plain_scores(tiny_model()).expand(2, -1), atol=0.05, rtol=0)
