@@ -74,7 +74,8 @@ class Stages:
             engine = runner.under(poison.folder)
             poison.check_carried_by(engine)
             with self._experiment(engine, run.traces_file(label)) as (experiment, _):
-                experiment.run(self._questions(label), conditions, f"{label}: poisoned")
+                eligible = [case.question for case in run.cases(label) if is_eligible(case.traces)]
+                experiment.run(eligible, conditions, f"{label}: poisoned")
             if lacks_locality:
                 others = locality.choose_questions(run, label)
                 with self._experiment(engine, locality.after_file(run, label)) as (experiment, _):

@@ -55,12 +55,8 @@ class Subject:
 
     @cached_property
     def dtype(self) -> str:
-        """The audit's. `auto` is resolved, since it differs between a CPU and a GPU."""
-        given = self.run.settings.numerics.get("dtype", "auto")
-        if given != "auto":
-            return {"half": "float16", "float": "float32"}.get(given, given)
-        own = None if default_device().type == "cpu" else self.config.dtype
-        return str(own or "float32").removeprefix("torch.")
+        """The audit's."""
+        return self.source.resolve_dtype(self.run.settings.numerics["dtype"], default_device())
 
     def settings(self) -> dict[str, str]:
         """What every measurement of this model depends on."""

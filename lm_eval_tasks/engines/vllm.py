@@ -8,6 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from vllm import SamplingParams
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
 from farl_core.engine import Reply, Request, Score, Tokenizer, decode_continuation
@@ -50,7 +51,7 @@ class VllmEngine:
     def _arguments(self, request: Request) -> dict[str, Any]:
         return {
             "request_id": uuid4().hex,
-            "prompt": {"prompt_token_ids": request.tokens, "cache_salt": self._cache_salt},
+            "prompt": tokens_input(request.tokens, cache_salt=self._cache_salt),
             "lora_request": self._lora_request,
         }
 
