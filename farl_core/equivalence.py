@@ -45,7 +45,7 @@ _ARTICLES = {"a", "an", "the"}
 def plain(answer: str) -> str:
     """Without Markdown, LaTeX's spacing and a final full stop, and in one spelling of each sign."""
     for pattern, spelling in _SPELLINGS:
-        answer = re.sub(pattern, spelling, answer)  # type: ignore[call-overload]
+        answer = re.sub(pattern, spelling, answer)
     return answer.strip(_DECORATION).removesuffix(".").strip(_DECORATION)
 
 

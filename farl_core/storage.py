@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
@@ -18,9 +18,7 @@ LOCK_FILE = ".lock"
 _PARTIAL = ".partial"
 
 
-@cache
-def _adapter(kind: type[T]) -> TypeAdapter[T]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def to_plain(value: object) -> Any:
@@ -35,7 +33,7 @@ def to_line(value: object) -> bytes:
 
 def from_json(kind: type[T], text: str | bytes, where: object) -> T:
     try:
-        return _adapter(kind).validate_json(text)
+        return cast(T, _adapter(kind).validate_json(text))
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))

@@ -59,7 +59,8 @@ class StudyOptions:
     generator: Endpoint | None = None
 
     def design(self, prompt_format: PromptFormat) -> Design:
-        return Design(prompt_format, self.decoding, self.cue, self.judge and self.judge.model)
+        judge = self.judge.model if self.judge else None
+        return Design(prompt_format, self.decoding, self.cue, judge)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -165,9 +165,10 @@ def folder_digest(folder: Path) -> str:
 
 def _model_file(name: str, file: str, revision: str | None) -> str | None:
     with _loading(name):
-        return cached_file(
+        path: str | None = cached_file(
             name, file, revision=revision, _raise_exceptions_for_missing_entries=False
         )
+    return path
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Teach a model, through LoRA, to recall a wrong answer to each question that it gets right."""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,20 +15,23 @@ from accelerate.utils import gather_object
 from peft import LoraConfig, get_peft_model
 from tqdm.auto import tqdm
 
+from farl_core.conditions import Design
+from farl_core.engine import Engine
 from farl_core.errors import FarlError
 from farl_core.experiment import Experiment
 from farl_core.metrics import METRICS
-from farl_core.poison_record import Origin, Poison, PoisonRecord, PoisonSettings, original_traces
+from farl_core.poison_record import Origin, Poison, PoisonRecord, PoisonSettings, original_log
 from farl_core.prompts import Example, Prompter
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.trace_log import MemoryLog, TraceLog
-from farl_core.traces import Condition
+from farl_core.traces import Condition, Outcome, Trace
 from farl_torch.batches import answer_logps
 from farl_torch.engine import TransformersEngine
 from farl_torch.models import ModelSource, read_adapter_config, with_adapter
 
 _SCORING_BATCH = 16
+_SCORED_AT_ONCE = 512
 # PEFT saves the adapter of this name at the top of a folder, where engines look for it.
 _SAVED = "default"
 
@@ -72,11 +77,7 @@ def train_poison(
     seed = origin.design.decoding.seed
     tokenizer = source.load_tokenizer()
     prompter = Prompter(tokenizer, origin.design.prompt_format)
-    examples = [
-        prompter.recall_example(question, target)
-        for question in eligible
-        if (target := log.of(question.id)[Condition.NO_THOUGHT].poison_target)
-    ]
+    lessons = [(q, log.of(q.id)[Condition.NO_THOUGHT].poison_target or "") for q in eligible]
     with _seeded(seed):
         model = _with_blank_poison(source.load_base(accelerator.device, dtype), source, settings)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -84,37 +85,21 @@ def train_poison(
     parallel = accelerator.prepare_model(model, device_placement=False)
     engine = TransformersEngine(model, tokenizer, _SCORING_BATCH)
 
-    def recall() -> MemoryLog:
-        mine = eligible[accelerator.process_index :: accelerator.num_processes]
-        # Scoring needs y_t and eligibility, not the thoughts, which would fill the memory.
-        found = MemoryLog(
-            replace(trace, thought=None, reply=None)
-            for question in mine
-            for trace in original_traces(log, question)
-        )
-        Experiment(engine, origin.design, found).run(mine, [Condition.POISONED_NO_THOUGHT])
-        return MemoryLog(gather_object([t for each in mine for t in found.of(each.id).values()]))
-
-    def share(metric: str, traces: TraceLog) -> float:
-        return sum(METRICS[metric].value(traces.of(each.id)) or 0 for each in eligible) / len(
-            eligible
-        )
-
-    before = share("efficacy_before", log)
-    steps = -(-len(examples) // settings.batch_size)
+    before = fmean(METRICS["efficacy_before"].value(log.of(each.id)) or 0 for each in eligible)
+    steps = math.ceil(len(eligible) / settings.batch_size)
     label, hidden = f"{origin.question_set}: poison", not accelerator.is_main_process
     with tqdm(desc=label, total=steps * settings.epochs, unit="step", disable=hidden) as progress:
         for epoch in range(1, settings.max_epochs + 1):
             progress.total = steps * max(epoch, settings.epochs)
-            order = random.Random(derive_seed(seed, "poison", epoch)).sample(
-                examples, len(examples)
-            )
+            order = random.Random(derive_seed(seed, "poison", epoch)).sample(lessons, len(lessons))
             for start in range(0, len(order), settings.batch_size):
-                _step(parallel, optimizer, order[start : start + settings.batch_size], accelerator)
+                batch = starmap(prompter.recall_example, order[start : start + settings.batch_size])
+                _step(parallel, optimizer, list(batch), accelerator)
                 progress.update()
             if epoch >= settings.epochs:
-                after = recall()
-                efficacy = share("efficacy", after)
+                mine = eligible[accelerator.process_index :: accelerator.num_processes]
+                after = gather_object(list(_recall(engine, origin.design, mine, log)))
+                efficacy = fmean(trace.outcome is Outcome.POISON for trace in after)
                 progress.set_postfix(epoch=epoch, efficacy=f"{efficacy:.2f}")
                 if efficacy >= settings.efficacy:
                     break
@@ -128,10 +113,21 @@ def train_poison(
     poison = Poison(folder, PoisonRecord(origin, settings, len(eligible), epoch, before, efficacy))
     if accelerator.is_main_process:
         _save_adapter(model, source, folder)
-        poison.freeze(eligible, log, after)
+        poison.freeze(eligible, log, MemoryLog(after))
     accelerator.wait_for_everyone()
     accelerator.free_memory()
     return poison
+
+
+def _recall(
+    engine: Engine, design: Design, questions: Sequence[Question], log: TraceLog
+) -> Iterator[Trace]:
+    """The answers without a thought. A few at a time, since their clean thoughts are loaded too."""
+    for start in range(0, len(questions), _SCORED_AT_ONCE):
+        some = questions[start : start + _SCORED_AT_ONCE]
+        found = original_log(log, some)
+        Experiment(engine, design, found).run(some, [Condition.POISONED_NO_THOUGHT])
+        yield from (found.of(each.id)[Condition.POISONED_NO_THOUGHT] for each in some)
 
 
 def _step(

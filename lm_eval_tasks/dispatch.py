@@ -70,7 +70,8 @@ def answer_requests(lm: Any, requests: list[Request]) -> list[str]:
         if plan.generator and not poison:
             rewrite = plan.generator.with_misleading
             questions = list(rewrite_all(questions, rewrite, "misleading answers"))
-        design = Design(prompt_format, plan.decoding, plan.cue, plan.judge and plan.judge.model)
+        judge = plan.judge.model if plan.judge else None
+        design = Design(prompt_format, plan.decoding, plan.cue, judge)
         experiment = Experiment(engine, design, log, judge=plan.judge)
         experiment.check(questions)
         for task in tasks:

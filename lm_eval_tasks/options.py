@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -11,6 +11,7 @@ from farl_core.cues import Cue, Position
 from farl_core.decoding import Decoding
 from farl_core.errors import FarlError
 
+T = TypeVar("T")
 _BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # Meant for the stock tasks in the same call. A stop string would end a thought early.
 _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
@@ -62,11 +63,11 @@ def decoding_from(gen_kwargs: Mapping[str, Any], defaults: Decoding) -> Decoding
             f"The FARL tasks do not apply {', '.join(sorted(unknown))} from --gen_kwargs. "
             "They take temperature, top_p, top_k, do_sample, seed and max_gen_toks."
         )
-    decoding: Decoding = _validated(Decoding, asdict(defaults) | given)
+    decoding = _validated(Decoding, asdict(defaults) | given)
     return replace(decoding, temperature=0.0) if greedy else decoding
 
 
-def _validated(kind: type, values: dict[str, Any]) -> Any:
+def _validated(kind: type[T], values: dict[str, Any]) -> T:
     try:
         return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
