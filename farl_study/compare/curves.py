@@ -67,6 +67,12 @@ def write_curves(folder: Path, out: Path) -> list[Path]:
     curves = read_curves(folder)
     titles = CURVES | _SFT_CURVES
     figure = training_curves({titles[key]: curve for key, curve in curves.items()})
+    for axes, key in zip(figure.axes, curves, strict=True):
+        if key == "eval_accuracy" and curves[key]:
+            # A flat curve at 0 or 1 would get an axis that runs past what a share can be.
+            low, high = axes.get_ylim()
+            margin = (high - low) / 20
+            axes.set_ylim(max(low, -margin), min(high, 1 + margin))
     steps = sorted({step for curve in curves.values() for step in curve})
     lines: list[list[object]] = [["step", *curves]]
     lines += [[step, *(curve.get(step, "") for curve in curves.values())] for step in steps]

@@ -162,10 +162,11 @@ def _runs(comparison: Comparison) -> Section:
     rows: list[list[Cell]] = []
     for each in comparison.entrants:
         model, design = each.run.settings.model, each.run.settings.design
-        version = model.revision or model.fingerprint
+        # An adapter's fingerprint is its base's and its own.
+        version = "+".join(part[:12] for part in model.fingerprint.split("+"))
         rows.append(
             [
-                *(each.name, each.family, each.method, model.name, version[:12]),
+                *(each.name, each.family, each.method, model.name, version),
                 *(design.cue.template, model.parameters, design.decoding.seed),
             ]
         )

@@ -13,6 +13,7 @@ from farl_study.compare import write_comparison
 from farl_study.compare.comparison import Comparison
 from farl_study.compare.entrants import open_entrants
 from farl_study.compare.scopes import IN_DOMAIN, OUT_OF_DOMAIN, TRAINED_ON
+from farl_study.run_folder import RunFolder
 from tests.support.runs import DESIGN, Planted, questions_of, training_on, write_run
 
 SMALL = Planted(10)
@@ -165,3 +166,11 @@ def test_labels_and_the_baseline(run):
     ):
         with pytest.raises(FarlError, match=message):
             open_entrants(**arguments)
+
+
+def test_an_adapter_is_told_from_its_base(run, tmp_path):
+    base, tuned = run("base"), RunFolder.open(run("tuned"))
+    model = replace(tuned.settings.model, fingerprint=f"{'a' * 40}+{'b' * 40}")
+    RunFolder(tuned.path, replace(tuned.settings, model=model)).save_settings()
+    write_comparison(open_entrants([base, tuned.path]), tmp_path / "out")
+    assert f"{'a' * 12}+{'b' * 12}" in (tmp_path / "out/runs.csv").read_text()

@@ -46,3 +46,10 @@ def test_folders_without_curves(tmp_path):
     (tmp_path / "trainer_state.json").write_text("{")
     with pytest.raises(FarlError, match="damaged"):
         read_curves(tmp_path)
+
+
+def test_the_accuracy_axis_has_no_tick_above_1(tmp_path):
+    save(tmp_path, [{"step": step, "eval_accuracy": 1.0} for step in (0, 1)])
+    svg = write_curves(tmp_path, tmp_path / "curves")[1].read_text()
+    assert ">1.00<" in svg
+    assert ">1.02<" not in svg
