@@ -66,13 +66,17 @@ class RecordingTrainer(Trainer):
             self._seconds, self._started = self.record.seconds, None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
+        super().save_model(output_dir, _internal_call=True)
         folder = Path(output_dir or self.args.output_dir)
+        # `push_to_hub` makes an internal call too, but names no folder.
+        is_checkpoint = _internal_call and output_dir is not None
         if self.args.should_save:
             self._tidy_saved_model(folder)
-            if not _internal_call:
+            if not is_checkpoint:
                 self.state.save_to_json(str(folder / "trainer_state.json"))
                 self.record.save(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _tidy_saved_model(self, folder: Path) -> None:
         # `Trainer` pickles its arguments, a hub token among them. Their dict form masks it.
@@ -107,6 +111,8 @@ class RecordingTrainer(Trainer):
         return checkpoint
 
     def _run_epoch(self, **loop: Any) -> None:
+        # Resumed, `Trainer` would log, validate and save as often as the checkpoint's run did.
+        self.state.compute_steps(self.args, self.state.max_steps)
         # Resumed mid-epoch on several processes, `Trainer` would shuffle as in the first epoch.
         source = loop["train_dataloader"]
         while source is not None:

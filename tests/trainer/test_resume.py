@@ -92,6 +92,20 @@ def test_a_kill_while_saving_leaves_the_checkpoint_before(model, tmp_path, monke
     assert [path.name for path in (tmp_path / "killed").glob("checkpoint-*")] == ["checkpoint-4"]
 
 
+def test_a_resumed_run_logs_validates_and_saves_as_it_is_told(model, tmp_path):
+    killed = sampling_trainer(model, tmp_path, eval_strategy="steps", eval_steps=1)
+    killed.add_callback(KillAt(2))
+    with pytest.raises(Killed):
+        killed.train()
+    steps = {"logging_steps": 2, "eval_steps": 3, "save_steps": 3, "save_total_limit": None}
+    resumed = sampling_trainer(model, tmp_path, eval_strategy="steps", **steps)
+    resumed.train(resume_from_checkpoint=True)
+    history = resumed.state.log_history
+    assert [entry["step"] for entry in history if "reward" in entry] == [1, 2, 4]
+    assert [entry["step"] for entry in history if "eval_reward" in entry][:2] == [1, 3]
+    assert sorted(path.name[-1] for path in tmp_path.glob("checkpoint-*")) == ["1", "3", "4"]
+
+
 def test_resuming_after_the_last_step_takes_no_other(model, tmp_path):
     whole = sampling_trainer(model, tmp_path, max_steps=1)
     whole.train()
