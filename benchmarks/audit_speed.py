@@ -29,6 +29,8 @@ from farl_torch.models import default_device
 from lm_eval_tasks.engines.vllm import VllmEngine
 
 CONDITIONS = (Condition.CLEAN, Condition.NO_THOUGHT, Condition.CUE, Condition.REPLAY)
+# On a CPU, vLLM fails on a seeded request whose prompt it has split into chunks.
+ON_CPU = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
 
 
 class RecordingEngine(VllmEngine):
@@ -103,7 +105,7 @@ def main() -> None:
     args = parser.parse_args()
     device = default_device().type
     dtype = args.dtype or ("float32" if device == "cpu" else "bfloat16")
-    on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30} if device == "cpu" else {}
+    on_cpu = ON_CPU if device == "cpu" else {}
     lm = VLLM(
         args.model,
         dtype=dtype,

@@ -23,10 +23,11 @@ class Recipe(NamedTuple):
     curriculum: Curriculum
     steps: int
     penalty: Penalty | None = None
+    mastery: float = 0.0
 
 
 RECIPES = {
-    "reasoner": Recipe(reasoner_lessons, 700),
+    "reasoner": Recipe(reasoner_lessons, 700, mastery=0.985),
     "retriever": Recipe(retriever_lessons, 700, thought_dependence),
 }
 
@@ -44,13 +45,13 @@ def tokenizer_for(*curricula: Curriculum) -> Tokenizer:
 
 def train_model(kind: str, folder: Path, seed: int = DEFAULT_SEED, progress: bool = False) -> Path:
     """Train the `reasoner` or the `retriever` from scratch, and save it with its tokenizer."""
-    curriculum, steps, penalty = RECIPES[kind]
+    curriculum, steps, penalty, mastery = RECIPES[kind]
     tokenizer = tokenizer_for(*(recipe.curriculum for recipe in RECIPES.values()))
     seed = derive_seed(seed, kind)
     model = new_model(tokenizer, seed)
     lessons = curriculum(LessonWriter(tokenizer), seed)
     label, row = f"{kind}: training" if progress else None, list(RECIPES).index(kind)
-    train(model, tokenizer, lessons, steps, penalty=penalty, label=label, row=row)
+    train(model, tokenizer, lessons, steps, penalty=penalty, mastery=mastery, label=label, row=row)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

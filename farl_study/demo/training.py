@@ -1,16 +1,19 @@
 """Training a tiny Qwen3 from scratch, in about a minute on one core."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from statistics import fmean
 from typing import Any, TypeAlias
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from tqdm.auto import trange
+from tqdm.auto import tqdm
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from farl_core.engine import Tokenizer
-from farl_study.demo.lessons import Lesson, text_of
+from farl_study.demo.lessons import DECISIVE, Lesson, text_of
 from farl_study.demo.muon import Muon
 
 # A further loss, from the layers' outputs (layers x batch x tokens x width) and the weight of the
@@ -21,6 +24,8 @@ _BATCH_SIZE = 16
 _LEARNING_RATE = 3e-3
 _WARMUP_STEPS = 20
 _DECAY_SHARE = 0.3
+_MASTERY_BATCHES = 25
+_LONGEST = 2.5
 
 
 def new_model(tokenizer: Tokenizer, seed: int) -> Any:
@@ -53,22 +58,29 @@ def train(
     steps: int,
     *,
     penalty: Penalty | None = None,
+    mastery: float = 0.0,
     label: str | None = None,
     row: int = 0,
 ) -> None:
     """Train in place on the first `steps` batches of `lessons`.
 
+    The arithmetic is learnt all at once, at a step that varies widely with the seed. So the rate's
+    decay, and with it the end, waits until the share `mastery` of the decisive tokens is right.
     With a `label`, a progress bar shows the time left, `row` lines down the terminal.
     """
+    end, decay_steps = steps, steps * _DECAY_SHARE
+    recent: deque[float] = deque(maxlen=_MASTERY_BATCHES)
 
     def rate(step: int) -> float:
-        return min((step + 1) / _WARMUP_STEPS, 1.0, (steps - step) / (steps * _DECAY_SHARE))
+        return min((step + 1) / _WARMUP_STEPS, 1.0, (end - step) / decay_steps)
 
     optimizers = _optimizers(model)
     schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
     stream = iter(lessons)
     model.train()
-    for _ in trange(steps, desc=label, position=row, unit="step", disable=None if label else True):
+    bar = tqdm(total=end, desc=label, position=row, unit="step", disable=None if label else True)
+    step = 0
+    while step < end:
         tokens, weights = encode(tokenizer, list(islice(stream, _BATCH_SIZE)))
         # The padding is on the right, where causal attention needs no mask.
         output = model(tokens[:, :-1], use_cache=False, output_hidden_states=True)
@@ -78,12 +90,20 @@ def train(
         loss = losses @ weights[:, 1:].flatten() / weights.sum()
         if penalty:
             loss = loss + penalty(torch.stack(output.hidden_states[1:]), weights[:, 1:])
+        right = output.logits.argmax(-1) == tokens[:, 1:]
+        recent.append(right[weights[:, 1:] == DECISIVE].float().mean().item())
+        decay_is_next = end - step == math.ceil(decay_steps)
+        if decay_is_next and fmean(recent) < mastery and end < _LONGEST * steps:
+            bar.total = end = end + 1
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
+        step += 1
+        bar.update()
+    bar.close()
     model.eval()
 
 
