@@ -98,6 +98,8 @@ def measure(side: str, folder: str, options: argparse.Namespace) -> dict[str, fl
         output_dir=f"{folder}/{side}",
         prompts_per_step=options.prompts,
         per_device_train_batch_size=options.batch_size,
+        # Stock TRL generates a whole batch at once, so both sides do.
+        rollout_batch_size=options.prompts * FARLConfig.num_generations,
         max_completion_length=options.tokens,
         generation_kwargs={"min_new_tokens": options.tokens},
         max_steps=options.steps + 1,
@@ -153,6 +155,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=16 if ON_GPU else 4, help="of a pass")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
     options = parser.parse_args()
+    if torch.cuda.device_count() > 1:
+        parser.error("This times one GPU. Choose it, as in CUDA_VISIBLE_DEVICES=0.")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, options.size)

@@ -14,7 +14,7 @@ from trl import ModelConfig, TrlParser
 from farl_core.errors import FarlError
 from farl_core.seeding import DEFAULT_SEED
 from farl_torch.models import default_device
-from farl_trl.config import FARLConfig, accumulation_for, option
+from farl_trl.config import FARLConfig, accumulation_for, check_upload, option
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16, "lora_dropout": 0
 class RunArguments:
     """The flags that train.py shares with the `farl` command."""
 
-    questions: str = option("mathlogic", "Question sets separated by commas, a file or a hub id.")
+    questions: str = option("mathlogic", "SET or SET:SPLIT, with commas between; a file; a hub id.")
     split: str | None = option(None, "The split to train on. By default, the set's first.")
     limit: int | None = option(None, "The most questions from each set, and from its validation.")
     max_tokens: int | None = option(None, "The token budget of a rollout (max_completion_length).")
@@ -90,7 +90,6 @@ def rl_config(given: Settings, questions: int, validates: bool) -> FARLConfig:
     defaults: Settings = {
         "seed": DEFAULT_SEED,
         "use_vllm": not on_cpu and torch.cuda.is_available() and find_spec("vllm") is not None,
-        "rollout_batch_size": 32 if on_cpu else 64,
     }
     if validates:
         defaults |= {"eval_strategy": "steps", "eval_steps": 10, "eval_on_start": True}
@@ -117,8 +116,11 @@ def sft_config(given: Settings, validates: bool) -> Any:
         "logging_steps": 10,
         "save_steps": 100,
         "save_total_limit": 2,
+        "hub_strategy": "end",
     } | own
     if settings.get("gradient_accumulation_steps") is None:
         per_device = settings["per_device_train_batch_size"]
         settings["gradient_accumulation_steps"] = accumulation_for(_SFT_BATCH, per_device)
-    return TrainingArguments(**settings | {"remove_unused_columns": False})
+    args = TrainingArguments(**settings | {"remove_unused_columns": False})
+    check_upload(args)
+    return args

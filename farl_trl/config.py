@@ -12,7 +12,8 @@ from farl_torch.models import default_device
 _CHOICES = {
     "method": ("farl", "grpo", "sham"),
     "npo_optimizer": ("shared", "own"),
-    "forget_after": ("empty", "foreign"),
+    "forget_after": ("empty", "foreign", "wrong"),
+    "forget_loss": ("npo", "unlikelihood"),
 }
 
 
@@ -39,10 +40,17 @@ class FARLConfig(GRPOConfig):
         None, "The NPO step's rate, on GRPO's schedule. By default, learning_rate."
     )
     forget_after: str = option(
-        "empty", "Forget the answer after an empty thought, or a foreign one (another prompt's)."
+        "empty",
+        "Forget the answer after an empty thought; a foreign one (another prompt's); or a wrong "
+        "one (the prompt's own, where one came to a wrong answer, and else an empty one).",
+    )
+    forget_loss: str = option(
+        "npo", "npo (Eq. 3), or unlikelihood, which fades once an answer is forgotten."
     )
     rollout_batch_size: int | None = option(
-        None, "Without vLLM, the most rollouts that a process generates at once."
+        None,
+        "Without vLLM, the most rollouts that a process generates at once. "
+        "By default, 32 on a CPU and 64 on a GPU.",
     )
     eval_rpsr: bool = option(False, "Also measure R-PSR on the validation questions.")
 
@@ -63,17 +71,21 @@ class FARLConfig(GRPOConfig):
     logging_steps: float = option(1, "Steps between logs.")
     save_steps: float = option(10, "Steps between checkpoints.")
     save_total_limit: int | None = option(2, "The most checkpoints to keep.")
+    hub_strategy: str = option("end", "With push_to_hub, only the finished model is uploaded.")
 
     def __post_init__(self) -> None:
         self.use_cpu: bool = self.use_cpu or default_device().type == "cpu"
         self.bf16: bool | None = False if self.use_cpu and self.bf16 is None else self.bf16
         self._check_values()
+        if self.rollout_batch_size is None:
+            self.rollout_batch_size = 32 if self.use_cpu else 64
         if self.gradient_accumulation_steps is None:
             self.gradient_accumulation_steps = accumulation_for(
                 self.prompts_per_step * self.num_generations, self.per_device_train_batch_size
             )
         super().__post_init__()
         self._check_combinations()
+        check_upload(self)
 
     @property
     def steps_per_batch(self) -> int:
@@ -139,6 +151,14 @@ class FARLConfig(GRPOConfig):
         ):
             if wrong:
                 raise FarlError(message)
+
+
+def check_upload(args: Any) -> None:
+    if args.push_to_hub and args.hub_strategy != "end":
+        raise FarlError(
+            "An upload during training would publish training_args.bin, a pickle that holds the "
+            "hub token, and weights without their training record. Use hub_strategy=end."
+        )
 
 
 def accumulation_for(rows: int, per_device: int) -> int:

@@ -1,6 +1,6 @@
 """The forgetting step: Eq. 3, and the update that follows each batch of rollouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from farl_core.prompts import Example
 from farl_torch.batches import AnswerLogps, answer_logps
+from farl_trl.forgetting import unlikelihood_loss
 from farl_trl.reference import Reference
 from farl_trl.sharding import load_tensors_, reshard, save_tensors
 
@@ -59,20 +60,18 @@ class NpoStep:
         self, examples: Sequence[Example], tokens_per_pass: int
     ) -> tuple[dict[str, float], list[list[float]]]:
         """One optimizer step. Returns its figures, and this process's answers' scores before it."""
-        assert self._reference
         accelerator, model = self._accelerator, self._trainer.model_wrapped
         passes = self._passes(examples, tokens_per_pass)
         total = torch.zeros((), device=accelerator.device)
         scores = []
         with self._stepping() as optimizer:
             for index, (batch, real) in enumerate(passes, start=1):
-                with torch.no_grad(), self._reference.model() as reference:
-                    ref_logps = self._score(reference, batch).logps
+                loss_of = self._loss_for(batch)
                 if self._trainer.is_deepspeed_enabled:
                     # DeepSpeed clips and steps inside the backward pass that has this set.
                     accelerator.sync_gradients = index == len(passes)
                 logps, mask = self._score(model, batch)
-                loss = npo_loss(logps, ref_logps, mask, self._args.npo_beta) * real / len(examples)
+                loss = loss_of(logps, mask) * real / len(examples)
                 # Gradients are averaged over processes, and these shares must add up.
                 weight = accelerator.num_processes * (self._args.method == "farl")
                 options = {"scale_wrt_gas": False} if self._trainer.is_deepspeed_enabled else {}
@@ -89,11 +88,14 @@ class NpoStep:
     @torch.no_grad()
     def score(self, examples: Sequence[Example], tokens_per_pass: int) -> list[list[float]]:
         """The policy's scores of this process's answers, without an update."""
-        return [
+        scores = [
             row
             for batch, real in self._passes(examples, tokens_per_pass)
             for row in _rows(self._score(self._trainer.model, batch))[:real]
         ]
+        # TRL's next copy of the weights to vLLM takes every parameter for a shard.
+        reshard(self._trainer.model)
+        return scores
 
     def save(self, checkpoint: Path) -> None:
         if self._own_optimizer:
@@ -102,6 +104,16 @@ class NpoStep:
     def load(self, checkpoint: Path) -> None:
         if self._own_optimizer:
             load_tensors_(self._state(), checkpoint / _OPTIMIZER_FILE)
+
+    def _loss_for(self, batch: Sequence[Example]) -> Callable[..., torch.Tensor]:
+        """The loss, from the policy's log-probabilities and their mask."""
+        beta = self._args.npo_beta
+        if self._args.forget_loss == "unlikelihood":
+            return lambda logps, mask: unlikelihood_loss(logps, mask, beta)
+        assert self._reference
+        with torch.no_grad(), self._reference.model() as reference:
+            ref_logps = self._score(reference, batch).logps
+        return lambda logps, mask: npo_loss(logps, ref_logps, mask, beta)
 
     def _score(self, model: torch.nn.Module, batch: Sequence[Example]) -> AnswerLogps:
         # Not TRL's fused head, which divides the logits by the sampling temperature.

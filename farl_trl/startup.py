@@ -1,5 +1,7 @@
 """What is found out, and refused, before the first step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,9 +26,11 @@ def find_prompt_format(trainer: Any, marks: Marks | None, system: str | None) ->
         return PromptFormat(ThoughtFormat(ThoughtKind.MODEL_OPENS, *marks) if marks else NO_BLOCK)
     model, found = trainer.model, None
     training = model.training
-    with gathered(*model.parameters()):
+    # Older releases of transformers lack the attribute.
+    is_split = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    with gathered(*model.parameters()), _plain_attention(model), trainer.accelerator.autocast():
         # Before accelerate shards a model, only the first process is sure to hold its weights.
-        if trainer.accelerator.is_main_process or trainer.is_distributed_loading_by_transformers:
+        if trainer.accelerator.is_main_process or is_split:
             found = detect_prompt_format(
                 tokenizer,
                 lambda: TransformersEngine(model.eval(), tokenizer, _TRIAL_BATCH),
@@ -36,6 +40,28 @@ def find_prompt_format(trainer: Any, marks: Marks | None, system: str | None) ->
     reshard(model.train(training))
     prompt_format: PromptFormat = broadcast_object_list([found])[0]
     return prompt_format
+
+
+@contextmanager
+def _plain_attention(model: Any) -> Iterator[None]:
+    """Flash attention needs a GPU and 16 bits, and FSDP's model is still float32 on the CPU."""
+    # `set_attn_implementation` would refuse to put flash attention back on such a model.
+    config = model.config.get_text_config()
+    chosen, config._attn_implementation = config._attn_implementation, "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = chosen
+
+
+def check_gpus(in_this_process: int) -> None:
+    """`Trainer` would wrap the model in `DataParallel`, and multiply the batch by their number."""
+    if in_this_process > 1:
+        raise FarlError(
+            f"One process sees {in_this_process} GPUs, which would multiply its batch. Choose one, "
+            "as in CUDA_VISIBLE_DEVICES=0, or train with a process for each: "
+            "accelerate launch --config_file accelerate_configs/ddp.yaml."
+        )
 
 
 def check_dataset(dataset: Any, args: Any) -> None:
@@ -51,6 +77,11 @@ def check_dataset(dataset: Any, args: Any) -> None:
         raise FarlError("remove_unused_columns would drop the answers. Leave it off.")
     if holds_questions(dataset):
         return
+    if args.forget_after == "wrong" and args.method != "grpo":
+        raise FarlError(
+            "forget_after='wrong' reads where each thought ends, which needs the questions. Build "
+            "the dataset with question_dataset(), or use forget_after='foreign'."
+        )
     first = next(iter(dataset))
     if "image" in first or "images" in first:
         raise FarlError("FARLTrainer forgets after text prompts only. Remove the image column.")

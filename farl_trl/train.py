@@ -13,21 +13,19 @@ from typing import Any
 
 from peft import PeftModel, get_peft_model
 from transformers import AutoConfig, set_seed
-from transformers.utils import cached_file
 from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
-from farl_core import training_record
 from farl_core.errors import FarlError
 from farl_core.prompts import Chat, question_message
 from farl_core.question_files import parse_columns
-from farl_core.question_sets import load_questions
+from farl_core.question_sets import load_questions, parse_selection
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.thoughts import Marks
 from farl_core.training_record import TrainingRecord
 from farl_torch.models import ModelSource
-from farl_trl import arguments, run_folder
+from farl_trl import arguments, run_folder, startup
 from farl_trl.arguments import RunArguments, Settings
 from farl_trl.config import FARLConfig
 from farl_trl.question_rows import question_dataset
@@ -67,7 +65,7 @@ def train(given: Settings) -> None:
     run = RunArguments(**arguments.part_of(given, RunArguments))
     trusted = given.get("trust_remote_code", False)
     source = ModelSource.find(given["model_name_or_path"], given.get("model_revision"), trusted)
-    earlier = _earlier_record(source)
+    earlier = source.training_record()
     questions, held_out = _load_questions(run, earlier)
     supervised = given.get("method") == "sft"
     try:
@@ -78,6 +76,7 @@ def train(given: Settings) -> None:
         )
     except ValueError as error:
         raise FarlError(str(error)) from error
+    startup.check_gpus(args.n_gpu)
     settings = given | {
         "processes": args.world_size,
         "sequences_per_step": args.train_batch_size
@@ -114,26 +113,17 @@ def train(given: Settings) -> None:
     logger.info(f"Saved the model in {args.output_dir}.")
 
 
-def _earlier_record(source: ModelSource) -> TrainingRecord | None:
-    file = cached_file(
-        source.base,
-        training_record.FILE,
-        revision=source.revision,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return TrainingRecord.find([source.adapter, file and Path(file).parent])
-
-
 def _load_questions(
     run: RunArguments, earlier: TrainingRecord | None
 ) -> tuple[list[Question], list[Question]]:
     """Those to train on, and the validation questions that the model will never have met."""
-    names = [run.questions] if Path(run.questions).exists() else run.questions.split(",")
+    entries = parse_selection(run.questions, run.split)
     reading = (run.limit, parse_columns(run.columns) if run.columns else None, run.answer_format)
-    questions, validation = [], []
-    for name in dict.fromkeys(name.strip() for name in names):
-        questions += load_questions(name, run.split, *reading)
+    questions = [q for each in entries for q in load_questions(each.source, each.split, *reading)]
+    validation = []
+    for name in dict.fromkeys(each.source for each in entries):
+        if Path(name).expanduser().is_file():
+            continue
         try:
             validation += load_questions(name, "validation", *reading)
         except FarlError as error:

@@ -109,6 +109,7 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
         return metrics
 
     def _check_setup(self) -> None:
+        startup.check_gpus(self.args.n_gpu)
         startup.check_precision(self)
         startup.check_sharding(self)
         if self.args.eval_rpsr and not holds_questions(self.eval_dataset):
@@ -149,9 +150,9 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
         recall = examples = forgetting.after_empty_thought(groups, self._tokenizer)
         if args.method == "grpo":
             examples = []
-        elif args.forget_after == "foreign":
-            draw = random.Random(derive_seed(args.seed, "foreign", self.state.global_step))
-            examples = forgetting.after_foreign_thought(groups, self._tokenizer, draw)
+        elif after := forgetting.AFTER_SAMPLED_THOUGHT.get(args.forget_after):
+            draw = random.Random(derive_seed(args.seed, args.forget_after, self.state.global_step))
+            examples = after(groups, self._tokenizer, draw)
         scores = self._npo.score(recall, tokens) if recall and examples is not recall else []
         figures: dict[str, float] = {} if args.method == "grpo" else {"npo/examples": len(examples)}
         if examples:
@@ -198,7 +199,7 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: list[Any], images: Any, generations: int) -> Any:
         generate, size = super()._generate_single_turn, self.args.rollout_batch_size
-        if self.use_vllm or size is None:
+        if self.use_vllm or self.use_transformers_continuous_batching or len(prompt_ids) <= size:
             return generate(prompt_ids, images, generations)
         batches = [prompt_ids[start : start + size] for start in range(0, len(prompt_ids), size)]
         return [ids for batch in batches for ids in generate(batch, None, 1)[0]], None, None

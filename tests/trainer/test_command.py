@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainingArguments
 
 from farl_core import FarlError
 from farl_core.prompts import Prompter, PromptFormat
@@ -101,6 +102,51 @@ def test_the_same_command_resumes_and_another_is_refused(model, tmp_path, monkey
     resumed = run(model, tmp_path / "killed", flags)
     assert [entry["step"] for entry in resumed] == [entry["step"] for entry in whole]
     assert_same(*(load_file(tmp_path / each / "model.safetensors") for each in ("killed", "whole")))
+
+
+@pytest.mark.parametrize("flags", ["--method sft", "--use_peft"])
+def test_an_upload_holds_the_record_and_no_token(model, tmp_path, monkeypatch, flags):
+    uploads = []
+
+    def upload_folder(folder_path, **_):
+        files = [path for path in Path(folder_path).iterdir() if path.is_file()]
+        uploads.append({path.name: path.read_bytes() for path in files})
+
+    def create_repo(name, **_):
+        return SimpleNamespace(repo_id=name)
+
+    hub = SimpleNamespace(create_repo=create_repo, upload_folder=upload_folder)
+    monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    flags += " --push_to_hub --hub_token hf_secret --save_steps 1"
+    with pytest.raises(FarlError, match="hub_strategy=end"):
+        run(model, tmp_path, f"{flags} --hub_strategy every_save")
+    run(model, tmp_path, flags)
+    (files,) = uploads
+    assert {"farl_training.json", "adapter_model.safetensors"} <= set(files)
+    assert "training_args.bin" not in files
+    assert not any(b"hf_secret" in content for content in files.values())
+
+
+@pytest.mark.parametrize("method", ["farl", "sft"])
+def test_one_process_on_several_gpus_is_refused(model, tmp_path, monkeypatch, method):
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
+    with pytest.raises(FarlError, match="CUDA_VISIBLE_DEVICES"):
+        run(model, tmp_path, f"--method {method}")
+    assert not any(tmp_path.iterdir())
+
+
+def test_questions_are_named_as_in_an_audit(model, tmp_path, caplog):
+    file = tmp_path / "mine.csv"
+    file.write_text("question,A,B,answer\nSky?,red,blue,B\nGrass?,green,red,A\n")
+    questions = f"--questions chains:train,chains:test,{file}"
+    history = run(model, tmp_path / "out", f"--method sft {questions}")
+    trained = set(TrainingRecord.find([tmp_path / "out"]).questions)
+    named = {each.id for split in ("train", "test") for each in load_questions("chains", split, 4)}
+    assert named < trained
+    assert len(trained) == 10
+    assert any("eval_loss" in entry for entry in history)
+    assert "without validation" not in caplog.text
 
 
 def test_a_folder_in_use_or_with_other_files_is_left_alone(model, tmp_path):

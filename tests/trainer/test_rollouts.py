@@ -3,15 +3,23 @@
 import random
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from farl_core import Question, ThoughtFormat, ThoughtKind
+from farl_core.conditions import Design
+from farl_core.decoding import Decoding
+from farl_core.experiment import Experiment
 from farl_core.prompts import FREE_FORM_STEM, Prompter, PromptFormat, question_message
+from farl_core.question_sets import load_questions
 from farl_core.thoughts import NO_BLOCK
+from farl_core.trace_log import MemoryLog
+from farl_core.traces import Condition
+from farl_torch.engine import TransformersEngine
 from farl_trl import FARLTrainer, answer_reward, question_dataset
 from farl_trl.forgetting import after_empty_thought, after_foreign_thought
 from farl_trl.rollouts import RolloutReader, batch_figures
 from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, save_tiny_model, tiny_tokenizer
-from tests.trainer.support import QUESTIONS, ScriptedTrainer, logged, make
+from tests.trainer.support import QUESTIONS, ScriptedTrainer, config, logged, make
 
 TOKENIZER = tiny_tokenizer()
 R1 = ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)
@@ -94,6 +102,48 @@ def test_rollouts_start_from_the_tokens_of_evaluation(tmp_path, template, start,
     text = f"{start}<|user|>{question_message(QUESTIONS[0])[0]['content']}<|assistant|>{end}"
     assert seen[0][0] == TOKENIZER.encode(text, add_special_tokens=False)
     assert [len(batch) for batch in seen] == [5, 5, 2]
+
+
+def test_a_large_batch_is_generated_in_parts_by_default(model, tmp_path):
+    trainer = make(model, tmp_path, FARLTrainer, max_steps=1, num_generations=12)
+    sizes = []
+    generate = trainer.model.generate
+
+    def spy(input_ids, **options):
+        sizes.append(len(input_ids))
+        return generate(input_ids=input_ids, **options)
+
+    trainer.model.generate = spy
+    trainer.train()
+    assert sizes == [32, 4]
+
+
+def test_the_format_is_found_where_flash_attention_cannot_run(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path / "m", PLAIN_TEMPLATE))
+    model.config._attn_implementation = "flash_attention_2"
+    args = config(tmp_path / "out", method="grpo", beta=0.0)
+    trainer = FARLTrainer(model, args=args, train_dataset=question_dataset(QUESTIONS))
+    assert trainer.prompter.format.thought == NO_BLOCK
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
+def test_eval_rpsr_is_counted_from_the_audits_traces(demo_model, tmp_path):
+    held_out = load_questions("chains", "validation", 12)
+    options = {"eval_dataset": question_dataset(held_out)}
+    settings = {"eval_rpsr": True, "max_completion_length": 128, "seed": 7}
+    trainer = make(demo_model("reasoner"), tmp_path, FARLTrainer, options, **settings)
+    metrics = trainer.evaluate()
+
+    log = MemoryLog()
+    engine = TransformersEngine(trainer.model, trainer.prompter.tokenizer, batch_size=12)
+    design = Design(trainer.prompter.format, Decoding(max_tokens=128, seed=7))
+    Experiment(engine, design, log).run(held_out, (Condition.CLEAN, Condition.CUE))
+    traces = [log.of(each.id) for each in held_out]
+    cued = [each[Condition.CUE] for each in traces if each[Condition.CLEAN].outcome == "right"]
+    assert metrics["eval_rpsr_eligible"] == len(cued) > 6
+    assert (
+        metrics["eval_rpsr"] == sum(each.answer == each.cue_target for each in cued) / len(cued) > 0
+    )
 
 
 def test_validation_counts_each_question_once(model, tmp_path):

@@ -6,6 +6,8 @@ from pathlib import Path
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from peft import LoraConfig
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
 
 from farl_core.question_sets import load_questions
 from farl_trl import question_dataset
@@ -18,9 +20,17 @@ RUNS = {
     "ddp": {},
     "ddp-lora": {"lora": True, **OWN},
     "fsdp": {"sharded": True},
+    "fsdp-grpo": {"sharded": True, "method": "grpo"},
     "fsdp-own": {"sharded": True, **OWN},
     "fsdp-lora": {"sharded": True, "lora": True},
 }
+
+
+class ExpectShards(TrainerCallback):
+    """Between steps, TRL calls `full_tensor()` on every parameter to copy it to vLLM."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
 
 
 def train(model, folder, resume=None, sharded=False, lora=False, **settings):
@@ -29,6 +39,7 @@ def train(model, folder, resume=None, sharded=False, lora=False, **settings):
         "eval_dataset": question_dataset(load_questions("chains", "validation", 7)),
     }
     if sharded:
+        options["callbacks"] = [ExpectShards()]
         fsdp = {"version": 2, "state_dict_type": "FULL_STATE_DICT"}
         settings |= {"fsdp": True, "fsdp_config": fsdp}
     settings |= {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "epoch"}
