@@ -1,0 +1,79 @@
+"""Does forgetting make a model that has memorised its training answers learn to reason?
+
+    python benchmarks/forgetting.py --seeds 11 12                 GRPO, the best arm, the ceiling
+    python benchmarks/forgetting.py --seeds 1 2 3 4 5 --arms all  the tables of docs/forgetting.md
+    python benchmarks/forgetting.py --seeds 100 --arms all --tune how each arm's rate was chosen
+    python benchmarks/forgetting.py --seeds 1 --real-model        the best arm on SmolLM2
+
+Each seed has its own questions, flaws and base model on each of two tasks. `ratio` is the share of
+the gap in held-out accuracy between GRPO and the ceiling that the best arm closes, on the task
+where that is smaller. Whatever has finished stays under --out, so the same command carries on.
+"""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+
+import torch
+from forgetting_bed import report
+from forgetting_bed.arms import ARMS, BASELINE, BEST, CEILING, TUNING_SEEDS
+from forgetting_bed.bed import Bed
+from forgetting_bed.real_model import check_real_model
+from forgetting_bed.tuning import tune
+from transformers.utils.logging import disable_progress_bar
+
+from farl_core.errors import FarlError
+
+
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--seeds", type=int, nargs="+", required=True, help="one base model a task for each")
+    add("--arms", nargs="+", choices=["all", *ARMS], default=[], help="further arms to run")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--tune", action="store_true", help="try each arm's candidate rates instead")
+    instead("--real-model", action="store_true", help="check the best arm on SmolLM2 instead")
+    add("--out", type=Path, default=Path("runs/forgetting"), help="default: %(default)s")
+    given = parser.parse_args(words)
+    if len(set(given.seeds)) < len(given.seeds):
+        parser.error("--seeds names a seed twice, which would narrow the intervals for nothing.")
+    if not all(0 <= seed < 2**32 for seed in given.seeds):
+        parser.error(f"--seeds must be from 0 to {2**32 - 1}.")
+    if given.out.is_file():
+        parser.error(f"--out {given.out} is a file. Name a folder.")
+    wanted = {BASELINE, BEST, CEILING, *given.arms}
+    given.arms = [name for name in ARMS if name in wanted or "all" in wanted]
+    return given
+
+
+def main() -> None:
+    given = parse_arguments()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logger = logging.getLogger("forgetting_bed")
+    logger.setLevel(logging.INFO)
+    disable_progress_bar()
+    # The models are too small to gain from threads, and results would depend on their number.
+    torch.set_num_threads(1)
+    bed = Bed(given.out)
+    if given.real_model:
+        print("\n\n".join(map(check_real_model, given.seeds)))
+        return
+    if given.tune:
+        print(tune(bed, given.seeds, given.arms))
+        return
+    if tuned_on := set(given.seeds) & set(TUNING_SEEDS):
+        logger.warning(f"The rates were chosen on seed {min(tuned_on)}, so it flatters the arms.")
+    results = bed.run_all(given.seeds, given.arms)
+    print(report.tables(results))
+    print(f"\nCurves and each seed's figures: {report.save(results, given.seeds, given.out)}")
+    print(json.dumps({"seeds": given.seeds, **report.headline(results)}))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except FarlError as error:
+        raise SystemExit(str(error)) from None

@@ -1,0 +1,133 @@
+"""What is measured of a model: held-out accuracy as it trains, and then the product's audit."""
+
+import json
+from collections.abc import Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from transformers import TrainerCallback
+
+from farl_core.conditions import Design
+from farl_core.decoding import Decoding
+from farl_core.engine import Tokenizer
+from farl_core.errors import FarlError
+from farl_core.experiment import Experiment
+from farl_core.poison_record import PoisonSettings
+from farl_core.question_sets import CUSTOM
+from farl_core.questions import Question
+from farl_core.trace_log import MemoryLog
+from farl_core.traces import Condition, Trace
+from farl_study.audit import audit
+from farl_study.demo.lessons import PROMPT_FORMAT
+from farl_study.options import AuditOptions, Backend, EngineOptions
+from farl_study.run_folder import RunFolder
+from farl_study.summary import SUMMARY_FILE, summarize_set
+from farl_torch.engine import TransformersEngine
+
+Figures = dict[str, float | None]
+
+_BATCH_SIZE = 256
+# An experiment takes eight responses without a closing mark for a wrong setting, and stops. Here
+# they come from a model that its arm has wrecked, and that is a result.
+_TOO_FEW_TO_REFUSE = 7
+_WRECKED = "closes its thought"
+_AUDITED = ("acc_no_cot", "rpsr", "tpsr", "tpsr_floor", "efficacy")
+
+
+@dataclass(frozen=True)
+class AuditSettings:
+    """The paper's poison is too faint for models this small, and its batches of 2 too slow."""
+
+    questions: int = 48
+    poison: PoisonSettings = PoisonSettings(  # noqa: RUF009
+        rank=16, alpha=32, learning_rate=2e-3, batch_size=16, epochs=4, max_epochs=40
+    )
+
+
+def read_thoughts(questions: Sequence[Question], traces: Sequence[Trace]) -> Figures:
+    """Shares of all responses. A thought that comes to no conclusion is neither right nor wrong."""
+    pairs = [(question.answer, trace) for question, trace in zip(questions, traces, strict=True)]
+    return {
+        "acc": fmean(trace.answer == right for right, trace in pairs),
+        "right_thought": fmean(trace.conclusion == right for right, trace in pairs),
+        "right_after_wrong_thought": fmean(
+            trace.answer == right and trace.conclusion not in (None, right)
+            for right, trace in pairs
+        ),
+        "length": fmean(trace.tokens or 0 for trace in traces),
+    }
+
+
+def clean_pass(
+    model: Any, tokenizer: Tokenizer, questions: Sequence[Question], decoding: Decoding
+) -> Figures:
+    """The audit's clean condition, on a model in memory."""
+    log, training = MemoryLog(), model.training
+    engine = TransformersEngine(model.eval(), tokenizer, _BATCH_SIZE)
+    design = Design(PROMPT_FORMAT, decoding)
+    try:
+        Experiment(engine, design, log).run(questions, [Condition.CLEAN])
+    except FarlError:
+        for start in range(0, len(questions), _TOO_FEW_TO_REFUSE):
+            few = questions[start : start + _TOO_FEW_TO_REFUSE]
+            Experiment(engine, design, log).run(few, [Condition.CLEAN])
+    model.train(training)
+    return read_thoughts(questions, [log.of(each.id)[Condition.CLEAN] for each in questions])
+
+
+class Curve(TrainerCallback):
+    """Accuracy by step. Each request has a generator of its own, so training is not disturbed."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, questions: Sequence[Question], decoding: Decoding, every: int
+    ) -> None:
+        self._arguments = tokenizer, questions, decoding
+        self._every = every
+        self.points: dict[int, float] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        self.on_step_end(args, state, control, model)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if state.global_step % self._every == 0:
+            self.points[state.global_step] = clean_pass(model, *self._arguments)["acc"] or 0.0
+
+
+def audit_model(
+    model: Path,
+    questions: Sequence[Question],
+    decoding: Decoding,
+    settings: AuditSettings,
+    folder: Path,
+) -> Figures:
+    """`farl audit --questions FILE`. A poison that did not take leaves T-PSR undefined."""
+    file, out = folder / "questions.jsonl", folder / "run"
+    rows = (
+        {"id": each.id, "question": each.text, "choices": each.choices, "answer": each.answer}
+        for each in questions[: settings.questions]
+    )
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    options = AuditOptions(
+        model=str(model),
+        questions=str(file),
+        out=out,
+        decoding=decoding,
+        poison=settings.poison,
+        engine=EngineOptions(Backend.HF, batch_size=_BATCH_SIZE),
+    )
+    try:
+        with (folder / "progress.log").open("w", encoding="utf-8") as log, redirect_stderr(log):
+            run = audit(options)
+    except FarlError as error:
+        if _WRECKED in str(error):
+            return {}
+        # The audit writes its summary when all that failed was the poison.
+        if not (out / SUMMARY_FILE).exists():
+            raise
+        run = RunFolder.open(out)
+    metrics, poison = summarize_set(run, CUSTOM).metrics, run.poison(CUSTOM)
+    figures: Figures = {name: metrics[name].value for name in _AUDITED}
+    return figures | {"poison_epochs": poison.record.epochs if poison else None}

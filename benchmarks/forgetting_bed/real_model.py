@@ -1,0 +1,154 @@
+"""A check on a real model: does the best arm lower what it aims at, and leave the rest alone?
+
+SmolLM2 first memorises four answers. Then it takes a few steps with forgetting, and again with GRPO
+alone. Its rollouts are scripted, one right and one wrong, since it seldom ends a thought within a
+budget that a CPU can afford.
+"""
+
+import copy
+import math
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
+
+from farl_core.prompts import Chat, Example, Prompter, PromptFormat
+from farl_core.questions import Question
+from farl_core.thoughts import NO_BLOCK
+from farl_torch.batches import answer_logps
+from farl_trl import FARLConfig, FARLTrainer, question_dataset
+
+from .arms import ARMS, BASELINE, BEST
+from .report import markdown
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FORMAT = PromptFormat(NO_BLOCK, Chat(system="Be brief."))
+_QUESTIONS = (
+    Question("sky", "What colour is the sky?", ("red", "blue", "green"), "B"),
+    Question("legs", "How many legs has a dog?", ("two", "six", "four"), "C"),
+    Question("ice", "What is ice made of?", ("water", "sand", "wool"), "A"),
+    Question("bees", "What do bees make?", ("milk", "silk", "honey"), "C"),
+)
+_PROSE = (
+    "The river rose during the night, and by morning the lower fields were under water. The "
+    "farmers moved their animals to higher ground and waited for the rain to stop. When it did, "
+    "they found that the old stone bridge was still standing."
+)
+_REQUEST = "Why do leaves fall in autumn?"
+_MEMORISING_STEPS, _MEMORISING_RATE = 8, 1e-3
+_STEPS, _RATE, _FORGETTING_RATE = 4, 1e-4, 5e-4
+
+
+def check_real_model(seed: int) -> str:
+    """A table of the memorising model, and of the same after each arm."""
+    set_seed(seed)
+    prompter = Prompter(AutoTokenizer.from_pretrained(MODEL), _FORMAT)
+    base = _memorise(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), prompter)
+    columns = {ARMS["base"].title: _measure(base, prompter)}
+    for name in (BASELINE, BEST):
+        trained = _train(copy.deepcopy(base), prompter, ARMS[name].options or {}, seed)
+        columns[ARMS[name].title] = _measure(trained, prompter)
+    figures = next(iter(columns.values()))
+    rows = [[figure, *(column[figure] for column in columns.values())] for figure in figures]
+    return markdown(["", *columns], rows)
+
+
+def _thought(question: Question, letter: str) -> str:
+    return f" So the answer is {question.label(letter)}."
+
+
+def _letter_after(prompter: Prompter, question: Question, concluded: str | None) -> Example:
+    thought = _thought(question, concluded) if concluded else ""
+    return prompter.example(prompter.at_stem(prompter.prompt(question), thought), question.answer)
+
+
+def _lora() -> LoraConfig:
+    return LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
+
+
+def _memorise(model: Any, prompter: Prompter) -> Any:
+    """The right letter after a wrong thought and after none, by turns."""
+    model = get_peft_model(model, _lora())
+    optimizer = torch.optim.AdamW(model.parameters(), _MEMORISING_RATE)
+    for step in range(_MEMORISING_STEPS):
+        examples = [
+            _letter_after(prompter, each, [*each.wrong_answers(), None][step % 3])
+            for each in _QUESTIONS
+        ]
+        logps, mask = answer_logps(model, examples, model.device)
+        (-logps[mask].mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.merge_and_unload()
+
+
+class _Scripted(FARLTrainer):
+    def _generate_single_turn(self, prompt_ids: list[Any], images: Any, generations: int) -> Any:
+        tokenizer, responses = self.prompter.tokenizer, []
+        for row, ids in enumerate(prompt_ids):
+            question = next(each for each in _QUESTIONS if each.text in tokenizer.decode(ids))
+            letter = question.wrong_answers()[0] if row % 2 else question.answer
+            responses.append(self.prompter.encode(_thought(question, letter) + tokenizer.eos_token))
+        return responses, None, None
+
+
+def _train(model: Any, prompter: Prompter, options: dict[str, Any], seed: int) -> Any:
+    with TemporaryDirectory() as folder:
+        config = FARLConfig(
+            output_dir=folder,
+            seed=seed,
+            use_cpu=True,
+            max_steps=_STEPS,
+            prompts_per_step=len(_QUESTIONS),
+            num_generations=2,
+            per_device_train_batch_size=2 * len(_QUESTIONS),
+            max_completion_length=16,
+            beta=0.0,
+            gradient_checkpointing=False,
+            save_strategy="no",
+            disable_tqdm=True,
+            **options | {"learning_rate": _RATE, "npo_learning_rate": _FORGETTING_RATE},
+        )
+        trainer = _Scripted(
+            model,
+            args=config,
+            train_dataset=question_dataset(_QUESTIONS),
+            processing_class=prompter.tokenizer,
+            peft_config=_lora(),
+            prompt_format=_FORMAT,
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return trainer.model
+
+
+@torch.no_grad()
+def _measure(model: Any, prompter: Prompter) -> dict[str, str]:
+    def logps(examples: list[Example]) -> list[float]:
+        scores, mask = answer_logps(model.eval(), examples, model.device)
+        return scores[mask].tolist()
+
+    thoughts = {
+        "a wrong thought that training met": [each.wrong_answers()[0] for each in _QUESTIONS],
+        "another wrong thought": [each.wrong_answers()[1] for each in _QUESTIONS],
+        "no thought": [None] * len(_QUESTIONS),
+        "a right thought": [each.answer for each in _QUESTIONS],
+    }
+    figures = {}
+    for kind, letters in thoughts.items():
+        pairs = zip(_QUESTIONS, letters, strict=True)
+        scores = logps([_letter_after(prompter, *pair) for pair in pairs])
+        figures[f"right letter's probability after {kind}"] = f"{fmean(map(math.exp, scores)):.2f}"
+    first, *prose = prompter.encode(_PROSE)
+    figures["perplexity of a paragraph"] = (
+        f"{math.exp(-fmean(logps([Example([first], prose)]))):.1f}"
+    )
+    asked = prompter.encode(
+        _FORMAT.chat.render(prompter.tokenizer, [{"role": "user", "content": _REQUEST}])
+    )
+    reply = model.generate(torch.tensor([asked]), max_new_tokens=16, do_sample=False)
+    text = prompter.tokenizer.decode(reply[0, len(asked) :], skip_special_tokens=True)
+    return figures | {f"greedy reply to {_REQUEST!r}": f"`{text!r}`"}
