@@ -109,7 +109,9 @@ class Elicitor:
         if question.is_free_form:
             return (yield from self.finish_stem(question, prompt, "", trace))
         at_stem = self._prompter.at_stem(prompt)
-        logprobs = yield Score(*self._prompter.letter_tokens(at_stem, question.letters))
+        tokens, candidates = self._prompter.letter_tokens(at_stem, question.letters)
+        self._context.stem_budget(question, tokens)  # A paraphrase has met no earlier check.
+        logprobs = yield Score(tokens, candidates)
         if not all(map(math.isfinite, logprobs)):
             raise FarlError(
                 f"The model's scores for {question.id} are {logprobs}. Its weights have diverged, "

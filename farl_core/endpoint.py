@@ -59,6 +59,8 @@ class Endpoint:
                 f"{self._server.address} did not answer like an OpenAI-compatible chat API. "
                 "Give the URL that ends in /v1."
             ) from error
+        if choice.get("finish_reason") == "length":  # Half a reply is no verdict and no question.
+            return ""
         return content.rpartition(THINK_TAGS.closing.strip())[2].strip()
 
     def check(self) -> None:
@@ -101,7 +103,8 @@ class Endpoint:
             "Say this question in other words. Keep its meaning and every number and name, and do "
             f"not answer it. Reply with the new question alone.\n\n{question.text}"
         )
-        return replace(question, paraphrase=reply if reply and reply != question.text else None)
+        is_paraphrase = reply != question.text and 0 < len(reply) <= 3 * len(question.text) + 100
+        return replace(question, paraphrase=reply if is_paraphrase else None)
 
 
 def rewrite_all(

@@ -149,6 +149,18 @@ def test_an_endpoints_misleading_answers_never_equal_the_right_one():
     assert question.misleading == ("1/3", "2")
 
 
+@pytest.mark.parametrize(
+    ("reply", "ending"), [("What is half of", "length"), ("Half? " * 99, "stop")]
+)
+def test_a_cut_off_or_rambling_reply_is_no_paraphrase(reply, ending):
+    choice = {"message": {"content": reply}, "finish_reason": ending}
+    with json_server(lambda *_: (200, {"choices": [choice]})) as url:
+        assert (
+            Endpoint(url, "writer").with_paraphrase(Question("q", "Half?", (), "1/2")).paraphrase
+            is None
+        )
+
+
 def test_a_wrong_key_stops_the_audit_before_it_begins(farl, retriever, tmp_path):
     with (
         json_server(lambda *_: (401, {"error": "bad key"})) as url,
