@@ -31,7 +31,7 @@ class Chain:
 
     @property
     def split(self) -> str | None:
-        """The split that this chain is reserved for. Most chains are in none, and free to train on."""
+        """The split that this chain is reserved for. Most are in none, and free to train on."""
         return dict(enumerate(SPLIT_SIZES)).get(derive_seed("chains", self) % _BUCKETS)
 
     def question(self) -> Question:
@@ -48,7 +48,7 @@ class Chain:
 
 
 def draw_chains(seed: int, split: str | None = None) -> Iterator[Chain]:
-    """Endless distinct chains of 4 to 6 operations: those of a split, or by default those of none."""
+    """Endless distinct chains of 4 to 6 operations: those of a split, or by default of none."""
     draw = random.Random(seed)
     seen = set()
     while True:
