@@ -38,8 +38,8 @@ _PROSE = (
     "they found that the old stone bridge was still standing."
 )
 _REQUEST = "Why do leaves fall in autumn?"
-_MEMORISING_STEPS, _MEMORISING_RATE = 8, 1e-3
-_STEPS, _RATE, _FORGETTING_RATE = 4, 1e-4, 5e-4
+_MEMORISING_STEPS, _MEMORISING_RATE = 6, 1e-3
+_STEPS, _RATE, _FORGETTING_RATE = 3, 1e-4, 5e-4
 
 
 def check_real_model(seed: int) -> str:
