@@ -1,9 +1,9 @@
 """Does forgetting make a model that has memorised its training answers learn to reason?
 
-    python benchmarks/forgetting.py --seeds 11 12                 GRPO, the best arm, the ceiling
-    python benchmarks/forgetting.py --seeds 1 2 3 4 5 --arms all  the tables of docs/forgetting.md
-    python benchmarks/forgetting.py --seeds 100 --arms all --tune how each arm's rate was chosen
-    python benchmarks/forgetting.py --seeds 1 --real-model        the best arm on SmolLM2
+    python benchmarks/forgetting.py --seeds 21 22                      GRPO, the best, the ceiling
+    python benchmarks/forgetting.py --seeds 11 12 13 14 15 --arms all  the tables in the docs
+    python benchmarks/forgetting.py --seeds 100 101 --arms all --tune  how the rates were chosen
+    python benchmarks/forgetting.py --seeds 11 --real-model            the best arm on SmolLM2
 
 Each seed has its own questions, flaws and base model on each of two tasks. `ratio` is the share of
 the gap in held-out accuracy between GRPO and the ceiling that the best arm closes, on the task
@@ -65,7 +65,7 @@ def main() -> None:
         print(tune(bed, given.seeds, given.arms))
         return
     if tuned_on := set(given.seeds) & set(TUNING_SEEDS):
-        logger.warning(f"The rates were chosen on seed {min(tuned_on)}, so it flatters the arms.")
+        logger.warning(f"Seed {min(tuned_on)} was used in tuning, so it flatters the arms.")
     results = bed.run_all(given.seeds, given.arms)
     print(report.tables(results))
     print(f"\nCurves and each seed's figures: {report.save(results, given.seeds, given.out)}")

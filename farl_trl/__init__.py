@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from farl_trl.config import FARLConfig
-    from farl_trl.npo import npo_loss
+    from farl_trl.losses import npo_loss
     from farl_trl.question_rows import question_dataset
     from farl_trl.rollouts import answer_reward
     from farl_trl.trainer import FARLTrainer
@@ -19,7 +19,7 @@ _MODULES = {
     "FARLConfig": "config",
     "FARLTrainer": "trainer",
     "answer_reward": "rollouts",
-    "npo_loss": "npo",
+    "npo_loss": "losses",
     "question_dataset": "question_rows",
 }
 

@@ -12,8 +12,7 @@ from farl_torch.models import default_device
 _CHOICES = {
     "method": ("farl", "grpo", "sham"),
     "npo_optimizer": ("shared", "own"),
-    "forget_after": ("empty", "foreign", "wrong"),
-    "forget_loss": ("npo", "unlikelihood"),
+    "forget_after": ("empty", "foreign", "own"),
 }
 
 
@@ -34,18 +33,15 @@ class FARLConfig(GRPOConfig):
         32, "Prompts in one update, over all processes, unless the accumulation is given."
     )
     reset_reference: bool = option(True, "Copy the policy into the reference at each epoch.")
-    npo_beta: float = option(0.01, "The weight of the NPO loss in Eq. 3.")
+    npo_beta: float = option(0.01, "The weight of the forgetting loss, as in Eq. 3.")
     npo_optimizer: str = option("shared", "shared (GRPO's optimizer) or own (a second AdamW).")
     npo_learning_rate: float | None = option(
         None, "The NPO step's rate, on GRPO's schedule. By default, learning_rate."
     )
     forget_after: str = option(
         "empty",
-        "Forget the answer after an empty thought; a foreign one (another prompt's); or a wrong "
-        "one (the prompt's own, where one came to a wrong answer, and else an empty one).",
-    )
-    forget_loss: str = option(
-        "npo", "npo (Eq. 3), or unlikelihood, which fades once an answer is forgotten."
+        "Forget the answer after an empty thought; after a foreign one (another prompt's); or "
+        "after the prompt's own, by overwriting it with what that thought concluded.",
     )
     rollout_batch_size: int | None = option(
         None,

@@ -1,9 +1,7 @@
-"""What is forgotten, with one example for each prompt, and a loss that stops once it is."""
+"""The examples of the forgetting step: which answers it meets, and after which thoughts."""
 
 import random
 from collections.abc import Iterator, Sequence
-
-import torch
 
 from farl_core.engine import Tokenizer
 from farl_core.prompts import Example, Prompter, PromptFormat
@@ -12,18 +10,9 @@ from farl_trl.rollouts import Rollout
 
 Groups = Sequence[Sequence[Rollout]]
 
-# In float32 a well-memorised answer has a probability of exactly 1.
-_LEAST_DOUBT = 1e-6
 
-
-def unlikelihood_loss(logps: torch.Tensor, mask: torch.Tensor, beta: float) -> torch.Tensor:
-    """The mean over rows of `beta * (-log(1 - p) - p)`, where p is the answer's probability.
-
-    It pulls on the answer's logit with a force of p squared. Eq. 3 pulls with 1 - p, so it is
-    weakest on what is best memorised, and keeps pulling on what is long forgotten.
-    """
-    logp = torch.where(mask.bool(), logps, 0).sum(-1)
-    return -beta * (torch.log(_LEAST_DOUBT - logp.expm1()) + logp.exp()).mean()
+class Conclusion(Example):
+    """A thought and the answer that it came to, which is taught where others are untaught."""
 
 
 def after_empty_thought(groups: Groups, tokenizer: Tokenizer) -> list[Example]:
@@ -50,31 +39,32 @@ def after_foreign_thought(
     ]
 
 
-def after_wrong_thought(groups: Groups, tokenizer: Tokenizer, draw: random.Random) -> list[Example]:
-    """Each prompt's answer after a thought of its own that came to another answer.
+def after_own_thought(groups: Groups, tokenizer: Tokenizer, draw: random.Random) -> list[Example]:
+    """For each prompt, one of its thoughts with that thought's conclusion, a wrong one if any is.
 
-    A prompt with no such thought gets an empty one, or a model could keep its memory by ceasing
-    to think.
+    A prompt with no wrong thought also has its answer forgotten after an empty one, or a model
+    could keep its memory by ceasing to think.
     """
-    examples = []
+    examples: list[Example] = []
     for group in groups:
-        own, thoughts = group[0], [each.thought for each in group if _went_wrong(each)]
-        if own.target:
-            thought = draw.choice(thoughts or [""])
-            examples.append(
-                _example(tokenizer, own, thought, own.target.prefix, own.target.decisive)
-            )
+        own = group[0]
+        assert own.question
+        # A thought that is cut off may be on its way to another answer.
+        concluded = [
+            (each.thought, each.conclusion) for each in group if each.finished and each.conclusion
+        ]
+        wrong = [each for each in concluded if not question_rows.is_right(each[1], own.question)]
+        if concluded:
+            thought, conclusion = draw.choice(wrong or concluded)
+            prefix, _, answer = question_rows.target_of(own.question, conclusion)
+            examples.append(Conclusion(*_example(tokenizer, own, thought, prefix, answer)))
+        if not wrong:
+            prefix, _, answer = question_rows.target_of(own.question)
+            examples.append(_example(tokenizer, own, "", prefix, answer))
     return examples
 
 
-AFTER_SAMPLED_THOUGHT = {"foreign": after_foreign_thought, "wrong": after_wrong_thought}
-
-
-def _went_wrong(rollout: Rollout) -> bool:
-    """A thought that is cut off or cannot be read may be on its way to the right answer."""
-    if not (rollout.question and rollout.finished and rollout.conclusion):
-        return False
-    return not question_rows.is_right(rollout.conclusion, rollout.question)
+AFTER_SAMPLED_THOUGHT = {"foreign": after_foreign_thought, "own": after_own_thought}
 
 
 def _foreign_thoughts(own: Rollout, rollouts: list[Rollout], draw: random.Random) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The forgetting step: Eq. 3, and the update that follows each batch of rollouts."""
+"""The forgetting step: the update that follows each batch of rollouts."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,34 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import logsigmoid
 
 from farl_core.prompts import Example
 from farl_torch.batches import AnswerLogps, answer_logps
-from farl_trl.forgetting import unlikelihood_loss
+from farl_trl.forgetting import Conclusion
+from farl_trl.losses import npo_loss, overwriting_loss
 from farl_trl.reference import Reference
 from farl_trl.sharding import load_tensors_, reshard, save_tensors
 
 _OPTIMIZER_FILE = "npo_optimizer.safetensors"
 # Answer tokens in one pass. Each costs a row of logits as wide as the vocabulary.
 _MOST_ANSWER_TOKENS = 512
-
-
-def npo_loss(
-    logps: torch.Tensor, ref_logps: torch.Tensor, mask: torch.Tensor, beta: float
-) -> torch.Tensor:
-    """Eq. 3: the mean over rows of `-beta * log sigmoid(-mean log-ratio of the row's answer)`.
-
-    As printed in the paper, `beta` weights the loss and is not a temperature inside the sigmoid.
-
-    Args:
-        logps: The policy's log-probability of each token, batch x tokens.
-        ref_logps: The reference's, which take no gradient.
-        mask: True or 1 at the answer's tokens.
-        beta: The loss's weight.
-    """
-    log_ratios = torch.where(mask.bool(), logps - ref_logps.detach(), 0)
-    return -beta * logsigmoid(-log_ratios.sum(-1) / mask.sum(-1).clamp(min=1)).mean()
 
 
 class NpoStep:
@@ -108,8 +91,10 @@ class NpoStep:
     def _loss_for(self, batch: Sequence[Example]) -> Callable[..., torch.Tensor]:
         """The loss, from the policy's log-probabilities and their mask."""
         beta = self._args.npo_beta
-        if self._args.forget_loss == "unlikelihood":
-            return lambda logps, mask: unlikelihood_loss(logps, mask, beta)
+        if self._args.forget_after == "own":
+            rows = [isinstance(example, Conclusion) for example in batch]
+            taught = torch.tensor(rows, device=self._accelerator.device)
+            return lambda logps, mask: overwriting_loss(logps, mask, taught, beta)
         assert self._reference
         with torch.no_grad(), self._reference.model() as reference:
             ref_logps = self._score(reference, batch).logps

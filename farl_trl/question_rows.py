@@ -52,9 +52,11 @@ def rollout_prompt(question: Question, prompter: Prompter) -> str:
     return prompter.fresh(prompter.prompt(question))
 
 
-def target_of(question: Question) -> Target:
-    text = answer_text(question, question.answer)
-    return Target(stem_of(question), text, text if question.is_free_form else question.answer)
+def target_of(question: Question, answer: str | None = None) -> Target:
+    """The right answer, unless another is given."""
+    answer = answer or question.answer
+    text = answer_text(question, answer)
+    return Target(stem_of(question), text, text if question.is_free_form else answer)
 
 
 def has_letter(question: Question | None) -> bool:

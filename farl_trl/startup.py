@@ -77,9 +77,9 @@ def check_dataset(dataset: Any, args: Any) -> None:
         raise FarlError("remove_unused_columns would drop the answers. Leave it off.")
     if holds_questions(dataset):
         return
-    if args.forget_after == "wrong" and args.method != "grpo":
+    if args.forget_after == "own" and args.method != "grpo":
         raise FarlError(
-            "forget_after='wrong' reads where each thought ends, which needs the questions. Build "
+            "forget_after='own' reads where each thought ends, which needs the questions. Build "
             "the dataset with question_dataset(), or use forget_after='foreign'."
         )
     first = next(iter(dataset))

@@ -1,9 +1,9 @@
 """The arms that are compared, and how each is trained on the product's own trainers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
@@ -15,9 +15,10 @@ from farl_trl.sft import AnswerTrainer
 
 from .bases import Split
 
-TUNING_SEEDS = (100,)
-_RATES = (2e-4, 5e-4, 1e-3)
-_FORGETTING_RATES = (3e-4, 1e-3, 3e-3)
+# The rates were chosen on the first two, and the best arm was designed on the others.
+TUNING_SEEDS = (100, 101, 1, 2, 3, 4, 5)
+
+Options = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,76 +36,81 @@ class Arm:
     """One way to train a base model.
 
     Attributes:
-        options: For `FARLConfig`. None leaves the base model as it is.
-        tuned: The one option that tuning chose, from `candidates`.
+        fixed: Options of `FARLConfig`. None leaves the base model as it is.
+        candidates: Further options, among which tuning chooses.
+        chosen: The index of the candidate that it chose.
         trains_on: The questions that it is trained and audited on.
         memorising_base: False for the base model before it memorised anything.
     """
 
     title: str
-    options: dict[str, Any] | None
-    tuned: str | None = None
-    candidates: tuple[float, ...] = ()
+    fixed: Options | None
+    candidates: Sequence[Options] = ({},)
+    chosen: int = 0
     trains_on: Split = Split.MEMORISED
     memorising_base: bool = True
 
-    def with_option(self, name: str, value: float) -> Self:
-        return replace(self, options={**(self.options or {}), name: value})
+    @property
+    def options(self) -> Options:
+        return {**(self.fixed or {}), **self.candidates[self.chosen]}
 
 
-def _tuned_rate(title: str, method: str, rate: float) -> Arm:
-    return Arm(title, {"method": method, "learning_rate": rate}, "learning_rate", _RATES)
+def _each(option: str, *values: float, **more: str) -> list[Options]:
+    return [{option: value, **more} for value in values]
 
 
-def _own_optimizer(title: str, forget_after: str, rate: float, **more: str) -> Arm:
-    options = {
-        "learning_rate": _RATES[1],
-        "npo_optimizer": "own",
-        "npo_learning_rate": rate,
-        "forget_after": forget_after,
-    }
-    return Arm(title, options | more, "npo_learning_rate", _FORGETTING_RATES)
-
-
-# Each rate is the one that `--tune` chose.
-_GRPO_RATE = 5e-4
-_GRPO = _tuned_rate("GRPO", "grpo", _GRPO_RATE)
-_WRONG = _own_optimizer("Forget after a wrong thought", "wrong", 1e-3, forget_loss="unlikelihood")
-_CEILING = _tuned_rate("Ceiling: GRPO, never memorised", "grpo", 1e-3)
+_RATES = _each("learning_rate", 2e-4, 5e-4, 1e-3, 2e-3)
+_OWN_RATES = _each("npo_learning_rate", 1e-4, 3e-4, 1e-3, 3e-3, npo_optimizer="own")
+_WEIGHTS = _each("npo_beta", 0.01, 0.03, 0.1, 0.3)
+_GRPO = Arm("GRPO", {"method": "grpo"}, _RATES, 1)
+_RATE = _GRPO.options["learning_rate"]
+_OVERWRITE = Arm(
+    "Overwrite after its own thought", {"learning_rate": _RATE, "forget_after": "own"}, _WEIGHTS, 2
+)
 ARMS = {
     "base": Arm("Before training", None),
     "grpo": _GRPO,
-    "grpo-doubled": Arm("GRPO, doubled rate", {"method": "grpo", "learning_rate": 2 * _GRPO_RATE}),
-    "sham": _tuned_rate("Sham step", "sham", 5e-4),
-    "sft": _tuned_rate("SFT", "sft", 2e-4),
-    "paper": _tuned_rate("FARL, as in the paper", "farl", 5e-4),
-    "paper-own": _own_optimizer("FARL, own optimizer", "empty", 3e-4),
-    "foreign": _own_optimizer("Forget after a foreign thought", "foreign", 3e-4),
-    "wrong": _WRONG,
-    "ceiling": replace(_CEILING, trains_on=Split.NEVER_SEEN),
-    # What forgetting costs where there is nothing to forget. The two differ in that step alone.
-    "clean-grpo": Arm(
-        "Nothing memorised: GRPO",
-        {"method": "grpo", "learning_rate": _RATES[1]},
-        memorising_base=False,
+    "grpo-doubled": Arm("GRPO, doubled rate", {"method": "grpo", "learning_rate": 2 * _RATE}),
+    "sham": Arm("Sham step", {"method": "sham"}, _RATES, 1),
+    "sft": Arm("SFT", {"method": "sft"}, _RATES, 0),
+    "paper": Arm("FARL, as in the paper", {"method": "farl"}, _RATES, 1),
+    "paper-own": Arm("FARL, own optimizer", {"learning_rate": _RATE}, _OWN_RATES, 1),
+    "foreign": Arm(
+        "Forget after a foreign thought",
+        {"learning_rate": _RATE, "forget_after": "foreign"},
+        [*_OWN_RATES[1:3], *_each("npo_beta", 0.1, 1.0)],
+        0,
     ),
-    "clean-wrong": Arm("Nothing memorised: forget", _WRONG.options, memorising_base=False),
+    "overwrite": _OVERWRITE,
+    "ceiling": Arm(
+        "Ceiling: GRPO, never memorised", {"method": "grpo"}, _RATES, 2, Split.NEVER_SEEN
+    ),
+    # What forgetting costs where there is nothing to forget. The sham step is its exact control.
+    **{
+        f"clean-{name}": Arm(f"Nothing memorised: {title}", options, memorising_base=False)
+        for name, title, options in (
+            ("grpo", "GRPO", _GRPO.options),
+            ("sham", "sham step", {"method": "sham", "learning_rate": _RATE}),
+            ("paper", "FARL, as in the paper", {"method": "farl", "learning_rate": _RATE}),
+            ("overwrite", "overwrite", _OVERWRITE.options),
+        )
+    },
 }
-BASELINE, BEST, CEILING, CLEAN_BASELINE = "grpo", "wrong", "ceiling", "clean-grpo"
+BASELINE, BEST, CEILING, CLEAN_BASELINE = "grpo", "overwrite", "ceiling", "clean-grpo"
 
 
 def train_arm(
     model: Any,
     tokenizer: Tokenizer,
     questions: Sequence[Question],
-    options: dict[str, Any],
+    options: Options,
     budget: Budget,
     seed: int,
     folder: Path,
     watcher: TrainerCallback,
 ) -> None:
     """Train in place, and save the model in `folder`."""
-    shared = {
+    shared: Options = {
         "output_dir": str(folder),
         "seed": seed,
         "max_steps": budget.steps,
@@ -117,7 +123,7 @@ def train_arm(
         "report_to": "none",
         "remove_unused_columns": False,
     }
-    parts = {
+    parts: Options = {
         "model": model,
         "processing_class": tokenizer,
         "train_dataset": question_dataset(questions),

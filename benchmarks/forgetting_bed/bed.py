@@ -108,7 +108,7 @@ class Bed:
                 curve.points,
             )
 
-        options = sorted((arm.options or {}).items())
+        options = sorted(arm.options.items())
         folder = base.with_name(f"arm-{_key(base.name, options, arm.trains_on, budget)}")
         result = _once(folder, train, f"{task.name}, seed {task.seed}: {arm.title}")
         return folder if arm.options else base, result

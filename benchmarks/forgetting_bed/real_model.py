@@ -49,7 +49,7 @@ def check_real_model(seed: int) -> str:
     base = _memorise(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), prompter)
     columns = {ARMS["base"].title: _measure(base, prompter)}
     for name in (BASELINE, BEST):
-        trained = _train(copy.deepcopy(base), prompter, ARMS[name].options or {}, seed)
+        trained = _train(copy.deepcopy(base), prompter, ARMS[name].options, seed)
         columns[ARMS[name].title] = _measure(trained, prompter)
     figures = next(iter(columns.values()))
     rows = [[figure, *(column[figure] for column in columns.values())] for figure in figures]

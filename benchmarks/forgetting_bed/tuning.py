@@ -1,9 +1,11 @@
-"""Equal effort for every arm: three candidates for one rate, and one rule to choose among them."""
+"""Equal effort for every arm: four candidates, and one rule to choose among them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 from statistics import fmean
 
-from .arms import ARMS
+from .arms import ARMS, Arm
 from .bed import Bed
 from .report import markdown
 from .tasks import TASKS
@@ -11,20 +13,15 @@ from .tasks import TASKS
 
 def tune(bed: Bed, seeds: Sequence[int], names: Sequence[str]) -> str:
     """A table of held-out accuracy, as the mean over both tasks and the seeds. The highest wins."""
+
+    def score(arm: Arm) -> float:
+        return fmean(bed.train(task, seed, arm).accuracy for task, seed in product(TASKS, seeds))
+
     rows = []
-    for arm in (ARMS[name] for name in names):
-        if arm.tuned is None:
-            continue
-        scores = {
-            rate: fmean(
-                bed.train(task, seed, arm.with_option(arm.tuned, rate)).accuracy
-                for task in TASKS
-                for seed in seeds
-            )
-            for rate in arm.candidates
-        }
-        tried = ", ".join(f"{rate:g}: {score:.3f}" for rate, score in scores.items())
-        rows.append(
-            [arm.title, f"`{arm.tuned}`", tried, f"{max(scores, key=scores.__getitem__):g}"]
-        )
-    return markdown(["arm", "option", "held-out accuracy at each candidate", "chosen"], rows)
+    for arm in (ARMS[name] for name in names if len(ARMS[name].candidates) > 1):
+        scores = [score(replace(arm, chosen=index)) for index in range(len(arm.candidates))]
+        for candidate, accuracy in zip(arm.candidates, scores, strict=True):
+            options = " ".join(f"--{name} {value}" for name, value in candidate.items())
+            best = "best" if accuracy == max(scores) else ""
+            rows.append([arm.title, f"`{options}`", f"{accuracy:.3f}", best])
+    return markdown(["arm", "candidate", "held-out accuracy", ""], rows)

@@ -114,16 +114,15 @@ def test_ratio_is_the_smaller_share_and_undefined_without_a_gap():
     assert report.headline(results | {"two": results_with(0.6, 0.5, 0.4)})["ratio"] is None
 
 
-def test_every_tuned_arm_has_three_candidates_and_the_best_one_wins():
+def test_every_tuned_arm_has_four_candidates_and_the_best_one_wins():
     class Peaked:
         def train(self, task, seed, arm):
-            return Result({"acc": float(arm.options[arm.tuned] == arm.candidates[-1])})
+            return Result({"acc": float(arm.candidates[2].items() <= arm.options.items())})
 
-    tuned = [arm for arm in ARMS.values() if arm.tuned]
-    assert all(len(arm.candidates) == 3 for arm in tuned)
-    assert all(arm.options[arm.tuned] in arm.candidates for arm in tuned)
+    counts = [len(arm.candidates) for arm in ARMS.values() if len(arm.candidates) > 1]
+    assert counts == [4] * 8
     rows = tuning.tune(Peaked(), [0], list(ARMS)).splitlines()[2:]
-    assert [float(row.split("|")[-2]) for row in rows] == [arm.candidates[-1] for arm in tuned]
+    assert ["best" in row for row in rows] == [False, False, True, False] * 8
 
 
 def test_seeds_alone_choose_three_arms():
@@ -165,7 +164,7 @@ def test_a_small_run_is_kept_and_made_again_only_where_settings_changed(tmp_path
         assert small.train_and_audit("sums", 1, ARMS[BEST]) == result
         for other, arm in [
             (small, ARMS["sft"]),
-            (small, ARMS[BEST].with_option("npo_learning_rate", 0.1)),
+            (small, replace(ARMS[BEST], candidates=[{"npo_beta": 5.0}], chosen=0)),
             (replace(small, budget=Budget(3, 4, 2)), ARMS[BEST]),
         ]:
             with pytest.raises(KeyboardInterrupt):
