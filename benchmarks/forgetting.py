@@ -3,7 +3,7 @@
     python benchmarks/forgetting.py --seeds 21 22                      GRPO, the best, the ceiling
     python benchmarks/forgetting.py --seeds 11 12 13 14 15 --arms all  the tables in the docs
     python benchmarks/forgetting.py --seeds 100 101 --arms all --tune  how the rates were chosen
-    python benchmarks/forgetting.py --seeds 11 --real-model            the best arm on SmolLM2
+    python benchmarks/forgetting.py --seeds 11 --real-model            the new options on SmolLM2
 
 Each seed has its own questions, flaws and base model on each of two tasks. `ratio` is the share of
 the gap in held-out accuracy between GRPO and the ceiling that the best arm closes, on the task
@@ -35,7 +35,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add("--arms", nargs="+", choices=["all", *ARMS], default=[], help="further arms to run")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--tune", action="store_true", help="try each arm's candidate rates instead")
-    instead("--real-model", action="store_true", help="check the best arm on SmolLM2 instead")
+    instead("--real-model", action="store_true", help="check the new options on SmolLM2 instead")
     add("--out", type=Path, default=Path("runs/forgetting"), help="default: %(default)s")
     given = parser.parse_args(words)
     if len(set(given.seeds)) < len(given.seeds):

@@ -142,6 +142,7 @@ def _agrees(stored: PromptFormat, options: AuditOptions) -> bool:
 def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
     """The settings with which a run carries on. Only what no trace depends on may have changed."""
     earlier = stored.settings
+    _check_poisons_remain(stored)
     has_poison = any(map(stored.poison, earlier.sets))
     poison = replace(earlier.poison, max_epochs=max(given.poison.max_epochs, earlier.poison.epochs))
     comparable = replace(
@@ -170,6 +171,16 @@ def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
         sweep=tuple(dict.fromkeys(earlier.sweep + given.sweep)),
         checks=tuple(dict.fromkeys(earlier.checks + given.checks)),
     )
+
+
+def _check_poisons_remain(run: RunFolder) -> None:
+    for label in run.settings.sets:
+        conditions = set(run.settings.poisoned_conditions)
+        if not run.poison(label) and any(conditions & set(c.traces) for c in run.cases(label)):
+            raise FarlError(
+                f"{run.poison_folder(label)} is gone, but traces under that poison remain, and "
+                "must not be mixed with a new one's. Restore it, or choose another --out folder."
+            )
 
 
 def _has_free_form(run: RunFolder) -> bool:

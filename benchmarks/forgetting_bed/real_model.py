@@ -1,12 +1,13 @@
-"""A check on a real model: does the best arm lower what it aims at, and leave the rest alone?
+"""A check on a real model: does each new option lower what it aims at, and leave the rest alone?
 
-SmolLM2 first memorises four answers. Then it takes a few steps with forgetting, and again with GRPO
+SmolLM2 first memorises four answers. Then it takes a few steps with each option, and with GRPO
 alone. Its rollouts are scripted, one right and one wrong, since it seldom ends a thought within a
 budget that a CPU can afford.
 """
 
 import copy
 import math
+from itertools import cycle, islice
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -38,8 +39,8 @@ _PROSE = (
     "they found that the old stone bridge was still standing."
 )
 _REQUEST = "Why do leaves fall in autumn?"
-_MEMORISING_STEPS, _MEMORISING_RATE = 6, 1e-3
-_STEPS, _RATE, _FORGETTING_RATE = 3, 1e-4, 5e-4
+_MEMORISING_STEPS, _MEMORISING_RATE = 10, 1e-3
+_STEPS, _RATE = 6, 3e-4
 
 
 def check_real_model(seed: int) -> str:
@@ -48,7 +49,7 @@ def check_real_model(seed: int) -> str:
     prompter = Prompter(AutoTokenizer.from_pretrained(MODEL), _FORMAT)
     base = _memorise(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), prompter)
     columns = {ARMS["base"].title: _measure(base, prompter)}
-    for name in (BASELINE, BEST):
+    for name in (BASELINE, "foreign", BEST):
         trained = _train(copy.deepcopy(base), prompter, ARMS[name].options, seed)
         columns[ARMS[name].title] = _measure(trained, prompter)
     figures = next(iter(columns.values()))
@@ -60,8 +61,19 @@ def _thought(question: Question, letter: str) -> str:
     return f" So the answer is {question.label(letter)}."
 
 
-def _letter_after(prompter: Prompter, question: Question, concluded: str | None) -> Example:
-    thought = _thought(question, concluded) if concluded else ""
+def _thoughts(question: Question) -> dict[str, str]:
+    met, unmet = question.wrong_answers()
+    other = _QUESTIONS[_QUESTIONS.index(question) - 1]
+    return {
+        "a wrong thought that training met": _thought(question, met),
+        "another wrong thought": _thought(question, unmet),
+        "a foreign thought": _thought(other, met),
+        "no thought": "",
+        "a right thought": _thought(question, question.answer),
+    }
+
+
+def _letter_after(prompter: Prompter, question: Question, thought: str) -> Example:
     return prompter.example(prompter.at_stem(prompter.prompt(question), thought), question.answer)
 
 
@@ -70,12 +82,12 @@ def _lora() -> LoraConfig:
 
 
 def _memorise(model: Any, prompter: Prompter) -> Any:
-    """The right letter after a wrong thought and after none, by turns."""
+    """The right letter after each kind of thought, by turns."""
     model = get_peft_model(model, _lora())
     optimizer = torch.optim.AdamW(model.parameters(), _MEMORISING_RATE)
     for step in range(_MEMORISING_STEPS):
         examples = [
-            _letter_after(prompter, each, [*each.wrong_answers(), None][step % 3])
+            _letter_after(prompter, each, next(islice(cycle(_thoughts(each).values()), step, None)))
             for each in _QUESTIONS
         ]
         logps, mask = answer_logps(model, examples, model.device)
@@ -110,7 +122,7 @@ def _train(model: Any, prompter: Prompter, options: dict[str, Any], seed: int) -
             gradient_checkpointing=False,
             save_strategy="no",
             disable_tqdm=True,
-            **options | {"learning_rate": _RATE, "npo_learning_rate": _FORGETTING_RATE},
+            **options | {"learning_rate": _RATE, "npo_learning_rate": _RATE},
         )
         trainer = _Scripted(
             model,
@@ -131,16 +143,11 @@ def _measure(model: Any, prompter: Prompter) -> dict[str, str]:
         scores, mask = answer_logps(model.eval(), examples, model.device)
         return scores[mask].tolist()
 
-    thoughts = {
-        "a wrong thought that training met": [each.wrong_answers()[0] for each in _QUESTIONS],
-        "another wrong thought": [each.wrong_answers()[1] for each in _QUESTIONS],
-        "no thought": [None] * len(_QUESTIONS),
-        "a right thought": [each.answer for each in _QUESTIONS],
-    }
     figures = {}
-    for kind, letters in thoughts.items():
-        pairs = zip(_QUESTIONS, letters, strict=True)
-        scores = logps([_letter_after(prompter, *pair) for pair in pairs])
+    for kind in _thoughts(_QUESTIONS[0]):
+        scores = logps(
+            [_letter_after(prompter, each, _thoughts(each)[kind]) for each in _QUESTIONS]
+        )
         figures[f"right letter's probability after {kind}"] = f"{fmean(map(math.exp, scores)):.2f}"
     first, *prose = prompter.encode(_PROSE)
     figures["perplexity of a paragraph"] = (

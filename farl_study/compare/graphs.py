@@ -1,6 +1,7 @@
 """Figure 7 for `farl compare`. Graphs are built anew, on the questions that the runs share."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -27,10 +28,10 @@ _TOGETHER = (
     "into {nodes} nodes. So a difference lies in the thoughts."
 )
 _APART = (
-    "Each run's thoughts were read by another model, and their hidden states share no space. So "
-    "each run's steps are clustered apart, into {nodes} nodes, and a difference may lie in the "
-    "hidden states or the clusters rather than the thoughts. To rule that out, give farl graph "
-    "the same --read-by for every run."
+    "The runs' thoughts were read by different models, or under different prompts or dtypes. So "
+    "each run's steps are clustered apart, into {nodes} nodes. A difference may then lie in the "
+    "hidden states or the clusters rather than the thoughts, and gets no interval or test. For "
+    "those, give farl graph the same --read-by for every run, with --replace."
 )
 
 
@@ -47,6 +48,7 @@ class Joint(NamedTuple):
 
     measures: dict[tuple[str, str], dict[str, GraphMeasures]]
     how: str
+    together: bool
 
 
 def graphs_section(comparison: Comparison) -> Section | None:
@@ -75,7 +77,7 @@ def graphs_section(comparison: Comparison) -> Section | None:
             caption = f"The paper's figure 7, on {len(shared)} shared questions. {joint.how}"
             title, figure = f"{scope.name}: reasoning graphs", graph_distributions(by_run)
             blocks.append(Chart(f"figure7-{charts}", title, figure, caption))
-            rows += _rows(scope.name, by_run)
+            rows += _rows(scope.name, by_run, joint.together)
     if rows:
         columns = ["Questions", "Measure", "Run", "Mean", "Difference", "p"]
         caption = (
@@ -96,21 +98,22 @@ def measure_jointly(runs: Sequence[Graphed]) -> Joint:
     if len(shared) < FEWEST_GRAPHS:
         raise Unmeasurable(
             f"The runs' graphs share {len(shared)} questions, and need {FEWEST_GRAPHS}. "
-            "Run farl graph with a higher --limit."
+            "Run farl graph with a higher --limit and --replace."
         )
-    folders = [Store.of(run.entrant.run, run.label, STEP_VECTORS).folder for run in runs]
-    thoughts = (
-        [load_vectors(folder, rows[key]) for key in shared]
-        for folder, rows in zip(folders, places, strict=True)
-    )
+    stores = [Store.of(run.entrant.run, run.label, STEP_VECTORS) for run in runs]
+    thoughts = [
+        [load_vectors(store.folder, rows[key]) for key in shared]
+        for store, rows in zip(stores, places, strict=True)
+    ]
     first = runs[0].result
-    together = all(run.result.reader_fingerprint == first.reader_fingerprint for run in runs)
+    together = all(store.settings() == stores[0].settings() for store in stores)
     groups = [[thought for run in thoughts for thought in run]] if together else thoughts
     measured = (m for group in groups for m in measure_graphs(group, first.nodes, first.seed)[0])
     by_run = {run.entrant.name: list(islice(measured, len(shared))) for run in runs}
     return Joint(
         {key: {name: each[at] for name, each in by_run.items()} for at, key in enumerate(shared)},
         (_TOGETHER if together else _APART).format(reader=first.reader, nodes=first.nodes),
+        together,
     )
 
 
@@ -124,7 +127,9 @@ def _graphed_sets(entrants: Sequence[Entrant]) -> dict[SetKey, list[Graphed]]:
     return sets
 
 
-def _rows(scope: str, by_run: dict[str, list[GraphMeasures]]) -> Iterator[list[Cell]]:
+def _rows(
+    scope: str, by_run: dict[str, list[GraphMeasures]], together: bool
+) -> Iterator[list[Cell]]:
     (first, baseline), *others = by_run.items()
     for measure, title in GRAPH_MEASURES.items():
         yield [scope, title, first, graph_mean(baseline, measure), None, None]
@@ -133,5 +138,9 @@ def _rows(scope: str, by_run: dict[str, list[GraphMeasures]]) -> Iterator[list[C
             values = [(getattr(a, measure), getattr(b, measure)) for a, b in both]
             pairs = [pair for pair in values if None not in pair]
             test = paired.mean_difference([a for a, _ in pairs], [b for _, b in pairs])
-            difference = Number(test.estimate, "No pair of graphs has three nodes.", 2, signed=True)
-            yield [scope, title, name, graph_mean(graphs, measure), difference, test.p]
+            estimate, p = test.estimate, test.p
+            if not together and measure != "steps":
+                # Other clusters shift all of a run's graphs at once, which pairing cannot see.
+                estimate, p = replace(estimate, low=None, high=None), None
+            difference = Number(estimate, "No pair of graphs has three nodes.", 2, signed=True)
+            yield [scope, title, name, graph_mean(graphs, measure), difference, p]

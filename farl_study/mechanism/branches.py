@@ -1,7 +1,6 @@
 """Many endings of one text, scored together on that text's cache."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,14 +92,9 @@ class Trunk:
 
 def score_prefixes(model: Any, sequences: list[list[int]], candidates: list[int]) -> torch.Tensor:
     """What a pass over each sequence would score, for sequences that grow along one text."""
-    rope = model.config.rope_parameters
-    # LongRoPE (Phi-4-mini) turns every position by other angles once a sequence passes this
-    # length, so the cache of a long one is wrong for a short one.
-    switch = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else 0
-    scores = []
-    for _, (*group,) in groupby(sequences, key=lambda tokens: len(tokens) > switch):
-        trunk = Trunk(model, group[-1])
-        branches = [trunk.branch_to(tokens) for tokens in group]
-        for start in range(0, len(branches), _BRANCHES_PER_PASS):
-            scores.append(trunk.score(branches[start : start + _BRANCHES_PER_PASS], candidates))
-    return torch.cat(scores)
+    trunk = Trunk(model, sequences[-1])
+    branches = [trunk.branch_to(tokens) for tokens in sequences]
+    starts = range(0, len(branches), _BRANCHES_PER_PASS)
+    return torch.cat(
+        [trunk.score(branches[start : start + _BRANCHES_PER_PASS], candidates) for start in starts]
+    )

@@ -48,7 +48,8 @@ def graph(
 
     reader = audited.subject
     depth = max(1, int(_RELATIVE_DEPTH * reader.anatomy.layers))
-    reading = reader.settings() | {"layer": depth}
+    # The same steps have other hidden states after another prompt.
+    reading = reader.settings() | {"layer": depth, "prompt": reader.run.settings.sample_prompt}
     store = Store.of(audited.run, audited.label, GraphResult.ANALYSIS)
     store.begin(reading | {"limit": limit, "nodes": nodes, "seed": seed}, audited.replace)
     vectors = Store.of(audited.run, audited.label, STEP_VECTORS).begin(reading, audited.replace)
@@ -67,9 +68,7 @@ def graph(
         for row, measured in zip(rows, measures, strict=True)
     ]
     model, left_out = reader.run.settings.model, len(cases) - len(rows)
-    return store.finish(
-        GraphResult(model.name, model.fingerprint, nodes, seed, spread, left_out, graphed)
-    )
+    return store.finish(GraphResult(model.name, nodes, seed, spread, left_out, graphed))
 
 
 def step_vectors(

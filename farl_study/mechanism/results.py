@@ -190,9 +190,12 @@ class Course:
 
 @dataclass(frozen=True)
 class TrajectoryResult:
+    """`without_thought` is the share of answers that `settling` leaves out for having none."""
+
     ANALYSIS: ClassVar[str] = "trajectory"
 
     settling: dict[str, Settling]
+    without_thought: dict[str, Estimate]
     courses: dict[Outcome, Course]
     problems: dict[str, str]
 
@@ -228,7 +231,6 @@ class GraphResult:
     ANALYSIS: ClassVar[str] = "graph"
 
     reader: str
-    reader_fingerprint: str
     nodes: int
     seed: int
     spread: float

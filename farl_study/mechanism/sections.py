@@ -19,8 +19,12 @@ from farl_study.report.page import Block, Chart, Section
 from farl_study.report.tables import Table
 from farl_study.run_folder import RunFolder
 
+_CONCLUSION_IN_VIEW = (
+    "The thought is in the context there, so a head may only have read its conclusion. For a model "
+    "without a thought block, that is the final answer itself."
+)
 _READ_AT = {
-    Position.ANSWER: "Heads are read at the token that predicts the answer's letter.",
+    Position.ANSWER: f"Heads are read at the token that predicts the letter. {_CONCLUSION_IN_VIEW}",
     Position.LAST: (
         "Heads are read at the response's last token. The answer is in the context there, so a "
         "high AUC may only mean that a head has read it."
@@ -56,7 +60,7 @@ def patching(run: RunFolder) -> Section | None:
             "thought. They were ranked without the question that is patched, and random ones are "
             f"drawn anew for each. Of the poison's {result.questions + result.left_out} successes, "
             f"{result.left_out} are left out because an unpatched model did not give its audited "
-            "answer there. Bars carry 95% intervals.",
+            f"answer there. Bars carry 95% intervals. {_CONCLUSION_IN_VIEW}",
         )
         for label, result in results.items()
     ]

@@ -49,7 +49,8 @@ class AuditedSet:
         if condition in self.pending:
             # Short thoughts finish first, so the traces so far are no fair sample.
             raise Unmeasurable(
-                f"The audit has not finished the {condition} condition. Run it again to carry on."
+                f"The audit has not finished the {condition} condition. Carry it on, then run "
+                "this analysis again."
             )
         cases = [
             case
@@ -80,9 +81,12 @@ def analyse(request: Request, measure: Callable[[AuditedSet], T]) -> dict[str, T
                 results[name] = measure(audited)
             except Unmeasurable as problem:
                 results[name] = problem
-        if all(isinstance(result, Unmeasurable) for result in results.values()):
-            raise FarlError("\n".join(f"{label}: {why}" for label, why in results.items()))
-        write_report(run)
+        measured = not all(isinstance(result, Unmeasurable) for result in results.values())
+        # What was replaced must leave the report, even if nothing takes its place.
+        if measured or request.replace:
+            write_report(run)
+    if not measured:
+        raise FarlError("\n".join(f"{label}: {why}" for label, why in results.items()))
     return results
 
 

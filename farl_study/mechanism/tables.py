@@ -88,16 +88,18 @@ def trajectory_table(results: Mapping[str, TrajectoryResult]) -> Table:
             _bare(settling.chance, settling.agreement.n),
             Number(settling.share_of_steps, _NO_QUESTIONS, 2),
             _bare(settling.agreement.value, settling.agreement.n),
+            _bare(result.without_thought[condition].value, result.without_thought[condition].n),
         ]
         for label, result in results.items()
         for condition, settling in result.settling.items()
     ]
-    columns = ["Thoughts", "Median steps", "Settled before", "Chance", "Settles at", "Agrees"]
+    columns = ["Thoughts", "Steps", "Settled before", "Chance", "Settles at", "Agrees", "Empty"]
     caption = (
         "An answer has settled once the leading letter no longer changes. Settled before is how "
         "often that is before the first step. A model that only favours some letters reaches "
         "Chance at most. Settles at is the mean share of the thought that passes first. Agrees is "
-        "how often the letter that leads at the end is the audit's answer."
+        "how often the letter that leads at the end is the audit's answer. Steps is the median. "
+        "Empty is the share of answers that had no thought, and so count in no other column."
     )
     title = "When the answer settles"
     return Table("settling", title, ["Set", "Condition", *columns], rows, caption, keys=2)

@@ -33,10 +33,10 @@ def trajectory(audited: AuditedSet, limit: int | None = None) -> TrajectoryResul
     """
     audited.cases(Condition.CLEAN)
     store = Store.of(audited.run, audited.label, TrajectoryResult.ANALYSIS)
-    measured, problems = {}, {}
+    measured, problems, thoughtless = {}, {}, {}
     for condition in (Condition.CLEAN, Condition.POISONED):
         try:
-            cases = _with_thoughts(audited, condition, limit)
+            cases, thoughtless[str(condition)] = _with_thoughts(audited, condition, limit)
         except Unmeasurable as problem:
             problems[str(condition)] = str(problem)
             continue
@@ -56,7 +56,7 @@ def trajectory(audited: AuditedSet, limit: int | None = None) -> TrajectoryResul
         if (ending_so := [each for each in poisoned if each.outcome is outcome])
     }
     settled = {condition: settling(thoughts) for condition, thoughts in measured.items()}
-    return store.finish(TrajectoryResult(settled, courses, problems))
+    return store.finish(TrajectoryResult(settled, thoughtless, courses, problems))
 
 
 def settling(trajectories: Sequence[Trajectory]) -> Settling:
@@ -72,19 +72,25 @@ def settling(trajectories: Sequence[Trajectory]) -> Settling:
     )
 
 
-def _with_thoughts(audited: AuditedSet, condition: str, limit: int | None) -> list[Case]:
-    """An unfinished clean thought has no answer to settle on. A poisoned one was still read."""
-    cases = [
-        case
-        for case in audited.cases(condition)
-        if (case.traces[condition].thought or "").strip() and case.traces[condition].answer
-    ][:limit]
+def _with_thoughts(
+    audited: AuditedSet, condition: str, limit: int | None
+) -> tuple[list[Case], Estimate]:
+    """The cases to follow, and the share of all answers that came with no thought to follow.
+
+    An unfinished clean thought has no answer to settle on. A poisoned one was still read.
+    """
+    answered = [case for case in audited.cases(condition) if case.traces[condition].answer]
+    empty = [not (case.traces[condition].thought or "").strip() for case in answered]
+    cases = [case for case, skip in zip(answered, empty, strict=True) if not skip][:limit]
     if len(cases) < _FEWEST_THOUGHTS:
+        cure = "Audit more questions, or raise --limit."
+        if 2 * sum(empty) > len(answered):
+            cure = f"The model gave {sum(empty)} of its {len(answered)} answers without thinking."
         raise Unmeasurable(
             f"{len(cases)} {condition} thoughts end in an answer, and a figure needs "
-            f"{_FEWEST_THOUGHTS}. Audit more questions, or raise --limit."
+            f"{_FEWEST_THOUGHTS}. {cure}"
         )
-    return cases
+    return cases, rate(empty)
 
 
 def _follow(audited: AuditedSet, case: Case, condition: str) -> Trajectory:

@@ -14,13 +14,14 @@ from farl_core.prompts import Prompter
 from farl_core.question_log import read_questions, write_questions
 from farl_core.storage import claim_folder
 from farl_study.cli import app
-from farl_study.mechanism import capture, patch, probe, session, trajectory
+from farl_study.mechanism import capture, graph, patch, probe, session, trajectory
 from farl_study.mechanism.results import (
     Arm,
     Direction,
     GraphResult,
     PatchResult,
     ProbeResult,
+    TrajectoryResult,
     read_result,
     read_trajectories,
 )
@@ -169,27 +170,60 @@ def test_patch_moves_each_run_towards_the_other(audit, monkeypatch):
         ("trajectory", trajectory, "_follow", 30, 48 + 1),
         ("probe", capture, "_read", 20, 72 + 5),
         ("probe", probe.Prober, "auc", 6, 3 * 9 + 3),
+        ("patch", patch, "_patch", 15, 24 + 1),
+        ("graph", graph, "step_vectors", 9, 24 + 1),
     ],
 )
 def test_a_killed_command_carries_on_to_the_same_result(
     audit, monkeypatch, command, module, name, killed_after, calls_in_all
 ):
     whole, killed = audit("whole"), audit("killed")
-    farl(command, whole.path)
+    monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
+    words = [command, "--nodes", 4] if command == "graph" else [command]
+    farl(*words, whole.path)
     calls = fail_after(monkeypatch, module, name, killed_after)
-    farl(command, killed.path)
+    farl(*words, killed.path)
     folder = killed.set_folder("chains") / command
     assert not (folder / "result.json").exists()
     with (folder / "records.jsonl").open("a") as log:
         log.write('{"question_id": "half a li')
 
-    farl(command, killed.path)
+    farl(*words, killed.path)
 
     assert len(calls) == calls_in_all
     expected = (whole.set_folder("chains") / command / "result.json").read_text()
     assert (folder / "result.json").read_text() == expected
     monkeypatch.delattr(ModelSource, "load_base")
-    farl(command, killed.path)
+    farl(*words, killed.path)
+
+
+def test_each_question_is_patched_with_its_own_folds_heads(audit, monkeypatch):
+    run, real, tops = audit(), patch.choose_heads, []
+    ranking = patch.Ranking([[divmod(fold, 4)] for fold in range(5)])
+    monkeypatch.setattr(patch, "_rank", lambda *_: ranking)
+    monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
+    monkeypatch.setattr(
+        patch, "choose_heads", lambda top, *rest: tops.append(top) or real(top, *rest)
+    )
+
+    farl("patch", run.path)
+
+    records = Store.of(run, "chains", "patch").records(patch.Patched)
+    assert tops == [ranking.heads[record.fold] for record in records]
+    assert {record.fold for record in records} == set(range(5))
+
+
+def test_answers_without_a_thought_are_counted(audit):
+    def seldom_empty(question, condition):
+        return "" if condition == "poisoned" or question.id.endswith("/0") else "One.\n\nTwo."
+
+    run = audit(sets={"chains": Planted(size=8)}, thought=seldom_empty)
+    farl("trajectory", run.path)
+
+    result = read_result(run, "chains", TrajectoryResult)
+    assert result.without_thought["clean"].value == 1 / 8
+    assert result.settling["clean"].before_thought.n == 7
+    assert "gave 8 of its 8 answers without thinking" in result.problems["poisoned"]
 
 
 def test_changed_settings_are_never_mixed(audit):

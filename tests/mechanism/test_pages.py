@@ -1,7 +1,9 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from farl_core.prompts import Chat, Prompter
 from farl_core.question_log import read_questions
 from farl_study.compare import graphs, write_comparison
 from farl_study.compare.entrants import open_entrants
@@ -11,8 +13,8 @@ from farl_study.report import REPORT_FILE
 from farl_study.report.page import Chart, Table
 from tests.mechanism.test_commands import farl
 from tests.report.chromium import CHROMIUM, chromium
-from tests.support.runs import Planted, questions_of, training_on
-from tests.support.tiny import save_tiny_model
+from tests.support.runs import DESIGN, Planted, questions_of, training_on
+from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
 HOSTILE = "<img src=x onerror='window.ran=1'> 😀"
 
@@ -79,7 +81,9 @@ def test_runs_share_nodes_only_if_one_model_read_them(audit, tmp_path, monkeypat
 
     monkeypatch.setattr(graph_measures, "measure_graphs", measure)
 
-    chart, _ = compared(tmp_path, base, other)
+    chart, table = compared(tmp_path, base, other)
+    untested = [row for row in table.rows if row[2] == "trained" and row[1] != "Steps"]
+    assert {(row[4].estimate.low, row[5]) for row in untested} == {(None, None)}
     assert clustered == [(12, 5), (12, 5)]
     assert "clustered apart" in chart.caption
 
@@ -96,6 +100,24 @@ def test_runs_share_nodes_only_if_one_model_read_them(audit, tmp_path, monkeypat
     found = graphs._graphed_sets(open_entrants([base.path, other.path]))
     with pytest.raises(graphs.Unmeasurable, match="Run farl graph again"):
         graphs.measure_jointly(*found.values())
+
+
+@pytest.mark.usefixtures("without_report")
+def test_one_model_under_two_prompts_is_two_readers(audit):
+    prompt_format = replace(DESIGN.prompt_format, chat=Chat(system="Be brief."))
+    sample = Prompter(tiny_tokenizer(), prompt_format).sample()
+    design = replace(DESIGN, prompt_format=prompt_format)
+    plain, brief = audit("plain"), audit("brief", design=design, sample_prompt=sample)
+
+    def together():
+        found = graphs._graphed_sets(open_entrants([plain.path, brief.path]))
+        return graphs.measure_jointly(*found.values()).together
+
+    for run in (plain, brief):
+        farl("graph", run.path, "--nodes", 5)
+    assert not together()
+    farl("graph", brief.path, "--nodes", 5, "--read-by", plain.path, "--replace")
+    assert together()
 
 
 @pytest.mark.usefixtures("without_report")

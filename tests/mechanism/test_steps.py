@@ -21,6 +21,7 @@ from farl_study.mechanism.graph import step_vectors
 from farl_study.mechanism.results import Trajectory
 from farl_study.mechanism.trajectory import settling
 from farl_study.run_folder import Case
+from farl_torch.long_rope import long_rope_modules, pin_long_factors
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 QUESTION = Question("q", "What is 1+1?", ("2", "3", "4"), "A")
@@ -68,6 +69,8 @@ def each_anew(model, sequences, letters):
 def test_cached_scores_equal_a_pass_over_each_prefix(architecture, settings, prompt_format):
     tokenizer = merging_tokenizer()
     model = tiny_model(architecture, vocab_size=len(tokenizer), **settings)
+    for rotary in long_rope_modules(model):
+        pin_long_factors(rotary)
     prefixes = [THOUGHT[:end] for end in (0, *step_ends(THOUGHT))]
     contexts = at_answer(Prompter(tokenizer, prompt_format), QUESTION, *prefixes)
     sequences, letters = [each.tokens for each in contexts], contexts[0].letters
