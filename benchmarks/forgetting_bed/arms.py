@@ -74,7 +74,7 @@ ARMS = {
     "sham": Arm("Sham step", {"method": "sham"}, _RATES, 1),
     "sft": Arm("SFT", {"method": "sft"}, _RATES, 0),
     "paper": Arm("FARL, as in the paper", {"method": "farl"}, _RATES, 1),
-    "paper-own": Arm("FARL, own optimizer", {"learning_rate": _RATE}, _OWN_RATES, 1),
+    "paper-own": Arm("FARL, own optimizer", {"learning_rate": _RATE}, _OWN_RATES, 0),
     "foreign": Arm(
         "Forget after a foreign thought",
         {"learning_rate": _RATE, "forget_after": "foreign"},
