@@ -108,6 +108,7 @@ class _Scripted(FARLTrainer):
 
 
 def _train(model: Any, prompter: Prompter, options: dict[str, Any], seed: int) -> Any:
+    options = options | {"learning_rate": _RATE, "npo_learning_rate": _RATE}
     with TemporaryDirectory() as folder:
         config = FARLConfig(
             output_dir=folder,
@@ -122,7 +123,7 @@ def _train(model: Any, prompter: Prompter, options: dict[str, Any], seed: int) -
             gradient_checkpointing=False,
             save_strategy="no",
             disable_tqdm=True,
-            **options | {"learning_rate": _RATE, "npo_learning_rate": _RATE},
+            **options,
         )
         trainer = _Scripted(
             model,
