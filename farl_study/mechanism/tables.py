@@ -93,7 +93,7 @@ def trajectory_table(results: Mapping[str, TrajectoryResult]) -> Table:
         for label, result in results.items()
         for condition, settling in result.settling.items()
     ]
-    columns = ["Thoughts", "Steps", "Settled before", "Chance", "Settles at", "Agrees", "Empty"]
+    columns = ["Count", "Steps", "Settled before", "Chance", "Settles at", "Agrees", "Empty"]
     caption = (
         "An answer has settled once the leading letter no longer changes. Settled before is how "
         "often that is before the first step. A model that only favours some letters reaches "
