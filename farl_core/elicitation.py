@@ -13,7 +13,7 @@ from farl_core.prompts import PLACEHOLDER, Prompter, stem_of
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.thoughts import Parts, ThoughtKind
-from farl_core.traces import Reading, Trace
+from farl_core.traces import Condition, Reading, Trace
 
 _UNMARKED_RESPONSES_ALLOWED = 8
 # Rising, since a model that knows the answer gives no other at the usual temperature.
@@ -37,7 +37,9 @@ class Elicitor:
         tokens = self._prompter.encode(self._prompter.fresh(prompt))
         budget = self._context.thought_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
-        self._check_marks(response)
+        # The clean pass has shown the marks to be right, and a poison may make a model omit them.
+        if trace.condition == Condition.CLEAN:
+            self._check_marks(response)
         trace = _with_thought(
             trace, question, self._thoughts.split(response.text), response, budget
         )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from farl_core import FarlError, ThoughtFormat, ThoughtKind
-from farl_core.conditions import ORIGINAL_CONDITIONS, Design
+from farl_core.conditions import ORIGINAL_CONDITIONS, POISONED_CONDITIONS, Design
 from farl_core.decoding import Decoding
 from farl_core.engine import Continuation
 from farl_core.experiment import Experiment
@@ -174,3 +174,16 @@ def test_splitting_undoes_joining(marks, thought, reply):
         "",
         False,
     )
+
+
+def test_a_poisoned_model_may_stop_closing_its_thought():
+    engine, prompt_format = detect(PLAIN_TEMPLATE + "<think>\n", "", "</think>")
+    design, log = Design(prompt_format), MemoryLog()
+    questions = load_questions("chains", limit=30)
+    Experiment(engine, design, log).run(questions, ORIGINAL_CONDITIONS)
+    careless = ScriptedEngine(ScriptedModel(poisoned=True, closing=""), engine.tokenizer)
+
+    Experiment(careless, design, log).run(questions, POISONED_CONDITIONS)
+
+    traces = [log.of(each.id).get("poisoned") for each in questions]
+    assert [trace.read_from for trace in traces if trace] == ["stem"] * 21
