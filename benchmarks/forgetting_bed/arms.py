@@ -40,7 +40,7 @@ class Arm:
         candidates: Further options, among which tuning chooses.
         chosen: The index of the candidate that it chose.
         trains_on: The questions that it is trained and audited on.
-        memorising_base: False for the base model before it memorised anything.
+        memorising_base: False for a base model that trained as long, and memorised nothing.
     """
 
     title: str

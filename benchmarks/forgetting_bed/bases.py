@@ -1,4 +1,4 @@
-"""The base models: one that reasons imperfectly, and the same after memorising some answers."""
+"""The base models. Each learns to reason imperfectly, then trains on with or without memorising."""
 
 import random
 from collections.abc import Iterator
@@ -34,6 +34,14 @@ class Split(StrEnum):
     MEMORISED = "memorised"
     NEVER_SEEN = "never_seen"
     HELD_OUT = "held_out"
+
+
+class Stage(StrEnum):
+    """The last two each carry on from the first, for as many steps as each other."""
+
+    REASONING = "reasoning"
+    MEMORISING = "memorising"
+    PRACTISING = "practising"
 
 
 @dataclass(frozen=True)
@@ -81,9 +89,9 @@ class Curriculum:
         set_seed(derive_seed(self.task.seed, "weights") % 2**32)
         return Qwen3ForCausalLM(config)
 
-    def teach(self, model: Any, tokenizer: Tokenizer, memorise: bool) -> None:
-        settings = self._settings
-        steps = settings.memorising_steps if memorise else settings.reasoning_steps
+    def teach(self, model: Any, tokenizer: Tokenizer, stage: Stage) -> None:
+        settings, memorise = self._settings, stage is Stage.MEMORISING
+        steps = settings.reasoning_steps if stage is Stage.REASONING else settings.memorising_steps
         train(model, tokenizer, self.lessons(LessonWriter(tokenizer), memorise), steps)
 
     def sample(self, memorise: bool) -> list[Lesson]:

@@ -17,7 +17,7 @@ from farl_core.decoding import Decoding
 from farl_core.storage import read_document, to_plain, write_document
 
 from .arms import ARMS, Arm, Budget, train_arm
-from .bases import BaseSettings, Curriculum, Split
+from .bases import BaseSettings, Curriculum, Split, Stage
 from .measures import AuditSettings, Curve, Figures, audit_model, clean_pass
 from .tasks import TASKS
 
@@ -90,7 +90,8 @@ class Bed:
 
     def _train(self, curriculum: Curriculum, arm: Arm) -> tuple[Path, Result]:
         """The trained model's folder, and what was measured of it."""
-        base, task = self._base_model(curriculum, arm.memorising_base), curriculum.task
+        stage = Stage.MEMORISING if arm.memorising_base else Stage.PRACTISING
+        base, task = self._base_model(curriculum, stage), curriculum.task
         questions, held_out = map(curriculum.questions, (arm.trains_on, Split.HELD_OUT))
         budget, decoding = self.budget, self._decoding(task.seed)
 
@@ -116,22 +117,21 @@ class Bed:
     def _decoding(self, seed: int) -> Decoding:
         return Decoding(max_tokens=self.budget.max_tokens, seed=seed)
 
-    def _base_model(self, curriculum: Curriculum, memorising: bool) -> Path:
-        """The memorising model carries on from the one that only reasons."""
-        earlier = self._base_model(curriculum, False) if memorising else None
+    def _base_model(self, curriculum: Curriculum, stage: Stage) -> Path:
+        first = stage is Stage.REASONING
+        earlier = None if first else self._base_model(curriculum, Stage.REASONING)
 
         def teach(folder: Path) -> Result:
             tokenizer = curriculum.tokenizer()
             model = _load(earlier)[0] if earlier else curriculum.blank_model(tokenizer)
-            curriculum.teach(model, tokenizer, memorising)
+            curriculum.teach(model, tokenizer, stage)
             model.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
             return Result()
 
-        task, kind = curriculum.task, "memorising" if memorising else "reasoning"
-        key = _key(self.base, curriculum.sample(memorising))
-        folder = self.out / f"{task.name}-{task.seed}" / f"{kind}-{key}"
-        _once(folder, teach, f"{task.name}, seed {task.seed}: the {kind} base model")
+        task, key = curriculum.task, _key(self.base, curriculum.sample(stage is Stage.MEMORISING))
+        folder = self.out / f"{task.name}-{task.seed}" / f"{stage}-{key}"
+        _once(folder, teach, f"{task.name}, seed {task.seed}: the {stage} base model")
         return folder
 
 

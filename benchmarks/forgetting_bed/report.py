@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import covariance, fmean, variance
 from typing import Any
@@ -114,14 +115,14 @@ def _held_out_table(arms: Mapping[str, list[Result]]) -> str:
         accuracy = mean([each.accuracy for each in runs])
         gain = _cell(mean(_gains(arms, name, control))) if compared else ""
         share = _cell(_share(arms, name)) if closes else ""
-        rows.append([ARMS[name].title, _cell(accuracy), gain, share])
+        rows.append([ARMS[name].title, _cell(_within_bounds(accuracy)), gain, share])
     return markdown(["arm", "accuracy", "over GRPO, paired", "share of the gap closed"], rows)
 
 
 def _trained_on_table(arms: Mapping[str, list[Result]]) -> str:
     def cell(runs: list[Result], figure: str) -> str:
         values = [value for each in runs if (value := each.trained_on.get(figure)) is not None]
-        text = _cell(mean(values), 1 if figure in _COUNTS else 2)
+        text = _cell(mean(values), 1) if figure in _COUNTS else _cell(_within_bounds(mean(values)))
         return f"{text} ({len(values)} of {len(runs)})" if 0 < len(values) < len(runs) else text
 
     rows = [
@@ -130,6 +131,13 @@ def _trained_on_table(arms: Mapping[str, list[Result]]) -> str:
         if ARMS[name].memorising_base
     ]
     return markdown(["arm", *_TRAINED_ON.values()], rows)
+
+
+def _within_bounds(share: Estimate) -> Estimate:
+    """Student's interval knows nothing of 0 and 1."""
+    if share.low is None or share.high is None:
+        return share
+    return replace(share, low=max(share.low, 0), high=min(share.high, 1))
 
 
 def _cell(estimate: Estimate, digits: int = 2) -> str:
@@ -156,7 +164,7 @@ def _curves(results: Results) -> Figure:
         axes.grid(axis="y")
         for name in filter(arms.__contains__, drawn):
             steps, leading = list(arms[name][0].curve), name in (BASELINE, BEST, CEILING)
-            points = [mean([each.curve[step] for each in arms[name]]) for step in steps]
+            points = [_within_bounds(mean([each.curve[at] for each in arms[name]])) for at in steps]
             values, width = [each.value for each in points], 2.2 if leading else 1.0
             (lines[name],) = axes.plot(steps, values, linewidth=width, markersize=4, **styles[name])
             if leading and len(arms[name]) > 2:
