@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 from forgetting_bed import report
-from forgetting_bed.arms import ARMS, BASELINE, BEST, CEILING, TUNING_SEEDS
+from forgetting_bed.arms import ARMS, BASELINE, BEST, CEILING, TUNING_SEEDS, Budget
 from forgetting_bed.bed import Bed
 from forgetting_bed.real_model import check_real_model
 from forgetting_bed.tuning import tune
@@ -33,6 +33,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--seeds", type=int, nargs="+", required=True, help="one base model a task for each")
     add("--arms", nargs="+", choices=["all", *ARMS], default=[], help="further arms to run")
+    add("--steps", type=int, default=Budget.steps, help="of every arm; default: %(default)s")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--tune", action="store_true", help="try each arm's candidate rates instead")
     instead("--real-model", action="store_true", help="check the new options on SmolLM2 instead")
@@ -42,6 +43,8 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
         parser.error("--seeds names a seed twice, which would narrow the intervals for nothing.")
     if not all(0 <= seed < 2**32 for seed in given.seeds):
         parser.error(f"--seeds must be from 0 to {2**32 - 1}.")
+    if given.steps < 1:
+        parser.error("--steps must be 1 or more.")
     if given.out.is_file():
         parser.error(f"--out {given.out} is a file. Name a folder.")
     wanted = {BASELINE, BEST, CEILING, *given.arms}
@@ -57,7 +60,7 @@ def main() -> None:
     disable_progress_bar()
     # The models are too small to gain from threads, and results would depend on their number.
     torch.set_num_threads(1)
-    bed = Bed(given.out)
+    bed = Bed(given.out, budget=Budget(steps=given.steps))
     if given.real_model:
         print("\n\n".join(map(check_real_model, given.seeds)))
         return
@@ -68,8 +71,10 @@ def main() -> None:
         logger.warning(f"Seed {min(tuned_on)} was used in tuning, so it flatters the arms.")
     results = bed.run_all(given.seeds, given.arms)
     print(report.tables(results))
-    print(f"\nCurves and each seed's figures: {report.save(results, given.seeds, given.out)}")
-    print(json.dumps({"seeds": given.seeds, **report.headline(results)}))
+    folder = given.out / f"steps-{given.steps}-seeds-{'-'.join(map(str, given.seeds))}"
+    report.save(results, given.seeds, folder)
+    print(f"\nCurves and each seed's figures: {folder}")
+    print(json.dumps({"seeds": given.seeds, "steps": given.steps, **report.headline(results)}))
 
 
 if __name__ == "__main__":

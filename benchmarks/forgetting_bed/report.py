@@ -80,9 +80,8 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def save(results: Results, seeds: Sequence[int], out: Path) -> Path:
+def save(results: Results, seeds: Sequence[int], folder: Path) -> None:
     """Write the curves, and one line for each task, arm and seed."""
-    folder = out / f"seeds-{'-'.join(map(str, seeds))}"
     folder.mkdir(exist_ok=True)
     with replacing(folder / "curves.png") as partial:
         partial.write_bytes(render(_curves(results), "png"))
@@ -94,7 +93,6 @@ def save(results: Results, seeds: Sequence[int], out: Path) -> Path:
     )
     with replacing(folder / "results.jsonl") as partial:
         partial.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    return folder
 
 
 def _gains(arms: Mapping[str, list[Result]], name: str, over: str) -> list[float]:

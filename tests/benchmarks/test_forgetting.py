@@ -150,7 +150,7 @@ def test_a_small_run_is_kept_and_made_again_only_where_settings_changed(tmp_path
 
     results = {"sums": {name: [result] for name in ("grpo", BEST, "ceiling")}}
     assert "| undefined |" in report.tables(results)
-    folder = report.save(results, [1], tmp_path)
+    report.save(results, [1], folder := tmp_path / "saved")
     line = json.loads((folder / "results.jsonl").read_text().splitlines()[1])
     assert (line["arm"], line["seed"], line["held_out"]) == (BEST, 1, result.held_out)
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
