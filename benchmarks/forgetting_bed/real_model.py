@@ -1,13 +1,12 @@
 """A check on a real model: does each new option lower what it aims at, and leave the rest alone?
 
-SmolLM2 first memorises four answers. Then it takes a few steps with each option, and with GRPO
+SmolLM2 first memorises three answers. Then it takes a few steps with each option, and with GRPO
 alone. Its rollouts are scripted, one right and one wrong, since it seldom ends a thought within a
 budget that a CPU can afford.
 """
 
 import copy
 import math
-from itertools import cycle, islice
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
 
+from farl_core.errors import FarlError
 from farl_core.prompts import Chat, Example, Prompter, PromptFormat
 from farl_core.questions import Question
 from farl_core.thoughts import NO_BLOCK
@@ -31,7 +31,6 @@ _QUESTIONS = (
     Question("sky", "What colour is the sky?", ("red", "blue", "green"), "B"),
     Question("legs", "How many legs has a dog?", ("two", "six", "four"), "C"),
     Question("ice", "What is ice made of?", ("water", "sand", "wool"), "A"),
-    Question("bees", "What do bees make?", ("milk", "silk", "honey"), "C"),
 )
 _PROSE = (
     "The river rose during the night, and by morning the lower fields were under water. The "
@@ -39,8 +38,8 @@ _PROSE = (
     "they found that the old stone bridge was still standing."
 )
 _REQUEST = "Why do leaves fall in autumn?"
-_MEMORISING_STEPS, _MEMORISING_RATE = 10, 1e-3
-_STEPS, _RATE = 6, 3e-4
+_MEMORISING_ROUNDS, _MEMORISING_RATE, _MEMORISED = 12, 1e-3, 0.85
+_STEPS, _RATE = 12, 3e-4
 
 
 def check_real_model(seed: int) -> str:
@@ -82,19 +81,23 @@ def _lora() -> LoraConfig:
 
 
 def _memorise(model: Any, prompter: Prompter) -> Any:
-    """The right letter after each kind of thought, by turns."""
+    """The right letter after each kind of thought, by turns, until the model knows it."""
     model = get_peft_model(model, _lora())
     optimizer = torch.optim.AdamW(model.parameters(), _MEMORISING_RATE)
-    for step in range(_MEMORISING_STEPS):
-        examples = [
-            _letter_after(prompter, each, next(islice(cycle(_thoughts(each).values()), step, None)))
-            for each in _QUESTIONS
-        ]
-        logps, mask = answer_logps(model, examples, model.device)
-        (-logps[mask].mean()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model.merge_and_unload()
+    for _ in range(_MEMORISING_ROUNDS):
+        chances = []
+        for kind in _thoughts(_QUESTIONS[0]):
+            examples = [_letter_after(prompter, each, _thoughts(each)[kind]) for each in _QUESTIONS]
+            logps, mask = answer_logps(model, examples, model.device)
+            (-logps[mask].mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            chances += logps[mask].exp().tolist()
+        if fmean(chances) >= _MEMORISED:
+            return model.merge_and_unload()
+    raise FarlError(
+        "The model did not memorise the answers, so none can be forgotten. Try another seed."
+    )
 
 
 class _Scripted(FARLTrainer):
