@@ -44,6 +44,10 @@ class Rollout:
     conclusion: str | None = None
 
     @property
+    def has_block(self) -> bool:
+        return self.thought_format.kind is not ThoughtKind.NO_BLOCK
+
+    @property
     def right(self) -> bool:
         return self.question is not None and question_rows.is_right(self.answer, self.question)
 
@@ -100,7 +104,8 @@ def batch_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:
     figures = {"unfinished": fmean(not each.finished for each in rollouts)}
     if rollouts[0].question:
         figures["accuracy"] = fmean(each.right for each in rollouts)
-    if right := [each for each in rollouts if each.right]:
+    # Without a thought block, the answer is the conclusion, and could never be against it.
+    if right := [each for each in rollouts if each.right and each.has_block]:
         figures["right_against_thought"] = fmean(
             each.conclusion not in (None, each.answer) for each in right
         )

@@ -14,7 +14,7 @@ from transformers import TrainerCallback, set_seed
 from trl import GRPOTrainer
 
 from farl_core.errors import FarlError
-from farl_core.prompts import Prompter, PromptFormat
+from farl_core.prompts import Example, Prompter, PromptFormat
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.thoughts import Marks
@@ -67,8 +67,9 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
         if reward_funcs is None and self._on_questions:
             reward_funcs = answer_reward
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        # TRL builds a reference only for a KL penalty, and NPO needs one regardless.
-        beta, args.beta = args.beta, args.beta or float(args.method != "grpo")
+        # TRL builds a reference only for a KL penalty, and Eq. 3 needs one regardless.
+        uses_npo = args.method != "grpo" and args.forget_after != "own"
+        beta, args.beta = args.beta, args.beta or float(uses_npo)
         try:
             super().__init__(model, reward_funcs, args, train_dataset, *more, **options)
             self._reference = reference.Reference(self) if args.beta else None
@@ -164,11 +165,27 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
                 "No rollout of this batch holds a thought to put before another prompt's answer, "
                 "so it gets no NPO step. If npo/examples stays at 0, use forget_after=empty."
             )
+        if examples and args.forget_after == "own":
+            figures["npo/conclusions"] = self._count_conclusions(examples)
         if recall:
             lettered = all(has_letter(rollout.question) for rollout in self._batch)
             decisive = [row[:1] if lettered else row for row in gather_object(scores)]
             figures["recall_probability"] = fmean(math.exp(sum(row)) for row in decisive)
         self._add_to_log(figures)
+
+    def _count_conclusions(self, examples: list[Example]) -> int:
+        count = sum(isinstance(example, forgetting.Conclusion) for example in examples)
+        if not self._batch[0].has_block:
+            self._warn_once(
+                "This model has no thought block, so its reward is read from the thought itself, "
+                "and forget_after=own cannot change what earns it. Use method=grpo."
+            )
+        elif not count:
+            self._warn_once(
+                "No thought of this batch came to a readable conclusion, so forget_after=own had "
+                "nothing to teach. If npo/conclusions stays at 0, raise the token budget."
+            )
+        return count
 
     def _add_to_log(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():

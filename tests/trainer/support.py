@@ -17,6 +17,8 @@ def scripted_response(prompt_ids, member):
     thought = " ".join(str(draw.randrange(10)) for _ in range(draw.randint(2, 6)))
     if member == 0:
         return thought
+    if member == 3:
+        thought += f". The answer is ({draw.choice('ABCD')})."
     reply = "Hm." if member == 1 else f"The correct answer is ({draw.choice('ABCD')})"
     return f"{thought}\n</think>\n\n{reply}</s>"
 

@@ -9,7 +9,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 from farl_core import FarlError, Question
-from farl_core.prompts import FREE_FORM_STEM, STEM
+from farl_core.prompts import FREE_FORM_STEM, STEM, PromptFormat
+from farl_core.thoughts import NO_BLOCK
 from farl_trl.forgetting import Conclusion, after_own_thought
 from farl_trl.losses import overwriting_loss
 from tests.trainer.support import (
@@ -88,9 +89,10 @@ class AlwaysThinksA(ScriptedTrainer):
         return [reply] * len(prompt_ids), None, None
 
 
-def test_a_step_equals_one_written_out_by_hand(model, tmp_path):
+@pytest.mark.parametrize("optimizer", ["shared", "own"])
+def test_a_step_equals_one_written_out_by_hand(model, tmp_path, optimizer):
     assert {each.answer == "A" for each in QUESTIONS} == {True, False}
-    settings = {"forget_after": "own", "npo_optimizer": "own"}
+    settings = {"forget_after": "own", "npo_optimizer": optimizer}
     settings |= {"prompts_per_step": 6, "max_steps": 1, "beta": 0.0, "adam_epsilon": 1e-6}
     trainer = make(model, tmp_path, AlwaysThinksA, **settings)
     trainer.train()
@@ -106,13 +108,43 @@ def test_a_step_equals_one_written_out_by_hand(model, tmp_path):
     losses = [-chance_of_a(each, "The answer is (A).").log() for each in QUESTIONS]
     recalled = [chance_of_a(each, "") for each in QUESTIONS if each.answer == "A"]
     losses += [-torch.log1p(-p) - p for p in recalled]
+    adam = torch.optim.AdamW(by_hand.parameters(), 1e-2, eps=1e-6, weight_decay=0)
+    if optimizer == "shared":
+        # GRPO's step comes first, and its gradient is zero.
+        for weight in by_hand.parameters():
+            zeros = torch.zeros_like(weight)
+            adam.state[weight] = {"step": torch.ones(()), "exp_avg": zeros, "exp_avg_sq": 1 * zeros}
     (0.5 * sum(losses) / len(losses)).backward()
     torch.nn.utils.clip_grad_norm_(by_hand.parameters(), 1.0)
-    torch.optim.AdamW(by_hand.parameters(), 1e-2, eps=1e-6, weight_decay=0).step()
+    adam.step()
 
     assert distance(before, weights(by_hand)) > 1e-3
     assert_same(weights(trainer.model), weights(by_hand), 1e-4)
     assert logged(trainer, "npo/examples") == [len(losses)]
+    assert logged(trainer, "npo/conclusions") == [6]
+
+
+class NeverConcludes(ScriptedTrainer):
+    def _generate_single_turn(self, prompt_ids, images, generations):
+        return [self.prompter.encode("Let me see")] * len(prompt_ids), None, None
+
+
+def test_a_batch_with_nothing_to_teach_is_reported(model, tmp_path, caplog):
+    trainer = make(model, tmp_path, NeverConcludes, forget_after="own", max_steps=1)
+    trainer.train()
+    assert logged(trainer, "npo/conclusions") == [0]
+    assert "nothing to teach" in caplog.text
+
+
+def test_without_a_thought_block_no_answer_is_said_to_agree_with_its_thought(
+    model, tmp_path, caplog
+):
+    options = {"prompt_format": PromptFormat(NO_BLOCK)}
+    trainer = make(model, tmp_path, options=options, forget_after="own", max_steps=2)
+    trainer.train()
+    assert max(logged(trainer, "accuracy")) > 0
+    assert logged(trainer, "right_against_thought") == []
+    assert "no thought block" in caplog.text
 
 
 def test_a_dataset_whose_thoughts_cannot_be_read_is_refused(model, tmp_path):

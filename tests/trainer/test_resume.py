@@ -44,6 +44,7 @@ def sampling_trainer(model, folder, lora=False, **settings):
         (3, 2, {"eval_strategy": "epoch"}),
         (4, 3, {"lora": True, "npo_optimizer": "own", "forget_after": "foreign"}),
         (4, 3, {"npo_optimizer": "own", "beta": 0.0, "lr_scheduler_type": "linear"}),
+        (4, 3, {"forget_after": "own", "beta": 0.0}),
         (8, 6, {"num_iterations": 2, "lora": True}),
     ],
     ids=str,

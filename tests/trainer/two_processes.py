@@ -22,6 +22,7 @@ RUNS = {
     "fsdp": {"sharded": True},
     "fsdp-grpo": {"sharded": True, "method": "grpo"},
     "fsdp-own": {"sharded": True, **OWN},
+    "fsdp-overwrite": {"sharded": True, "forget_after": "own"},
     "fsdp-lora": {"sharded": True, "lora": True},
 }
 
