@@ -64,7 +64,7 @@ def token_logps(model, context, tokens, temperature=1.0):
 def grpo_objective(policy, old, reference, question, args):
     prompt = encode(prompt_of(question))
     texts = [scripted_response(prompt, member) for member in range(GROUP)]
-    answers = [re.search(r"is \((.)\)", text) for text in texts]
+    answers = [re.search(r"correct answer is \((.)\)", text) for text in texts]
     rewards = torch.tensor(
         [-0.5 if not a else 1 if a[1] == question.answer else -1 for a in answers]
     )

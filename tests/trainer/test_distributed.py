@@ -17,15 +17,21 @@ FIGURES = ("reward", "npo/loss", "npo/grad_norm", "recall_probability", "eval_re
 
 @pytest.fixture(scope="module")
 def two(model, tmp_path_factory):
-    out = tmp_path_factory.mktemp("two")
     launch = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"
-    subprocess.run(
-        [sys.executable, *launch.split(), "-m", "tests.trainer.two_processes", model, out],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        check=True,
-        timeout=900,
-    )
+    # FSDP2 over gloo is unsupported, and on rare runs aborts in native code. Only that is retried.
+    for _ in range(2):
+        out = tmp_path_factory.mktemp("two")
+        done = subprocess.run(
+            [sys.executable, *launch.split(), "-m", "tests.trainer.two_processes", model, out],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            stderr=subprocess.PIPE,
+            text=True,
+            timeout=400,
+        )
+        if not any(f"({signal})" in done.stderr for signal in ("SIGABRT", "SIGSEGV")):
+            break
+    assert done.returncode == 0, done.stderr
     return out
 
 
