@@ -41,6 +41,7 @@ class Arm:
         chosen: The index of the candidate that it chose.
         trains_on: The questions that it is trained and audited on.
         memorising_base: False for a base model that trained as long, and memorised nothing.
+        fallback: Another candidate. On each base model, the more accurate of the two counts.
     """
 
     title: str
@@ -49,6 +50,7 @@ class Arm:
     chosen: int = 0
     trains_on: Split = Split.MEMORISED
     memorising_base: bool = True
+    fallback: int | None = None
 
     @property
     def options(self) -> Options:
@@ -82,8 +84,14 @@ ARMS = {
         0,
     ),
     "overwrite": _OVERWRITE,
+    # Its best rate wrecks some base models, and a low ceiling would flatter every other arm.
     "ceiling": Arm(
-        "Ceiling: GRPO, never memorised", {"method": "grpo"}, _RATES, 2, Split.NEVER_SEEN
+        "Ceiling: GRPO, never memorised",
+        {"method": "grpo"},
+        _RATES,
+        2,
+        Split.NEVER_SEEN,
+        fallback=1,
     ),
     # What forgetting costs where there is nothing to forget. The sham step is its exact control.
     **{

@@ -125,6 +125,17 @@ def test_every_tuned_arm_has_four_candidates_and_the_best_one_wins():
     assert ["best" in row for row in rows] == [False, False, True, False] * 8
 
 
+@pytest.mark.parametrize("better", [5e-4, 1e-3])
+def test_only_the_ceiling_takes_the_better_of_two_rates(tmp_path, better):
+    class Peaked(Bed):
+        def train(self, task, seed, arm):
+            return Result({"acc": float(arm.options["learning_rate"] == better)})
+
+    chosen = {name: Peaked(tmp_path).better_of("sums", 1, arm) for name, arm in ARMS.items()}
+    assert chosen.pop("ceiling").options["learning_rate"] == better
+    assert all(arm is ARMS[name] for name, arm in chosen.items())
+
+
 def test_seeds_alone_choose_three_arms():
     assert parse_arguments(["--seeds", "7", "8"]).arms == ["grpo", BEST, "ceiling"]
     assert parse_arguments(["--seeds", "7", "--arms", "all"]).arms == list(ARMS)
