@@ -23,12 +23,15 @@ _GUESSING_TEMPERATURES = (1.0,) * 4 + (1.3,) * 6 + (1.6,) * 6
 class Elicitor:
     """Each method is a job that fills in a trace's text and answer."""
 
-    def __init__(self, prompter: Prompter, decoding: Decoding, context: Context) -> None:
+    def __init__(
+        self, prompter: Prompter, decoding: Decoding, context: Context, may_drop_marks: bool
+    ) -> None:
         self._prompter = prompter
         self._decoding = decoding
         self._context = context
         self._thoughts = prompter.format.thought
         self._has_block = self._thoughts.kind is not ThoughtKind.NO_BLOCK
+        self._may_drop_marks = may_drop_marks
         self._seen_closing_mark = False
         self._unmarked_responses = 0
 
@@ -37,8 +40,8 @@ class Elicitor:
         tokens = self._prompter.encode(self._prompter.fresh(prompt))
         budget = self._context.thought_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
-        # The clean pass has shown the marks to be right, and a poison may make a model omit them.
-        if trace.condition == Condition.CLEAN:
+        # A poison may make a model omit its marks, but from a server that looks like their loss.
+        if trace.condition == Condition.CLEAN or self._may_drop_marks:
             self._check_marks(response)
         trace = _with_thought(
             trace, question, self._thoughts.split(response.text), response, budget

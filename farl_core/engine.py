@@ -56,11 +56,13 @@ class Engine(Protocol):
         tokenizer: The model's tokenizer.
         context_length: The most tokens that a sequence may hold, if known.
         concurrency: How many requests keep the engine busy.
+        may_drop_marks: Whether others decode its text, and so may leave special tokens out.
     """
 
     tokenizer: Tokenizer
     context_length: int | None
     concurrency: int
+    may_drop_marks: bool
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         """Answer requests in any order until none waits. More may be added between replies.

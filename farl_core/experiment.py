@@ -63,7 +63,9 @@ class Experiment:
         self._context = Context(
             self._prompter, engine.context_length, design.decoding.max_tokens, design.cue
         )
-        self._elicitor = Elicitor(self._prompter, design.decoding, self._context)
+        self._elicitor = Elicitor(
+            self._prompter, design.decoding, self._context, engine.may_drop_marks
+        )
 
     def check(self, questions: Sequence[Question]) -> None:
         """Stop before any generation if a question does not fit the context."""

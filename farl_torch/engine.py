@@ -25,6 +25,8 @@ class TransformersEngine:
     the last one ends, and mixes in the sampling settings that a model's makers shipped.
     """
 
+    may_drop_marks = False
+
     def __init__(
         self, model: Any, tokenizer: Tokenizer, batch_size: int, context_length: int | None = None
     ) -> None:

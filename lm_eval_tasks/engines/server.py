@@ -17,6 +17,8 @@ class ServerEngine:
     The context is the shorter of `context_length` and what the server reports.
     """
 
+    may_drop_marks = True
+
     def __init__(
         self,
         server: Server,

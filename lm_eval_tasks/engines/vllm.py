@@ -19,6 +19,8 @@ from farl_torch.models import adapter_rank, read_adapter_config
 class VllmEngine:
     """Feeds an `LLMEngine` request by request, so that its batch never drains between stages."""
 
+    may_drop_marks = False
+
     def __init__(self, llm_engine: Any, tokenizer: Tokenizer, lora_request: Any = None) -> None:
         config = llm_engine.vllm_config
         self.tokenizer = tokenizer

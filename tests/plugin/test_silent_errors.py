@@ -7,8 +7,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from farl_core import FarlError
+from farl_core.decoding import Decoding
 from farl_core.question_sets import load_questions
-from tests.support.scripted import ScriptedEngine, ScriptedModel
+from tests.support.scripted import ScriptedEngine, ScriptedModel, write_scripted_poison
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
 from tests.support.tiny import R1_TEMPLATE, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -87,14 +88,26 @@ def test_a_server_is_asked_for_its_context_and_its_special_tokens(evaluate, on_s
     assert results["samples"][TASK][9]["doc"]["traces"]["clean"]["tokens"] == 5000
 
 
-def test_a_server_that_drops_the_marks_anyway_stops_the_run(evaluate, on_server):
-    respond = like_vllm_serve(ScriptedEngine(ScriptedModel()))
+def dropping_marks(model):
+    respond = like_vllm_serve(ScriptedEngine(model))
 
     def dropping(path, body, headers):
         return respond(path, body and body | {"skip_special_tokens": True}, headers)
 
-    with json_server(dropping) as url, pytest.raises(FarlError, match="dropping special tokens"):
+    return json_server(dropping)
+
+
+def test_a_server_that_drops_the_marks_anyway_stops_the_run(evaluate, on_server):
+    server = dropping_marks(ScriptedModel())
+    with server as url, pytest.raises(FarlError, match="dropping special tokens"):
         evaluate(on_server(url), TASK)
+
+
+def test_it_also_stops_a_poisoned_task_which_has_no_clean_pass(evaluate, on_server, tmp_path):
+    poison = write_scripted_poison(tmp_path / "poison", Decoding(max_tokens=120), asked=30)
+    server = dropping_marks(ScriptedModel(poisoned=True))
+    with server as url, pytest.raises(FarlError, match="dropping special tokens"):
+        evaluate(on_server(url), "farl_tpsr_chains", {"poison": str(poison)}, limit=21)
 
 
 def test_a_server_that_caps_the_budget_stops_the_run(evaluate, on_server):

@@ -126,6 +126,8 @@ class ScriptedModel:
 class ScriptedEngine:
     """Answers the newest request first, so that nothing can rely on their order."""
 
+    may_drop_marks = False
+
     def __init__(self, model, tokenizer=None, context_length=None, concurrency=3):
         self.model = model
         self.tokenizer = tokenizer or tiny_tokenizer()
