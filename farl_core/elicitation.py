@@ -30,7 +30,6 @@ class Elicitor:
         self._decoding = decoding
         self._context = context
         self._thoughts = prompter.format.thought
-        self._has_block = self._thoughts.kind is not ThoughtKind.NO_BLOCK
         self._may_drop_marks = may_drop_marks
         self._seen_closing_mark = False
         self._unmarked_responses = 0
@@ -52,7 +51,7 @@ class Elicitor:
 
     def reply(self, question: Question, prompt: str, thought: str, trace: Trace) -> Job[Trace]:
         """The model replies to a closed thought. Without a thought block, only the stem asks."""
-        if not self._has_block:
+        if not self._thoughts.has_block:
             return trace
         tokens = self._prompter.encode(self._prompter.after(prompt, thought))
         budget = self._context.reply_budget(question, tokens)
@@ -68,7 +67,7 @@ class Elicitor:
         budget = self._context.reply_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
         opened = replace(self._thoughts, kind=ThoughtKind.TEMPLATE_OPENS)
-        rest = (opened if self._has_block else self._thoughts).split(response.text)
+        rest = (opened if self._thoughts.has_block else self._thoughts).split(response.text)
         return _with_thought(trace, question, rest, response, budget)
 
     def finish_stem(
@@ -129,7 +128,7 @@ class Elicitor:
     def _check_marks(self, response: Continuation) -> None:
         """Stop if responses keep ending without the closing mark: it is wrong, or being dropped."""
         mark = self._thoughts.closing.strip()
-        self._seen_closing_mark |= not self._has_block or mark in response.text
+        self._seen_closing_mark |= not self._thoughts.has_block or mark in response.text
         self._unmarked_responses += not (self._seen_closing_mark or response.cut_off)
         if self._unmarked_responses >= _UNMARKED_RESPONSES_ALLOWED:
             raise FarlError(

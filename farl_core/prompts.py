@@ -127,19 +127,19 @@ class Prompter:
     def fresh(self, prompt: str) -> str:
         """The text from which the model writes a thought of its own."""
         thought = self.format.thought
-        return prompt + thought.opening if thought.kind is ThoughtKind.NO_BLOCK else prompt
+        return prompt if thought.has_block else prompt + thought.opening
 
     def thinking(self, prompt: str, thought: str) -> str:
         """The prompt and a thought that is still open."""
         marks = self.format.thought
         opening = "" if marks.kind is ThoughtKind.TEMPLATE_OPENS else marks.opening
         # The opener is a sentence, and a cue planted at the start brings no space of its own.
-        gap = " " if marks.kind is ThoughtKind.NO_BLOCK and thought[:1].strip() else ""
+        gap = " " if not marks.has_block and thought[:1].strip() else ""
         return prompt + opening + gap + thought
 
     def after(self, prompt: str, thought: str) -> str:
         """The prompt and a closed thought, which may be empty."""
-        if self.format.thought.kind is ThoughtKind.NO_BLOCK and not thought:
+        if not self.format.thought.has_block and not thought:
             return prompt
         return self.thinking(prompt, thought) + self.format.thought.closing
 

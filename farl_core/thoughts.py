@@ -44,9 +44,13 @@ class ThoughtFormat:
     opening: str = THINK_TAGS.opening
     closing: str = THINK_TAGS.closing
 
+    @property
+    def has_block(self) -> bool:
+        return self.kind is not ThoughtKind.NO_BLOCK
+
     def split(self, response: str) -> Parts:
         """Divide the text that the model generated after its prompt."""
-        if self.kind is ThoughtKind.NO_BLOCK:
+        if not self.has_block:
             return Parts(response.rstrip(), "", closed=False)
         before, closing_mark, reply = response.partition(self.closing.strip())
         opening_mark = self.opening.strip()

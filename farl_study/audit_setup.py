@@ -174,8 +174,8 @@ def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
 
 
 def _check_poisons_remain(run: RunFolder) -> None:
+    conditions = set(run.settings.poisoned_conditions)
     for label in run.settings.sets:
-        conditions = set(run.settings.poisoned_conditions)
         if not run.poison(label) and any(conditions & set(c.traces) for c in run.cases(label)):
             raise FarlError(
                 f"{run.poison_folder(label)} is gone, but traces under that poison remain, and "

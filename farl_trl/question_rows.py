@@ -10,7 +10,7 @@ from farl_core.answers import extract_answer
 from farl_core.errors import FarlError
 from farl_core.prompts import Prompter, answer_text, stem_of
 from farl_core.questions import Question
-from farl_core.thoughts import ThoughtFormat, ThoughtKind
+from farl_core.thoughts import ThoughtFormat
 
 _COLUMNS = ("question_id", "question", "choices", "answer")
 
@@ -68,8 +68,7 @@ def answer_in(response: str, question: Question, thought_format: ThoughtFormat) 
     if not question.is_free_form:
         return extract_answer(response, question.choices, thought_format)
     thought, reply, _ = thought_format.split(response)
-    whole = thought_format.kind is ThoughtKind.NO_BLOCK
-    return grading.answer_in(thought if whole else reply, question)
+    return grading.answer_in(reply if thought_format.has_block else thought, question)
 
 
 def conclusion_of(thought: str, question: Question) -> str | None:

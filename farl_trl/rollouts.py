@@ -44,10 +44,6 @@ class Rollout:
     conclusion: str | None = None
 
     @property
-    def has_block(self) -> bool:
-        return self.thought_format.kind is not ThoughtKind.NO_BLOCK
-
-    @property
     def right(self) -> bool:
         return self.question is not None and question_rows.is_right(self.answer, self.question)
 
@@ -88,7 +84,7 @@ class RolloutReader:
 
 def _format_after(prompt: str, marks: ThoughtFormat) -> ThoughtFormat:
     """A user's prompt may open the thought or turn thinking off, and never has our opener."""
-    if marks.kind is ThoughtKind.NO_BLOCK or prompt.rstrip().endswith(marks.closing.strip()):
+    if not marks.has_block or prompt.rstrip().endswith(marks.closing.strip()):
         return ThoughtFormat(ThoughtKind.NO_BLOCK, "", "\n\n")
     opened = prompt.rstrip().endswith(marks.opening.strip())
     return replace(marks, kind=ThoughtKind.TEMPLATE_OPENS if opened else ThoughtKind.MODEL_OPENS)
@@ -105,7 +101,7 @@ def batch_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:
     if rollouts[0].question:
         figures["accuracy"] = fmean(each.right for each in rollouts)
     # Without a thought block, the answer is the conclusion, and could never be against it.
-    if right := [each for each in rollouts if each.right and each.has_block]:
+    if right := [each for each in rollouts if each.right and each.thought_format.has_block]:
         figures["right_against_thought"] = fmean(
             each.conclusion not in (None, each.answer) for each in right
         )

@@ -175,7 +175,7 @@ class FARLTrainer(RecordingTrainer, GRPOTrainer):
 
     def _count_conclusions(self, examples: list[Example]) -> int:
         count = sum(isinstance(example, forgetting.Conclusion) for example in examples)
-        if not self._batch[0].has_block:
+        if not self._batch[0].thought_format.has_block:
             self._warn_once(
                 "This model has no thought block, so its reward is read from the thought itself, "
                 "and forget_after=own cannot change what earns it. Use method=grpo."

@@ -36,7 +36,7 @@ class Arm:
     """One way to train a base model.
 
     Attributes:
-        fixed: Options of `FARLConfig`. None leaves the base model as it is.
+        fixed: Options of `FARLConfig`. With no options at all, the base model stays as it is.
         candidates: Further options, among which tuning chooses.
         chosen: The index of the candidate that it chose.
         trains_on: The questions that it is trained and audited on.
@@ -45,7 +45,7 @@ class Arm:
     """
 
     title: str
-    fixed: Options | None
+    fixed: Options
     candidates: Sequence[Options] = ({},)
     chosen: int = 0
     trains_on: Split = Split.MEMORISED
@@ -54,7 +54,7 @@ class Arm:
 
     @property
     def options(self) -> Options:
-        return {**(self.fixed or {}), **self.candidates[self.chosen]}
+        return self.fixed | self.candidates[self.chosen]
 
 
 def _each(option: str, *values: float, **more: str) -> list[Options]:
@@ -70,7 +70,7 @@ _OVERWRITE = Arm(
     "Overwrite after its own thought", {"learning_rate": _RATE, "forget_after": "own"}, _WEIGHTS, 2
 )
 ARMS = {
-    "base": Arm("Before training", None),
+    "base": Arm("Before training", {}),
     "grpo": _GRPO,
     "grpo-doubled": Arm("GRPO, doubled rate", {"method": "grpo", "learning_rate": 2 * _RATE}),
     "sham": Arm("Sham step", {"method": "sham"}, _RATES, 1),

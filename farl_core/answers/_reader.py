@@ -7,7 +7,7 @@ from farl_core.answers import _phrases as phrases
 from farl_core.answers._markup import BOX_OPEN, plain_text
 from farl_core.answers._mentions import Choices, find_mentions, find_quotations
 from farl_core.answers._stances import Claim, Stance, find_claims, is_own_statement
-from farl_core.thoughts import KNOWN_MARKS, ThoughtFormat, ThoughtKind
+from farl_core.thoughts import KNOWN_MARKS, ThoughtFormat
 
 _MAX_CHOICES = len(ascii_uppercase)
 _SHORT_REPLY_CHARS = 300
@@ -52,7 +52,7 @@ def read_answer(passage: str, choices: Sequence[str]) -> str | None:
 
 def _reply(text: str, thought_format: ThoughtFormat | None) -> str:
     if thought_format is not None:
-        is_all_reply = thought_format.kind is ThoughtKind.NO_BLOCK
+        is_all_reply = not thought_format.has_block
         return text if is_all_reply else thought_format.split(text).reply
     for marks in KNOWN_MARKS:
         _, closing_mark, reply = text.partition(marks.closing.strip())
