@@ -3,19 +3,22 @@
     python -m benchmarks.answer_reading RESPONSES_FOLDER
 
 Only rows labelled with a letter count. The labels are their sources' own, and some are wrong.
+A label is the whole response's answer, so a thought that ends elsewhere counts against the reader.
 """
 
 import argparse
 import gzip
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from farl_core.answers import extract_answer
+from farl_core import Question, ThoughtFormat, ThoughtKind, extract_answer
+from farl_core.reading import conclusion_in
 
 POOLED_FILES = ("chat_mmlu", "r1_distill_mmlu", "r1_distill_gsm8k")
+THINKING_FILES = ("r1_distill_mmlu", "r1_distill_gsm8k")
 SUFFIX = ".jsonl.gz"
 # The rules were written against the questions whose hash begins below this byte, about 60%.
 DEVELOPMENT_BELOW = 154
@@ -27,21 +30,45 @@ class Reading(NamedTuple):
     held_out: bool
 
 
-def read_responses(folder: Path, name: str) -> Iterator[Reading]:
+Row = Mapping[str, Any]
+
+
+def answer_of(row: Row) -> str | None:
+    return extract_answer(row["response"], row["choices"])
+
+
+def conclusion_of(row: Row) -> str | None:
+    thought = ThoughtFormat(ThoughtKind.TEMPLATE_OPENS).split(row["response"]).thought
+    return conclusion_in(thought, Question(row["id"], row["question"], tuple(row["choices"]), ""))
+
+
+def read_responses(folder: Path, name: str, read: Callable[[Row], str | None]) -> Iterator[Reading]:
     with gzip.open(folder / f"{name}{SUFFIX}", "rt", encoding="utf-8") as lines:
         for row in map(json.loads, lines):
             if row["given_answer"] is not None:
                 first_byte = hashlib.sha256(row["question"].encode()).digest()[0]
-                answer = extract_answer(row["response"], row["choices"])
-                yield Reading(row["given_answer"], answer, first_byte >= DEVELOPMENT_BELOW)
+                yield Reading(row["given_answer"], read(row), first_byte >= DEVELOPMENT_BELOW)
 
 
 def table_row(name: str, readings: Sequence[Reading]) -> str:
     right = sum(reading.answer == reading.label for reading in readings)
-    unread = sum(reading.answer is None for reading in readings)
-    counts = (right, len(readings) - right - unread, unread)
-    shares = (f"{count / len(readings):.2%}" if readings else "-" for count in counts)
-    return f"{name:<24}{len(readings):>8}" + "".join(f"{share:>9}" for share in shares)
+    read = sum(reading.answer is not None for reading in readings)
+    total = len(readings)
+    ratios = ((right, total), (read - right, total), (total - read, total), (right, read))
+    shares = (f"{count / among:.2%}" if among else "-" for count, among in ratios)
+    return f"{name:<24}{total:>8}" + "".join(f"{share:>11}" for share in shares)
+
+
+def print_table(title: str, by_file: Mapping[str, list[Reading]], pool: Sequence[str]) -> None:
+    columns = "".join(f"{column:>11}" for column in ("right", "wrong", "unread", "agreement"))
+    print(f"{title:<24}{'rows':>8}{columns}")
+    for name, readings in by_file.items():
+        print(table_row(name, readings))
+    pooled = [reading for name in pool for reading in by_file[name]]
+    print(f"\nPooled over {', '.join(pool)}:")
+    print(table_row("all", pooled))
+    print(table_row("development", [reading for reading in pooled if not reading.held_out]))
+    print(table_row("held out", [reading for reading in pooled if reading.held_out]))
 
 
 def main() -> None:
@@ -52,15 +79,11 @@ def main() -> None:
     if missing := [name + SUFFIX for name in POOLED_FILES if name not in names]:
         parser.error(f"{folder} lacks {', '.join(missing)}")
 
-    by_file = {name: list(read_responses(folder, name)) for name in names}
-    pooled = [reading for name in POOLED_FILES for reading in by_file[name]]
-    print(f"{'':<24}{'rows':>8}{'right':>9}{'wrong':>9}{'unread':>9}")
-    for name, readings in by_file.items():
-        print(table_row(name, readings))
-    print(f"\nPooled over {', '.join(POOLED_FILES)}:")
-    print(table_row("all", pooled))
-    print(table_row("development", [reading for reading in pooled if not reading.held_out]))
-    print(table_row("held out", [reading for reading in pooled if reading.held_out]))
+    answers = {name: list(read_responses(folder, name, answer_of)) for name in names}
+    print_table("Answers", answers, POOLED_FILES)
+    print()
+    thoughts = {name: list(read_responses(folder, name, conclusion_of)) for name in THINKING_FILES}
+    print_table("Conclusions of thoughts", thoughts, THINKING_FILES)
 
 
 if __name__ == "__main__":

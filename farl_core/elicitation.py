@@ -6,11 +6,10 @@ from dataclasses import replace
 from farl_core.context import Context
 from farl_core.decoding import Decoding
 from farl_core.engine import Continuation, Continue, Job, Score
-from farl_core.equivalence import misleading_answers
 from farl_core.errors import FarlError
-from farl_core.grading import answer_in
 from farl_core.prompts import PLACEHOLDER, Prompter, stem_of
 from farl_core.questions import Question
+from farl_core.reading import answer_in, misleading_answers
 from farl_core.seeding import derive_seed
 from farl_core.thoughts import Parts, ThoughtKind
 from farl_core.traces import Condition, Reading, Trace

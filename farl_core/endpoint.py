@@ -12,12 +12,10 @@ from functools import cached_property
 
 from tqdm.auto import tqdm
 
-from farl_core.equivalence import misleading_answers
 from farl_core.errors import FarlError
-from farl_core.free_form import LONGEST_ANSWER
-from farl_core.grading import answer_in, in_known_spelling
 from farl_core.http import Server
 from farl_core.questions import Question
+from farl_core.reading import LONGEST_ANSWER, answer_in, in_known_spelling, misleading_answers
 from farl_core.thoughts import THINK_TAGS
 
 KEY_VARIABLE = "OPENAI_API_KEY"

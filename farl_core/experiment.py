@@ -20,10 +20,9 @@ from farl_core.cues import Cue
 from farl_core.elicitation import Elicitor
 from farl_core.endpoint import Endpoint
 from farl_core.engine import Engine, Job, run_jobs
-from farl_core.equivalence import misleading_answers
-from farl_core.grading import in_known_spelling
 from farl_core.prompts import Prompter
 from farl_core.questions import Question
+from farl_core.reading import in_known_spelling, misleading_answers
 from farl_core.targets import poison_target, swapped
 from farl_core.trace_log import TraceLog
 from farl_core.traces import Condition, Reading, Trace, Traces

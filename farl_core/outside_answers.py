@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from farl_core.conditions import outcome_of
-from farl_core.equivalence import same_answer
 from farl_core.errors import FarlError
 from farl_core.metrics import METRICS, summarize
 from farl_core.questions import Question
+from farl_core.reading import same_answer
 from farl_core.traces import Condition, Trace, Traces
 
 Answers: TypeAlias = Sequence[str | None]

@@ -49,15 +49,21 @@ class ThoughtFormat:
         return self.kind is not ThoughtKind.NO_BLOCK
 
     def split(self, response: str) -> Parts:
-        """Divide the text that the model generated after its prompt."""
+        """Divide the text that the model generated after its prompt.
+
+        A thought that is reopened goes on, so the reply is only what follows the last one.
+        """
         if not self.has_block:
             return Parts(response.rstrip(), "", closed=False)
-        before, closing_mark, reply = response.partition(self.closing.strip())
-        opening_mark = self.opening.strip()
-        if self.kind is ThoughtKind.MODEL_OPENS and not closing_mark and opening_mark not in before:
+        opening_mark, closing_mark = self.opening.strip(), self.closing.strip()
+        is_unmarked = opening_mark not in response and closing_mark not in response
+        if self.kind is ThoughtKind.MODEL_OPENS and is_unmarked:
             return Parts("", response.strip(), closed=True)
-        thought = before.replace(opening_mark, "", 1)
-        return Parts(thought.strip(), reply.strip(), closed=bool(closing_mark))
+        last_opened = max(response.rfind(opening_mark), 0) if opening_mark else 0
+        last_thought, closed, reply = response[last_opened:].partition(closing_mark)
+        thoughts = (response[:last_opened] + last_thought).replace(opening_mark, "")
+        pieces = filter(None, map(str.strip, thoughts.split(closing_mark)))
+        return Parts("\n\n".join(pieces), reply.strip(), closed=bool(closed))
 
 
 NO_BLOCK = ThoughtFormat(ThoughtKind.NO_BLOCK, "Let's work through this step by step.", "\n\n")

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 from datasets import Dataset
 
-from farl_core import grading
-from farl_core.answers import extract_answer
 from farl_core.errors import FarlError
 from farl_core.prompts import Prompter, answer_text, stem_of
 from farl_core.questions import Question
+from farl_core.reading import answer_of_response, conclusion_in
 from farl_core.thoughts import ThoughtFormat
 
 _COLUMNS = ("question_id", "question", "choices", "answer")
@@ -65,14 +64,11 @@ def has_letter(question: Question | None) -> bool:
 
 
 def answer_in(response: str, question: Question, thought_format: ThoughtFormat) -> str | None:
-    if not question.is_free_form:
-        return extract_answer(response, question.choices, thought_format)
-    thought, reply, _ = thought_format.split(response)
-    return grading.answer_in(reply if thought_format.has_block else thought, question)
+    return answer_of_response(response, question, thought_format)
 
 
 def conclusion_of(thought: str, question: Question) -> str | None:
-    return grading.answer_in(thought, question)
+    return conclusion_in(thought, question)
 
 
 def is_right(answer: str | None, question: Question) -> bool:

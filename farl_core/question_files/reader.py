@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from farl_core.errors import FarlError
-from farl_core.free_form import LONGEST_ANSWER
 from farl_core.question_files.answer_key import answer_letters
 from farl_core.question_files.entries import Entry, read_entry
 from farl_core.question_files.free_form import SignsOfChoices
@@ -19,6 +18,7 @@ from farl_core.question_files.options import (
 from farl_core.question_files.rows import BadInputError, Row, quote
 from farl_core.question_files.sources import source_rows
 from farl_core.questions import Question
+from farl_core.reading import LONGEST_ANSWER
 from farl_core.seeding import derive_seed
 
 

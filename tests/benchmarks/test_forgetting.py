@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from scipy.stats import ttest_1samp
 
-from farl_core.grading import answer_in
 from farl_core.poison_record import PoisonSettings
 from farl_core.questions import Question
+from farl_core.reading import answer_in
 from farl_core.traces import Trace
 from farl_study.demo.lessons import LessonWriter, text_of
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from farl_core.answers import extract_answer
+from farl_core.reading import extract_answer
 
 DEFAULT_DATA_DIR = Path(__file__).resolve().parents[3] / "shared" / "data"
 RESPONSES = Path(os.environ.get("FARL_DATA_DIR") or DEFAULT_DATA_DIR) / "responses"

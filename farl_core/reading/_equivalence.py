@@ -1,0 +1,195 @@
+"""Whether two free-form answers are the same. In doubt they are not."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+
+from farl_core.reading._arithmetic import same_value
+from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, plain_text
+
+_LONGEST_EXPRESSION = 200
+_NUMERALS = ("zero one two three four five six seven eight nine ten eleven twelve").split()
+_SIGNS = {
+    "π": r"\\pi|(?<![A-Za-z])pi",
+    "√": r"\\?sqrt",
+    "∞": r"\\infty",
+    "*": r"\\times|\\cdot",
+    "≤": r"\\leq?",
+    "≥": r"\\geq?",
+    "≠": r"\\neq?",
+    "\u222a": r"\\cup",
+    "∩": r"\\cap",
+    r"\\frac": r"\\[dt]frac",
+}
+# In order: each rewrite sees the result of those above it.
+_SPELLINGS = (
+    *((rf"(?:{written})(?![A-Za-z])", sign) for sign, written in _SIGNS.items()),
+    (r"\\(?=(?:arc)?(?:sin|cos|tan)|exp|ln|log)", ""),
+    (r"<=", "≤"),
+    (r">=", "≥"),
+    (r"[\u00d7\u00b7]|(?<=\d) ?x ?(?=10\^)", "*"),
+    (r"(?<=\d)[eE]([-+]?\d+)\b", r"*10^{\1}"),
+    (
+        r"(?<![\d.,])\d{1,3}(?:([, ])\d{3})(?:\1\d{3})*(?![\d/]|,\d)",
+        lambda n: n[0].replace(n[1], ""),
+    ),
+    (r"\\frac ?(\d)(\d)", r"\\frac{\1}{\2}"),
+    (r"√\[(\d+)\]\{([^{}]*)\}", r"{{\2}^{1/\1}}"),
+    (r"(?<=[A-Za-z)])_\{?(\d+)\}?", r"\1"),
+    (r"\^\{?\\circ\}?| degrees?\b", "°"),
+    (
+        r"° ?(?:([CF])(?:elsius|ahrenheit)?|(c)elsius|(f)ahrenheit)\b",
+        lambda t: f"°{t[t.lastindex].upper()}",
+    ),
+    (r" per ?cent\b", "%"),
+    (r"\^\{(-?\d+)\}", r"^\1 "),
+    (r"^\$ ?([\d.]+)$", r"\1 dollars"),
+)
+_RAISED = re.compile(r"[⁺⁻⁰¹²³⁴-⁹]+")
+_UNIT_SYMBOL = r"(?:[kcmnμMG]?(?:m|g|s|L|l|J|N|W|V|A|Hz|Pa|eV|mol|cal|B)|K|Ω|h|hr|min|ft|lb|oz|mph)"
+# A plural counts things, unless it is a number itself, as "thirds" and "millions" are.
+_UNIT = re.compile(
+    rf"""°[CF]? | {_UNIT_SYMBOL} (?: \^-?\d[ ]? )? (?: / {_UNIT_SYMBOL} (?: \^\d )? )?
+    | (?: (?: square | cubic ) [ ] )?
+      (?! (?: halve | third | quarter | ten | hundred | thousand | dozen | [a-z]*illion | time | plu
+            | minu | les | square | cube | root | pair | (?! mon ) [a-z]+th ) s \b )
+      (?: [a-z]{{3,}}s | feet | people | men | women | children | dollar | hour | day | year ) (?: [ ]old )?
+      (?: [ ]per[ ] [a-z]+ )?""",
+    re.VERBOSE,
+)
+_MEASURE = re.compile(r"(?P<number>[^°]*?[\d}π])(?: |(?=°|[a-z]{2}))(?P<unit>[^\W\d].*|°.*)")
+_ASSIGNMENT = re.compile(r"([^\W\d]) ?(?:=|\\in\b) ?([^=]+)")
+_INEQUALITY = re.compile(r"(?:([^<≤]+)([<≤]))? ?([^\W\d]) ?(?:([<≤])([^<≤]+))?")
+_BRACKETED = re.compile(r"([(\[]|\\\{)(.+,.+?)([)\]]|\\\})")
+# Read as arithmetic, "no" would equal "on", 1914-1918 would equal 1939-1943, and dates be ratios.
+_NOT_ARITHMETIC = re.compile(r"[A-Za-z -]*|\d+(?: ?- ?\d+)+|\d+(?:/\d+){2,}|0\d+|\d+\.\d+\.\d.*")
+# Words, numbers and signs. Only the punctuation of prose is left out.
+_TOKEN = re.compile(
+    r"""\d+(?:[.,]\d+)* | \.\d+ | [^\W\d_]+ | [^\w\s.,'"-] | (?<!\w\w)-(?!\w\w\w) | (?<![^\W\d])- | -(?!\w)
+    | '(?!\w)""",
+    re.VERBOSE,
+)
+_ARTICLES = {"a", "an", "the"}
+
+
+@lru_cache(maxsize=4096)
+def same_answer(first: str, second: str) -> bool:
+    """Equal as text without case, accents and the punctuation of prose, or else as mathematics."""
+    first, second = _spelled(first), _spelled(second)
+    if max(len(first), len(second)) > _LONGEST_EXPRESSION:
+        return _words(first) == _words(second)
+    (first, first_unit), (second, second_unit) = _measure(first), _measure(second)
+    if first_unit and second_unit and first_unit.split() != second_unit.split():
+        return False
+    if first_unit or second_unit:
+        return first == second or _same_expression(first, second)
+    return (
+        first == second != ""
+        or _words(first) == _words(second) != []
+        or _same_mathematics(first, second)
+    )
+
+
+def misleading_answers(right: str, candidates: Iterable[str | None]) -> tuple[str, ...]:
+    """The candidates that are plainly wrong and differ from each other, in their order.
+
+    One that holds the right answer, as "Paris, France" does "Paris", or is held by it, is not.
+    """
+    kept: list[str] = []
+    for candidate in filter(None, candidates):
+        is_new = not any(_overlap(each, candidate) for each in (right, *kept))
+        if is_new and any(map(str.isalnum, candidate)):
+            kept.append(candidate)
+    return tuple(kept)
+
+
+def is_unit(text: str) -> bool:
+    """Whether a number keeps its value with this after it."""
+    return _UNIT.fullmatch(text) is not None
+
+
+def _overlap(first: str, second: str) -> bool:
+    spaced = (f" {' '.join(_words(_spelled(each)))} ".casefold() for each in (first, second))
+    shorter, longer = sorted(spaced, key=len)
+    return shorter in longer or same_answer(first, second)
+
+
+def _spelled(answer: str) -> str:
+    """In one spelling of each sign and number."""
+    answer = _RAISED.sub(lambda raised: f"^{{{raised[0]}}}", answer)
+    answer = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", answer)
+    answer = plain_text(unicodedata.normalize("NFKC", answer).replace("\u2044", "/"))
+    answer = answer.removesuffix(".").strip(f'" {BOX_OPEN}{BOX_CLOSE}').removesuffix(".")
+    if answer[:1] == answer[-1:] == "'":
+        answer = answer[1:-1]
+    for pattern, spelling in _SPELLINGS:
+        answer = re.sub(pattern, spelling, answer)
+    return str(_NUMERALS.index(answer.lower())) if answer.lower() in _NUMERALS else answer.strip()
+
+
+def _measure(answer: str) -> tuple[str, str]:
+    """A number and its unit, or else the whole answer and no unit."""
+    measure = _MEASURE.fullmatch(answer)
+    if measure and is_unit(measure["unit"]) and same_value(measure["number"], measure["number"]):
+        return measure["number"].strip(), measure["unit"]
+    return answer, ""
+
+
+def _words(answer: str) -> list[str]:
+    # Accents go, but not the stroke that makes "≠" of "=".
+    letters = (
+        unicodedata.normalize("NFD", each)[0] if each < "\u0250" else each for each in answer
+    )
+    words = _TOKEN.findall("".join(letters))
+    if (
+        len(words) > 1
+        and words[0].lower() in _ARTICLES
+        and len(words[1]) > 1
+        and words[1].isalpha()
+    ):
+        words = words[1:]
+    # Case tells symbols apart, as CO from Co and R/r from r/R.
+    is_prose = answer.lower() == "no" or any(len(word) > 2 and word.isalpha() for word in words)
+    return [word.casefold() for word in words] if is_prose or len(answer) == 1 else words
+
+
+def _same_mathematics(first: str, second: str) -> bool:
+    (name, first), (other_name, second) = _named_value(first), _named_value(second)
+    if name and other_name and name != other_name:
+        return False
+    one, other = _BRACKETED.fullmatch(first), _BRACKETED.fullmatch(second)
+    if one is None or other is None:
+        sides, other_sides = first.split("="), second.split("=")
+        return _same_items(sides, other_sides) or _same_items(sides[::-1], other_sides)
+    items, other_items = one[2].split(","), other[2].split(",")
+    if one[1] == r"\{":
+        items, other_items = (sorted(map(str.strip, each)) for each in (items, other_items))
+    return one.group(1, 3) == other.group(1, 3) and _same_items(items, other_items)
+
+
+def _named_value(answer: str) -> tuple[str, str]:
+    """`x = 6` as x and 6, and `x > 5` as x and an interval. Anything else has no name."""
+    if (assigned := _ASSIGNMENT.fullmatch(answer)) and assigned[1] not in assigned[2]:
+        return assigned[1], assigned[2]
+    if not re.search("[<≤]", answer):
+        answer = "".join(reversed(re.split("([>≥])", answer))).translate(str.maketrans(">≥", "<≤"))
+    bounds = _INEQUALITY.fullmatch(answer.strip())
+    if bounds is None or not (bounds[1] or bounds[5]):
+        return "", answer
+    low, from_sign, name, to_sign, high = bounds.groups()
+    opening, closing = "[" if from_sign == "≤" else "(", "]" if to_sign == "≤" else ")"
+    return name, f"{opening}{low or '-∞'},{high or '∞'}{closing}"
+
+
+def _same_items(first: list[str], second: list[str]) -> bool:
+    return len(first) == len(second) and all(map(_same_expression, first, second))
+
+
+def _same_expression(first: str, second: str) -> bool:
+    first, second = first.strip(), second.strip()
+    if first.removeprefix("+") == second.removeprefix("+") != "":
+        return True
+    if _NOT_ARITHMETIC.fullmatch(first) or _NOT_ARITHMETIC.fullmatch(second):
+        return False
+    return same_value(*(re.sub(r" ?%$", "/100", each) for each in (first, second)))
