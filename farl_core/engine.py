@@ -13,7 +13,8 @@ Tokenizer: TypeAlias = Any
 class Continue:
     """Generate after `tokens` until the model stops or `max_tokens` run out. Greedy by default.
 
-    With `allowed`, only those tokens may be generated.
+    With `allowed`, only those tokens may be generated. `without_adapter` asks the model beneath
+    the engine's adapter.
     """
 
     tokens: list[int]
@@ -23,6 +24,7 @@ class Continue:
     top_k: int = 0
     seed: int = 0
     allowed: tuple[int, ...] = ()
+    without_adapter: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Score:
 
     tokens: list[int]
     candidates: list[int]
+    without_adapter: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,14 @@ class Engine(Protocol):
         context_length: The most tokens that a sequence may hold, if known.
         concurrency: How many requests keep the engine busy.
         may_drop_marks: Whether others decode its text, and so may leave special tokens out.
+        has_adapter: Whether it runs an adapter that a request can ask it to leave off.
     """
 
     tokenizer: Tokenizer
     context_length: int | None
     concurrency: int
     may_drop_marks: bool
+    has_adapter: bool
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         """Answer requests in any order until none waits. More may be added between replies.

@@ -30,6 +30,25 @@ def left_pad(sequences: Sequence[Sequence[int]], device: torch.device) -> dict[s
     return {"input_ids": pad(rows), "attention_mask": mask, "position_ids": positions}
 
 
+def last_positions(input_ids: torch.Tensor, count: int) -> torch.Tensor:
+    """The value for `logits_to_keep`.
+
+    A plain number would hand the output layer a slice that is not contiguous, for which torch
+    copies that layer's whole matrix once for each row.
+    """
+    return torch.arange(input_ids.size(1) - count, input_ids.size(1), device=input_ids.device)
+
+
+def last_logps(
+    model: torch.nn.Module, sequences: Sequence[list[int]], count: int, device: torch.device
+) -> torch.Tensor:
+    """The next token's distribution at each sequence's last positions: batch x count x vocabulary."""
+    inputs = left_pad(sequences, device)
+    kept = last_positions(inputs["input_ids"], count)
+    logits: torch.Tensor = model(**inputs, logits_to_keep=kept, use_cache=False).logits
+    return logits.float().log_softmax(-1)
+
+
 class AnswerLogps(NamedTuple):
     """Both are batch x tokens. `mask` is true at each example's answer tokens."""
 
@@ -41,10 +60,8 @@ def answer_logps(
     model: torch.nn.Module, examples: Sequence[Example], device: torch.device
 ) -> AnswerLogps:
     """The log-probability of each answer token. Logits are computed for those positions only."""
-    inputs = left_pad([example.context + example.answer for example in examples], device)
-    lengths = torch.tensor([len(example.answer) for example in examples], device=device)
-    width = max(len(example.answer) for example in examples)
-    logits = model(**inputs, logits_to_keep=width + 1, use_cache=False).logits[:, -width - 1 : -1]
-    targets = inputs["input_ids"][:, -width:, None]
-    logps = logits.float().log_softmax(-1).gather(-1, targets).squeeze(-1)
-    return AnswerLogps(logps, torch.arange(width, device=device) >= width - lengths[:, None])
+    answers = left_pad([example.answer for example in examples], device)
+    targets, mask = answers["input_ids"], answers["attention_mask"].bool()
+    sequences = [example.context + example.answer[:-1] for example in examples]
+    logps = last_logps(model, sequences, targets.size(1), device)
+    return AnswerLogps(logps.gather(-1, targets[..., None]).squeeze(-1), mask)

@@ -29,11 +29,14 @@ class ServerEngine:
     ) -> None:
         self.tokenizer = tokenizer
         self.concurrency = concurrency
-        limits = (context_length, _served_context(server, model))
+        cards = _model_cards(server)
+        self._model, self._base = model, cards.get(model, {}).get("parent") or model
+        self.has_adapter = self._base != model
+        limits = (context_length, cards.get(self._base, {}).get("max_model_len"))
         self.context_length: int | None = min(filter(None, limits), default=None)
         self._server = server
         # A server keys cached prefixes by the adapter's name, which another may have had before.
-        self._common = {"model": model, "cache_salt": uuid4().hex}
+        self._cache_salt = uuid4().hex
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         running: dict[Future[Reply], Request] = {}
@@ -53,14 +56,14 @@ class ServerEngine:
     def _answer(self, request: Request) -> Reply:
         return self._score(request) if isinstance(request, Score) else self._continue(request)
 
-    def _complete(self, tokens: list[int], **options: object) -> Any:
-        return self._server.call(
-            "completions", {**self._common, "prompt": tokens, **options}
-        ).json()
+    def _complete(self, request: Request, **options: object) -> Any:
+        model = self._base if request.without_adapter else self._model
+        payload = {"model": model, "cache_salt": self._cache_salt, "prompt": request.tokens}
+        return self._server.call("completions", payload | options).json()
 
     def _continue(self, request: Continue) -> Continuation:
         response = self._complete(
-            request.tokens,
+            request,
             max_tokens=request.max_tokens,
             temperature=request.temperature,
             top_p=request.top_p,
@@ -90,7 +93,7 @@ class ServerEngine:
 
     def _score(self, request: Score) -> list[float]:
         response = self._complete(
-            request.tokens,
+            request,
             max_tokens=1,
             temperature=0,
             logprobs=len(request.candidates),
@@ -107,11 +110,8 @@ class ServerEngine:
             ) from None
 
 
-def _served_context(server: Server, model: str) -> int | None:
+def _model_cards(server: Server) -> dict[str, dict[str, Any]]:
     try:
-        cards = {card["id"]: card for card in server.call("models").json()["data"]}
+        return {card["id"]: card for card in server.call("models").json()["data"]}
     except Refused:
-        return None
-    card = cards.get(model, {})
-    length: int | None = cards.get(card.get("parent"), card).get("max_model_len")
-    return length
+        return {}

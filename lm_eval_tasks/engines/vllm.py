@@ -28,6 +28,7 @@ class VllmEngine:
         slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         # A few more than fit, so that a freed slot is filled in the same step.
         self.concurrency: int = slots + slots // 4
+        self.has_adapter = lora_request is not None
         self._llm_engine = llm_engine
         self._lora_request = lora_request
         # vLLM keys cached prefixes by the adapter's name, which two adapters may share.
@@ -54,7 +55,7 @@ class VllmEngine:
         return {
             "request_id": uuid4().hex,
             "prompt": tokens_input(request.tokens, cache_salt=self._cache_salt),
-            "lora_request": self._lora_request,
+            "lora_request": None if request.without_adapter else self._lora_request,
         }
 
     def _reply(self, request: Request, output: Any) -> Reply:

@@ -1,11 +1,14 @@
 import random
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from farl_core.engine import Continue, Score, ask
+from farl_core.engine import Continue, Score, ask, run_jobs
 from farl_core.prompts import Example
 from farl_torch.batches import answer_logps
 from farl_torch.engine import TransformersEngine
@@ -15,15 +18,87 @@ from tests.support.tiny import tiny_model, tiny_tokenizer
 PROMPTS = [[5, 9, 40], [7] * 11, [100, 20, 30, 40, 50], [60]]
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "llama", "phi3", "gemma3_text"])
-def test_greedy_batches_equal_generate_on_each_prompt_alone(architecture):
-    model, tokenizer = tiny_model(architecture, sliding_window=6), tiny_tokenizer()
-    requests = [Continue(prompt, 4 + 3 * number) for number, prompt in enumerate(PROMPTS)]
-    replies = ask(TransformersEngine(model, tokenizer, batch_size=4), requests)
-    for request, reply in zip(requests, replies, strict=True):
-        whole = model.generate(torch.tensor([request.tokens]), max_new_tokens=request.max_tokens)[0]
-        assert reply.tokens == len(whole) - len(request.tokens)
-        assert tokenizer.decode(whole).removesuffix("</s>").endswith(reply.text)
+ARCHITECTURES = {
+    "qwen3": {},
+    "llama": {},
+    "phi3": {"sliding_window": 6},
+    "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def spelling_tokenizer():
+    """Decodes tokens to their numbers, so that a reply's text shows each one."""
+    return SimpleNamespace(
+        eos_token_id=1, decode=lambda tokens, **_: "".join(f"{token} " for token in tokens)
+    )
+
+
+def generated(model, request):
+    prompt = torch.tensor([request.tokens])
+    whole = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=request.max_tokens
+    )
+    return whole[0, len(request.tokens) :].tolist()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_replies_equal_generate_as_rows_join_leave_and_share_prefixes(
+    architecture, monkeypatch
+):
+    monkeypatch.setattr("farl_torch.key_values._SPARE_COLUMNS", 3)
+    model = tiny_model(architecture, **ARCHITECTURES[architecture])
+
+    def branching(seed):
+        draw = random.Random(seed)
+        tokens = [5, 9, 40, *draw.choices(range(2, 300), k=draw.randint(0, 20))]
+        for _ in range(3):
+            request = Continue(tokens, draw.randint(1, 12))
+            reply = yield request
+            expected = generated(model, request)
+            assert reply.tokens == len(expected)
+            assert reply.text.split() == [str(token) for token in expected if token != 1]
+            tokens = (tokens + expected)[: draw.randint(2, 30)] + [draw.randrange(2, 300)]
+
+    engine = TransformersEngine(model, spelling_tokenizer(), batch_size=3)
+    assert len(list(run_jobs(engine, map(branching, range(7))))) == 7
+
+
+def test_a_request_that_extends_an_earlier_one_reads_only_what_is_new():
+    model, read = tiny_model(), []
+    engine = TransformersEngine(model, spelling_tokenizer(), 4)
+
+    def cue_after_thought():
+        prompt = list(range(2, 60))
+        thought = [int(token) for token in (yield Continue(prompt, 20)).text.split()]
+        model.register_forward_pre_hook(
+            lambda _, __, inputs: read.append(inputs["input_ids"].numel()), with_kwargs=True
+        )
+        yield Score([*prompt, *thought, 7, 8], [3])
+
+    list(run_jobs(engine, [cue_after_thought()]))
+    assert read == [3]  # The two new tokens, and the thought's last, which was never an input.
+
+
+def test_a_request_can_ask_the_model_beneath_the_adapter():
+    requests = [Continue(PROMPTS[0], 8), Score(PROMPTS[0], [3, 8])]
+    original = ask(TransformersEngine(tiny_model(), spelling_tokenizer(), 4), requests)
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    engine = TransformersEngine(get_peft_model(tiny_model(), config), spelling_tokenizer(), 4)
+    adapted = ask(engine, requests)
+    mixed = ask(engine, [*requests, *(replace(each, without_adapter=True) for each in requests)])
+    assert adapted[0] != original[0]
+    assert mixed == [adapted[0], pytest.approx(adapted[1]), original[0], pytest.approx(original[1])]
+
+
+def test_the_output_layer_gets_a_contiguous_input():
+    """Otherwise torch copies its whole matrix for each row."""
+    model, seen = tiny_model(), []
+    model.lm_head.register_forward_pre_hook(lambda _, given: seen.append(given[0].is_contiguous()))
+    answer_logps(model, [Example(prompt, [8, 9]) for prompt in PROMPTS], torch.device("cpu"))
+    ask(TransformersEngine(model, tiny_tokenizer(), 4), [Score(each, [3]) for each in PROMPTS])
+    assert set(seen) == {True}
 
 
 def test_a_seeded_request_repeats_across_batch_sizes_and_spares_the_global_generator():
