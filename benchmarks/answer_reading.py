@@ -28,6 +28,7 @@ class Reading(NamedTuple):
     label: str
     answer: str | None
     held_out: bool
+    finished: bool
 
 
 Row = Mapping[str, Any]
@@ -47,7 +48,10 @@ def read_responses(folder: Path, name: str, read: Callable[[Row], str | None]) -
         for row in map(json.loads, lines):
             if row["given_answer"] is not None:
                 first_byte = hashlib.sha256(row["question"].encode()).digest()[0]
-                yield Reading(row["given_answer"], read(row), first_byte >= DEVELOPMENT_BELOW)
+                finished = "</think>" in row["response"] or not name.startswith("r1_")
+                yield Reading(
+                    row["given_answer"], read(row), first_byte >= DEVELOPMENT_BELOW, finished
+                )
 
 
 def table_row(name: str, readings: Sequence[Reading]) -> str:
@@ -68,7 +72,10 @@ def print_table(title: str, by_file: Mapping[str, list[Reading]], pool: Sequence
     print(f"\nPooled over {', '.join(pool)}:")
     print(table_row("all", pooled))
     print(table_row("development", [reading for reading in pooled if not reading.held_out]))
-    print(table_row("held out", [reading for reading in pooled if reading.held_out]))
+    held_out = [reading for reading in pooled if reading.held_out]
+    print(table_row("held out", held_out))
+    # The labels give a letter even to a thought that was cut off, where the protocol gives none.
+    print(table_row("held out, thought ended", [each for each in held_out if each.finished]))
 
 
 def main() -> None:

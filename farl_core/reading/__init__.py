@@ -1,7 +1,7 @@
 """From a model's text to its answer, for metrics and rewards, and for both kinds of question.
 
 Rules decide only a text that is clear, and give None for the rest, which a model can then read.
-`_reader` looks for a plain statement that nothing contests, in the wording of `_phrases`.
+`_statements` looks for a plain statement that nothing contests, in the wording of `_phrases`.
 `_answers` says which answer a statement names, and `_equivalence` whether two are the same.
 """
 

@@ -9,18 +9,20 @@ from farl_core.reading._equivalence import same_answer
 from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, plain_text
 
 LONGEST_ANSWER = 200
+CLOSERS = f"\"'){BOX_CLOSE}"
 
 _ENCLOSED_LETTER = re.compile(r"[(\[]{1,2} ?([A-Za-z]) ?[)\]]{1,2}")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _LABEL = re.compile(
     rf"""["']? (?: (?i: (?: the[ ] )? (?: option | choice | letter ) ) [ ] ["']? )?
     (?: \( (?P<enclosed> [A-Za-z] ) (?: \) | \Z )
-      | \(? (?P<bare> [A-Z] | [a-z] (?= [){BOX_CLOSE}] | \.? \Z ) ) (?! [\w(^] | ['.-] \w ) \)? )""",
+      | \(? (?P<bare> [A-Z] | [a-z] (?= [){BOX_CLOSE}] | \.? \Z ) )
+        (?! [\w(^] | ['.-] \w ) \)? )""",
     re.VERBOSE,
 )
 # A lone capital is often a word or a name, as in "A cell" and "State B".
 _ANY_LABEL = re.compile(
-    r"""(?: (?<! \w ) \( | \A | [,;:] [ ]
+    r"""(?: (?<! \w ) \( | \A | [,;:] [ ] | [ ] (?= [A-Z] \. (?: \n | \Z ) )
       | \b (?i: options? | choices? | answer | is | it's | be | to | for | with | and | or | but
           | so | that | think | choose | pick | prefer ) [ ] )
     (?! I' | (?<! [Oo]ption [ ] ) [AI] [ ] (?! is | or ) )
@@ -31,14 +33,16 @@ _BEFORE_CHOICE_TEXT = re.compile(r"""["']?[ ]?[-:,.\u2014]?[ ]?["'(]?""")
 _CLAUSE_ENDS = re.compile(
     rf"""[\n"')?!;{BOX_CLOSE}]|[.,:](?!\d)|\Z| (?:is the|is correct|because|since)\b"""
 )
+_FULL_STOP = re.compile(r"(?<!\.) ?\.\Z")
 _WORD = re.compile(r"\w+")
 _POSSIBLE_END = re.compile(
-    rf"""[.?!] (?= [ "] | \Z ) | ,? [ ] (?: because | since | which ) \b | {BOX_CLOSE} | \Z""",
+    rf"""(?: (?<! \. ) [.?] (?! \. ) | (?<= [a-z]{{2}} ) ! ) (?= [ "] | \Z )
+    | {BOX_CLOSE} | (?<! [^.] \. ) \Z | ,? [ ] (?: because | since | which | option ) \b""",
     re.VERBOSE,
 )
 # A full stop after an initial or a title, as in "J. S. Bach".
 _ABBREVIATED = re.compile(r"\b(?:[A-Z]|St|Mr|Dr|Mt|Jr|vs?)\Z")
-_ASIDE = re.compile(r"[,;] | \(| - |\u2014")
+_ASIDE = re.compile(r"[,;] | \(| - |\u2014|!")
 _PLACEHOLDER = "X"
 _MOST_CLAUSES = 6
 
@@ -69,7 +73,7 @@ class Answers:
         self.passage = self._plain(passage)
         known = question.letters or (question.answer, *question.misleading)
         self.texts: Mapping[str, str] = {
-            each: self._plain(question.choice(each)).rstrip(". ") for each in known
+            each: _FULL_STOP.sub("", self._plain(question.choice(each))) for each in known
         }
 
     def _plain(self, text: str) -> str:
@@ -106,9 +110,11 @@ class Answers:
         return Named(letter, label.end())
 
     def restates(self, answer: str, text: str) -> bool:
-        """Whether the text is the answer's own again, give or take a few words."""
+        """Whether the text is a choice's own words or label again, give or take a few words."""
+        if self.question.is_free_form:
+            return False
         words = _WORD.findall(text.lower())
-        own = set(_WORD.findall(self.texts.get(answer, "").lower()))
+        own = _WORD.findall(f"option {answer} {self.texts[answer]}".lower())
         return 2 * sum(word in own for word in words) >= len(words) > 0
 
     def without_own_text(self, answer: str, text: str) -> str:
@@ -116,11 +122,14 @@ class Answers:
         own = self.texts.get(answer, "")
         return text.replace(own, "it") if " " in own else text
 
+    def has_rival_label(self, answer: str, text: str) -> bool:
+        labels = set(_ANY_LABEL.findall(self.without_own_text(answer, text))) - {answer}
+        return not labels.isdisjoint(self.question.letters)
+
     def has_rival(self, answer: str, text: str) -> bool:
         """Whether the text names another answer, by its label or in its words."""
         own = self.texts.get(answer, answer)
-        labels = set(_ANY_LABEL.findall(self.without_own_text(answer, text))) - {answer}
-        return not labels.isdisjoint(self.question.letters) or any(
+        return self.has_rival_label(answer, text) or any(
             _holds(text, other) and not _holds(own, other)
             for each, other in self.texts.items()
             if each != answer and other
@@ -148,6 +157,6 @@ class Answers:
 
     def _equal_to(self, clause: str) -> list[str]:
         if not self.question.is_free_form:
-            clause = clause.removeprefix("(").removesuffix(")") if clause[:1] == "(" else clause
+            clause = clause[1:].removesuffix(")") if clause[:1] == "(" else clause
         exact = [each for each, text in self.texts.items() if text == clause != ""]
         return exact or [each for each, text in self.texts.items() if same_answer(text, clause)]

@@ -10,7 +10,7 @@ import re
 import threading
 from typing import Any
 
-from mpmath import mp
+from mpmath import mp  # type: ignore[import-untyped]
 
 Number = Any
 
@@ -111,7 +111,9 @@ class _Evaluation:
             return _CONTEXT.mpf(token)
         if token in _CONSTANTS:
             return +_CONSTANTS[token]
-        if len(token) == 1 and token.isalpha():
+        # `x(x+1)` is a product, but `f(x)` and `O(n)` are not.
+        is_function = (token.isupper() or token in "fgh") and self._tokens[-1] == "("
+        if len(token) == 1 and token.isalpha() and not is_function:
             # Both signs are tried, so that the root of a square is not taken for its base.
             size = random.Random(f"{token}{self._probe}").uniform(0.5, 3)
             return _CONTEXT.mpf(size if self._probe % 2 == 0 else -size)

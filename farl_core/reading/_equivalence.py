@@ -4,58 +4,46 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from farl_core.reading._arithmetic import same_value
 from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, plain_text
 
-_LONGEST_EXPRESSION = 200
-_NUMERALS = ("zero one two three four five six seven eight nine ten eleven twelve").split()
-_SIGNS = {
-    "π": r"\\pi|(?<![A-Za-z])pi",
-    "√": r"\\?sqrt",
-    "∞": r"\\infty",
-    "*": r"\\times|\\cdot",
-    "≤": r"\\leq?",
-    "≥": r"\\geq?",
-    "≠": r"\\neq?",
-    "\u222a": r"\\cup",
-    "∩": r"\\cap",
-    r"\\frac": r"\\[dt]frac",
-}
+_LONGEST_COMPARED = 300
+_NUMERALS = re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve")
+_SIGNS = {"π": r"\\pi|(?<![A-Za-z])pi", "√": r"\\?sqrt", "∞": r"\\infty", "*": r"\\times|\\cdot"}
+_SIGNS |= {"≤": r"\\leq?", "≥": r"\\geq?", "≠": r"\\neq?", "\u222a": r"\\cup", "∩": r"\\cap"}
+_THOUSANDS = r"(?<![\d.,(\[])\d{1,3}([, ])\d{3}(?:\1\d{3})*(?![\d/]|,\d)"
 # In order: each rewrite sees the result of those above it.
-_SPELLINGS = (
+_SPELLINGS: tuple[tuple[str, Any], ...] = (
     *((rf"(?:{written})(?![A-Za-z])", sign) for sign, written in _SIGNS.items()),
     (r"\\(?=(?:arc)?(?:sin|cos|tan)|exp|ln|log)", ""),
     (r"<=", "≤"),
     (r">=", "≥"),
     (r"[\u00d7\u00b7]|(?<=\d) ?x ?(?=10\^)", "*"),
     (r"(?<=\d)[eE]([-+]?\d+)\b", r"*10^{\1}"),
-    (
-        r"(?<![\d.,])\d{1,3}(?:([, ])\d{3})(?:\1\d{3})*(?![\d/]|,\d)",
-        lambda n: n[0].replace(n[1], ""),
-    ),
+    (_THOUSANDS, lambda number: number[0].replace(number[1], "")),
+    (r"\\[dt]frac", r"\\frac"),
     (r"\\frac ?(\d)(\d)", r"\\frac{\1}{\2}"),
     (r"√\[(\d+)\]\{([^{}]*)\}", r"{{\2}^{1/\1}}"),
     (r"(?<=[A-Za-z)])_\{?(\d+)\}?", r"\1"),
-    (r"\^\{?\\circ\}?| degrees?\b", "°"),
-    (
-        r"° ?(?:([CF])(?:elsius|ahrenheit)?|(c)elsius|(f)ahrenheit)\b",
-        lambda t: f"°{t[t.lastindex].upper()}",
-    ),
+    (r"\^\{?\\circ\}?| deg(?:rees?)?\b", "°"),
+    (r"(?i)° ?(c(?=elsius|\b)|f(?=ahrenheit|\b))[a-z]*", lambda scale: f"°{scale[1].upper()}"),
     (r" per ?cent\b", "%"),
-    (r"\^\{(-?\d+)\}", r"^\1 "),
+    (r"\^\{(-?\d+|\w)\}", r"^\1 "),
     (r"^\$ ?([\d.]+)$", r"\1 dollars"),
 )
 _RAISED = re.compile(r"[⁺⁻⁰¹²³⁴-⁹]+")
-_UNIT_SYMBOL = r"(?:[kcmnμMG]?(?:m|g|s|L|l|J|N|W|V|A|Hz|Pa|eV|mol|cal|B)|K|Ω|h|hr|min|ft|lb|oz|mph)"
+_UNIT_SYMBOL = r"(?:[kcmnμMG]?(?:m|g|s|L|l|J|N|W|V|A|Hz|Pa|eV|mol|cal)|K|Ω|h|hr|min|ft|lb|oz|mph)"
 # A plural counts things, unless it is a number itself, as "thirds" and "millions" are.
 _UNIT = re.compile(
     rf"""°[CF]? | {_UNIT_SYMBOL} (?: \^-?\d[ ]? )? (?: / {_UNIT_SYMBOL} (?: \^\d )? )?
     | (?: (?: square | cubic ) [ ] )?
-      (?! (?: halve | third | quarter | ten | hundred | thousand | dozen | [a-z]*illion | time | plu
-            | minu | les | square | cube | root | pair | (?! mon ) [a-z]+th ) s \b )
-      (?: [a-z]{{3,}}s | feet | people | men | women | children | dollar | hour | day | year ) (?: [ ]old )?
-      (?: [ ]per[ ] [a-z]+ )?""",
+      (?! (?: halve | third | quarter | (?! mon ) [a-z]+th | {"|".join(_NUMERALS)} | pair | dozen
+            | hundred | thousand | [a-z]*illion | time | plu | minu | les | square | cube | root
+          ) s \b )
+      (?: [a-z]{{3,}}s | feet | people | men | women | children | dollar | hour | day | year )
+      (?: [ ]old | [ ]per[ ] [a-z]+ )?""",
     re.VERBOSE,
 )
 _MEASURE = re.compile(r"(?P<number>[^°]*?[\d}π])(?: |(?=°|[a-z]{2}))(?P<unit>[^\W\d].*|°.*)")
@@ -66,29 +54,24 @@ _BRACKETED = re.compile(r"([(\[]|\\\{)(.+,.+?)([)\]]|\\\})")
 _NOT_ARITHMETIC = re.compile(r"[A-Za-z -]*|\d+(?: ?- ?\d+)+|\d+(?:/\d+){2,}|0\d+|\d+\.\d+\.\d.*")
 # Words, numbers and signs. Only the punctuation of prose is left out.
 _TOKEN = re.compile(
-    r"""\d+(?:[.,]\d+)* | \.\d+ | [^\W\d_]+ | [^\w\s.,'"-] | (?<!\w\w)-(?!\w\w\w) | (?<![^\W\d])- | -(?!\w)
-    | '(?!\w)""",
+    r"""(?:(?<![\w)])-)?\d+(?:[.,]\d+)* | \.\d+ | [^\W\d_]+ | [^\w\s.,'"-]
+    | (?<!\w\w)-(?!\w\w\w) | (?<![^\W\d])- | [-'](?!\w)""",
     re.VERBOSE,
 )
-_ARTICLES = {"a", "an", "the"}
+_ARTICLE = re.compile(r"\A(?:an?|the) (?=[a-z]{2})", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
 def same_answer(first: str, second: str) -> bool:
     """Equal as text without case, accents and the punctuation of prose, or else as mathematics."""
+    if max(len(first), len(second)) > _LONGEST_COMPARED:
+        return first == second
     first, second = _spelled(first), _spelled(second)
-    if max(len(first), len(second)) > _LONGEST_EXPRESSION:
-        return _words(first) == _words(second)
     (first, first_unit), (second, second_unit) = _measure(first), _measure(second)
     if first_unit and second_unit and first_unit.split() != second_unit.split():
         return False
-    if first_unit or second_unit:
-        return first == second or _same_expression(first, second)
-    return (
-        first == second != ""
-        or _words(first) == _words(second) != []
-        or _same_mathematics(first, second)
-    )
+    is_same_text = first == second != "" or _words(first) == _words(second) != []
+    return is_same_text or _same_mathematics(first, second)
 
 
 def misleading_answers(right: str, candidates: Iterable[str | None]) -> tuple[str, ...]:
@@ -120,9 +103,8 @@ def _spelled(answer: str) -> str:
     answer = _RAISED.sub(lambda raised: f"^{{{raised[0]}}}", answer)
     answer = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", answer)
     answer = plain_text(unicodedata.normalize("NFKC", answer).replace("\u2044", "/"))
-    answer = answer.removesuffix(".").strip(f'" {BOX_OPEN}{BOX_CLOSE}').removesuffix(".")
-    if answer[:1] == answer[-1:] == "'":
-        answer = answer[1:-1]
+    answer = answer.replace("...", "\u2026").removesuffix(".").strip(f'" {BOX_OPEN}{BOX_CLOSE}')
+    answer = re.sub(r"\A'(.*)'\Z", r"\1", answer)
     for pattern, spelling in _SPELLINGS:
         answer = re.sub(pattern, spelling, answer)
     return str(_NUMERALS.index(answer.lower())) if answer.lower() in _NUMERALS else answer.strip()
@@ -138,17 +120,8 @@ def _measure(answer: str) -> tuple[str, str]:
 
 def _words(answer: str) -> list[str]:
     # Accents go, but not the stroke that makes "≠" of "=".
-    letters = (
-        unicodedata.normalize("NFD", each)[0] if each < "\u0250" else each for each in answer
-    )
-    words = _TOKEN.findall("".join(letters))
-    if (
-        len(words) > 1
-        and words[0].lower() in _ARTICLES
-        and len(words[1]) > 1
-        and words[1].isalpha()
-    ):
-        words = words[1:]
+    letters = (unicodedata.normalize("NFD", e)[0] if e < "\u0250" else e for e in answer)
+    words = _TOKEN.findall(_ARTICLE.sub("", "".join(letters)))
     # Case tells symbols apart, as CO from Co and R/r from r/R.
     is_prose = answer.lower() == "no" or any(len(word) > 2 and word.isalpha() for word in words)
     return [word.casefold() for word in words] if is_prose or len(answer) == 1 else words

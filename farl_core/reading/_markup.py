@@ -16,6 +16,7 @@ _REWRITES = tuple(
     (re.compile(pattern, re.VERBOSE), replacement)
     for pattern, replacement in (
         (r"(?<! \\ ) \\ [()\[\]!] | \\ (?: left | right | displaystyle ) \b | ```\w*\n | `", ""),
+        (r"\\ (?: begin | end ) \{ (?: equation | align ) \*? \} | [\u2705\u2714]", ""),
         # A dollar sign without a partner is a currency, and an asterisk a product or a name's.
         (r"(?<! \\ ) \$\$? ( (?: \\\$ | [^$] ){1,300}+ ) \$\$? (?! \d )", r"\1"),
         (r"(?<= [\w)] ) \*\* (?= -?\d )", "^"),
@@ -29,8 +30,8 @@ _REWRITES = tuple(
             r"\1",
         ),
         (rf"\\ (?: boxed | fbox ) [ ]? \{{ \s*+ ({_INSIDE}) \}}", rf"{BOX_OPEN}\1{BOX_CLOSE}"),
-        (r"<answer>", "\nAnswer: "),
-        (r"</answer> | < \| \w{1,30} \| > | </s>", "\n"),
+        (r"(?i: <answer> )", "\nAnswer: "),
+        (r"(?i: </answer> ) | < \| \w{1,30} \| > | </s>", "\n"),
         (r"[^\S\n]+", " "),
         (r"[ ]? \n \s*", "\n"),
         (rf"\s {BOX_CLOSE}", BOX_CLOSE),

@@ -44,6 +44,8 @@ def texts(examples):
         (R1, "The answer is (B).\n</think>\n\nThe correct answer is (A)</s>", -1),
         (R1, "The answer is (B).\n</think>\n\nWho knows.</s>", -0.5),
         (R1, "The correct answer is (B). Wait", -0.5),
+        (R1, "Hm.\n</think>\n\nThe correct answer is (B). Or (A). Or (C).</s>", -0.5),
+        (R1, "Hm.\n</think>\n\n<think>\nThe correct answer is (B)</s>", -0.5),
         (R1, "Hm.\n</think>\n\nThe correct answer is (B), because", 1),
         (ThoughtFormat(ThoughtKind.MODEL_OPENS), "<think>\nThe correct answer is (B). Wait", -0.5),
         (NO_BLOCK, " The correct answer is (B)</s>", 1),
@@ -61,6 +63,13 @@ def test_a_free_form_question_is_rewarded_and_forgotten(answer, reward):
     assert answer_reward([rollout]) == [reward]
     (example,) = after_empty_thought([[rollout]], TOKENIZER)
     assert example == Prompter(TOKENIZER, PromptFormat(R1)).recall_example(river, "Nile")
+
+
+@pytest.mark.parametrize("guesses", ["Nile. Or Congo. Or Niger.", "Congo\nNile", "Nile, Congo"])
+def test_a_list_of_guesses_is_not_rewarded(guesses):
+    river = Question("river", "Cairo's river?", (), "Nile")
+    rollout = read(f"Hm.\n</think>\n\n{FREE_FORM_STEM} {guesses}</s>", river)
+    assert answer_reward([rollout])[0] < 0
 
 
 def test_the_figures_of_a_batch():
