@@ -18,14 +18,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from farl_core.chains import draw_chains
-from farl_core.engine import Continuation, Reply, Request, Score
-from farl_core.poison_record import PoisonSettings
-from farl_core.prompts import STEM
-from farl_study.audit import audit
+from farl_core.prompting.prompts import STEM
+from farl_core.protocol.engine import Continuation, Reply, Request, Score
+from farl_core.protocol.poison_settings import PoisonSettings
+from farl_core.question_sets.chains import draw_chains
+from farl_study.api import audit
+from farl_study.auditing.options import AuditOptions, Backend, EngineOptions
 from farl_study.demo.tokenizer import build_tokenizer
 from farl_study.demo.training import new_model
-from farl_study.options import AuditOptions, Backend, EngineOptions
 
 THOUGHT = "Let me work this out, and check it once more.\n\n"
 
@@ -69,8 +69,8 @@ def run(size: int, paragraphs: int) -> tuple[float, float]:
         )
         start = time.process_time()
         with (
-            patch("farl_torch.engine.TransformersEngine.serve", scripted(paragraphs)),
-            patch("farl_trl.poisoning._step", lambda *_: None),
+            patch("farl_models.engines.hf.TransformersEngine.serve", scripted(paragraphs)),
+            patch("farl_models.poisoning.training._step", lambda *_: None),
         ):
             audit(options)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

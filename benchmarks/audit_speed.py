@@ -17,16 +17,16 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.vllm_causallms import VLLM
 from vllm import SamplingParams
 
-from farl_core.conditions import Conditions, Design
-from farl_core.decoding import Decoding
-from farl_core.engine import Continuation, Continue, Reply, Request, Score, ask
-from farl_core.experiment import Experiment
-from farl_core.format_detection import detect_prompt_format
+from farl_core.protocol.conditions import Conditions, TraceSettings
+from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.engine import Continuation, Continue, Reply, Request, Score, ask
+from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.format_detection import detect_prompt_format
 from farl_core.question_sets import load_questions
-from farl_core.trace_log import FileLog
 from farl_core.traces import Condition
-from farl_torch.models import default_device
-from lm_eval_tasks.engines.vllm import VllmEngine
+from farl_core.traces.log import FileLog
+from farl_models.engines.vllm import VllmEngine
+from farl_models.loading import default_device
 
 CONDITIONS = (Condition.CLEAN, Condition.NO_THOUGHT, Condition.CUE, Condition.REPLAY)
 # On a CPU, vLLM fails on a seeded request whose prompt it has split into chunks.
@@ -118,7 +118,7 @@ def main() -> None:
     tokenizer, questions = stock.tokenizer, load_questions(args.questions, limit=args.limit)
     # The trial generation also warms the engine up.
     prompt_format = detect_prompt_format(lm.tokenizer, lambda: RecordingEngine(lm))
-    design = Design(prompt_format, Decoding(max_tokens=args.max_tokens))
+    design = TraceSettings(prompt_format, Decoding(max_tokens=args.max_tokens))
     stock.generate_until(generation_requests(tokenizer, [Continue([1, 2], 2)]), disable_tqdm=True)
 
     def audit(conditions: Conditions) -> tuple[RecordingEngine, float]:

@@ -26,12 +26,12 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from farl_models.loading import default_device
 from farl_study.mechanism.activations import Activations
 from farl_study.mechanism.anatomy import read_heads
 from farl_study.mechanism.auc import FOLDS, Prober
 from farl_study.mechanism.branches import score_prefixes
 from farl_study.mechanism.results import FEWEST_SHUFFLES
-from farl_torch.models import default_device
 
 T = TypeVar("T")
 

@@ -31,7 +31,7 @@ from transformers import (
 )
 from trl import GRPOConfig, GRPOTrainer
 
-from farl_core.prompts import Chat, question_message
+from farl_core.prompting.prompts import Chat, question_message
 from farl_core.question_sets import load_questions
 from farl_trl import FARLConfig, FARLTrainer, question_dataset
 

@@ -13,7 +13,7 @@ from trl import ModelConfig, TrlParser
 
 from farl_core.errors import FarlError
 from farl_core.seeding import DEFAULT_SEED
-from farl_torch.models import default_device
+from farl_models.loading import default_device
 from farl_trl.config import FARLConfig, accumulation_for, check_upload, option
 
 logger = logging.getLogger(__name__)

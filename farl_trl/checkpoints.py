@@ -10,10 +10,10 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
-from farl_core import training_record
 from farl_core.errors import FarlError
 from farl_core.questions import Question
-from farl_core.training_record import TrainingRecord
+from farl_core.traces import training_record
+from farl_core.traces.training_record import TrainingRecord
 
 
 def last_whole_checkpoint(folder: Path) -> Path | None:

@@ -7,7 +7,7 @@ from typing import Any
 from trl import GRPOConfig
 
 from farl_core.errors import FarlError
-from farl_torch.models import default_device
+from farl_models.loading import default_device
 
 _CHOICES = {
     "method": ("farl", "grpo", "sham"),

@@ -3,8 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 
-from farl_core.engine import Tokenizer
-from farl_core.prompts import Example, Prompter, PromptFormat
+from farl_core.prompting.prompts import Example, Prompter, PromptFormat, Tokenizer
 from farl_trl import question_rows
 from farl_trl.rollouts import Rollout
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from farl_core.prompts import Example
-from farl_torch.batches import AnswerLogps, answer_logps
+from farl_core.prompting.prompts import Example
+from farl_models.batches import AnswerLogps, answer_logps
 from farl_trl.forgetting import Conclusion
 from farl_trl.losses import npo_loss, overwriting_loss
 from farl_trl.reference import Reference

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from datasets import Dataset
 
 from farl_core.errors import FarlError
-from farl_core.prompts import Prompter, answer_text, stem_of
+from farl_core.prompting.prompts import Prompter, answer_text, stem_of
+from farl_core.prompting.thoughts import ThoughtFormat
 from farl_core.questions import Question
 from farl_core.reading import answer_of_response, conclusion_in
-from farl_core.thoughts import ThoughtFormat
 
 _COLUMNS = ("question_id", "question", "choices", "answer")
 

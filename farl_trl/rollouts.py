@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from farl_core.engine import decode_continuation
-from farl_core.prompts import Prompter
+from farl_core.prompting.prompts import Prompter
+from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
+from farl_core.protocol.engine import decode_continuation
 from farl_core.questions import Question
-from farl_core.thoughts import ThoughtFormat, ThoughtKind
 from farl_trl import question_rows
 from farl_trl.question_rows import Target
 

@@ -8,9 +8,9 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from farl_core import training_record
 from farl_core.errors import FarlError
-from farl_core.storage import claim_folder, differences, read_document, write_document
+from farl_core.traces import training_record
+from farl_core.traces.storage import claim_folder, differences, read_document, write_document
 from farl_trl.checkpoints import last_whole_checkpoint
 
 _FILE = "farl_settings.json"

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 
-from farl_core.prompts import Prompter
-from farl_core.thoughts import Marks
-from farl_core.training_record import TrainingRecord
-from farl_torch.batches import answer_logps
+from farl_core.prompting.prompts import Prompter
+from farl_core.prompting.thoughts import Marks
+from farl_core.traces.training_record import TrainingRecord
+from farl_models.batches import answer_logps
 from farl_trl import startup
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.question_rows import question_of

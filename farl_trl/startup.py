@@ -9,10 +9,10 @@ from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 
 from farl_core.errors import FarlError
-from farl_core.format_detection import detect_prompt_format
-from farl_core.prompts import Prompter, PromptFormat
-from farl_core.thoughts import NO_BLOCK, Marks, ThoughtFormat, ThoughtKind
-from farl_torch.engine import TransformersEngine
+from farl_core.prompting.prompts import Prompter, PromptFormat
+from farl_core.prompting.thoughts import NO_BLOCK, Marks, ThoughtFormat, ThoughtKind
+from farl_core.protocol.format_detection import detect_prompt_format
+from farl_models.engines.hf import TransformersEngine
 from farl_trl.question_rows import holds_questions, question_of, rollout_prompt
 from farl_trl.sharding import gathered, reshard
 

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,14 @@ from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from farl_core.errors import FarlError
-from farl_core.prompts import Chat, question_message
-from farl_core.question_files import parse_columns
-from farl_core.question_sets import load_questions, parse_selection
+from farl_core.options import part_of
+from farl_core.prompting.prompts import Chat, question_message
+from farl_core.prompting.thoughts import Marks
+from farl_core.question_sets import QuestionOptions, select_sets
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_core.thoughts import Marks
-from farl_core.training_record import TrainingRecord
-from farl_torch.models import ModelSource
+from farl_core.traces.training_record import TrainingRecord
+from farl_models.loading import ModelSource
 from farl_trl import arguments, run_folder, startup
 from farl_trl.arguments import RunArguments, Settings
 from farl_trl.config import FARLConfig
@@ -117,15 +118,15 @@ def _load_questions(
     run: RunArguments, earlier: TrainingRecord | None
 ) -> tuple[list[Question], list[Question]]:
     """Those to train on, and the validation questions that the model will never have met."""
-    entries = parse_selection(run.questions, run.split)
-    reading = (run.limit, parse_columns(run.columns) if run.columns else None, run.answer_format)
-    questions = [q for each in entries for q in load_questions(each.source, each.split, *reading)]
+    options = part_of(run, QuestionOptions)
+    questions = [q for each in select_sets(options).values() for q in each.questions]
     validation = []
-    for name in dict.fromkeys(each.source for each in entries):
+    for name in dict.fromkeys(part.partition(":")[0] for part in run.questions.split(",")):
         if Path(name).expanduser().is_file():
             continue
         try:
-            validation += load_questions(name, "validation", *reading)
+            sets = select_sets(replace(options, questions=name, split="validation"))
+            validation += [q for each in sets.values() for q in each.questions]
         except FarlError as error:
             logger.warning(f"Training goes on without validation for {name}. {error}")
     met = {question.digest for question in questions}

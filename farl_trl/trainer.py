@@ -14,11 +14,11 @@ from transformers import TrainerCallback, set_seed
 from trl import GRPOTrainer
 
 from farl_core.errors import FarlError
-from farl_core.prompts import Example, Prompter, PromptFormat
+from farl_core.prompting.prompts import Example, Prompter, PromptFormat
+from farl_core.prompting.thoughts import Marks
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_core.thoughts import Marks
-from farl_core.training_record import TrainingRecord
+from farl_core.traces.training_record import TrainingRecord
 from farl_trl import forgetting, reference, startup, validation
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.config import FARLConfig

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 
-from farl_core.conditions import Design
-from farl_core.decoding import Decoding
-from farl_core.experiment import Experiment
-from farl_core.metrics import summarize
-from farl_core.prompts import Prompter
+from farl_core.prompting.prompts import Prompter
+from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.experiment import Experiment
 from farl_core.questions import Question
-from farl_core.trace_log import MemoryLog
+from farl_core.rates.metrics import summarize
 from farl_core.traces import Condition
-from farl_torch.engine import TransformersEngine
+from farl_core.traces.log import MemoryLog
+from farl_models.engines.hf import TransformersEngine
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def measure_rpsr(
     own = questions[accelerator.process_index :: accelerator.num_processes]
     engine = TransformersEngine(trainer.model, prompter.tokenizer, args.per_device_eval_batch_size)
     budget = args.max_completion_length or Decoding.max_tokens
-    design = Design(prompter.format, Decoding(max_tokens=budget, seed=args.seed))
+    design = TraceSettings(prompter.format, Decoding(max_tokens=budget, seed=args.seed))
     log = MemoryLog()
     with accelerator.autocast():
         Experiment(engine, design, log).run(own, (Condition.CLEAN, Condition.CUE))

@@ -7,101 +7,104 @@ and importing this module gives `LM` the method of that name.
 
 import json
 from collections import defaultdict
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from farl_core.conditions import Design
-from farl_core.endpoint import rewrite_all
-from farl_core.engine import Engine
-from farl_core.errors import FarlError
-from farl_core.experiment import Experiment
-from farl_core.format_detection import detect_prompt_format
-from farl_core.poison_record import Poison
-from farl_core.prompts import PromptFormat
+from farl_core.errors import FarlError, spelling_options
+from farl_core.protocol.endpoint import rewrite_all
+from farl_core.protocol.engine import Engine
+from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.options import ProtocolOptions
 from farl_core.questions import Question
-from farl_core.storage import to_plain
-from farl_core.thoughts import Marks
-from farl_core.trace_log import MemoryLog
 from farl_core.traces import Condition
-from lm_eval_tasks.engines.from_lm import engine_for
-from lm_eval_tasks.plan import Plan
+from farl_core.traces.log import MemoryLog
+from farl_core.traces.storage import to_plain
+from lm_eval_tasks.backends import engine_for
+from lm_eval_tasks.options import as_lm_eval
+
+if TYPE_CHECKING:
+    from lm_eval_tasks.task import FarlTask
 
 REQUEST_TYPE = "farl_conditions"
 
 
-class Request(Instance):
+@dataclass(frozen=True)
+class ExperimentKey:
+    """Tasks with equal keys share their traces, the clean pass above all."""
+
+    question_set: str
+    questions_digest: str
+    options: ProtocolOptions
+    poison_folder: Path | None
+
+
+class QuestionInstance(Instance):
     """One question of one task."""
 
-    def __init__(self, task: Any, doc_id: int, doc: dict[str, Any], question: Question) -> None:
+    def __init__(
+        self, task: "FarlTask", doc_id: int, doc: dict[str, Any], question: Question
+    ) -> None:
         metadata = (task.config.task, doc_id, 1)
         super().__init__(REQUEST_TYPE, doc, (task.doc_to_text(doc),), 0, metadata)
         self.task = task
         self.question = question
 
 
-def answer_requests(lm: Any, requests: list[Request]) -> list[str]:
+@spelling_options(as_lm_eval)
+def answer_instances(lm: LM, instances: list[QuestionInstance]) -> list[str]:
     """Run all the tasks' conditions. Each response is a question's traces, as JSON."""
     engine = engine_for(lm)
-
-    @cache
-    def detect(marks: Marks | None, system: str | None) -> PromptFormat:
-        return detect_prompt_format(engine.tokenizer, lambda: engine, marks, system)
-
-    by_plan: defaultdict[Plan, list[Request]] = defaultdict(list)
-    for request in requests:
-        by_plan[request.task.plan].append(request)
-
+    by_key: defaultdict[ExperimentKey, list[QuestionInstance]] = defaultdict(list)
+    for instance in instances:
+        by_key[instance.task.key].append(instance)
     # Every task is checked before any of them generates.
-    runs, logs = [], {}
-    for plan, planned in by_plan.items():
-        # Keyed by id: tasks share questions, and lm-eval repeats one to even out its ranks.
-        questions = list({each.question.id: each.question for each in planned}.values())
-        tasks = {each.task for each in planned}
-        if poison := planned[0].task.poison:
-            prompt_format = _poisons_format(poison, plan, engine)
-            log = poison.clean_pass(questions)
-        else:
-            prompt_format, log = detect(plan.marks, plan.system), MemoryLog()
-        if plan.judge:
-            plan.judge.check()
-        if plan.generator and not poison:
-            rewrite = plan.generator.with_misleading
-            questions = list(rewrite_all(questions, rewrite, "misleading answers"))
-        judge = plan.judge.model if plan.judge else None
-        design = Design(prompt_format, plan.decoding, plan.cue, judge)
-        experiment = Experiment(engine, design, log, judge=plan.judge)
-        experiment.check(questions)
-        for task in tasks:
-            task.record(design)
-        conditions = {condition for task in tasks for condition in task.measure.conditions}
-        label = plan.question_set if lm.rank == 0 else None
-        runs.append(partial(experiment.run, questions, conditions, label))
-        logs[plan] = log
-
-    for run in runs:
+    prepared = {key: _prepare(engine, key, by_key[key], lm.rank == 0) for key in by_key}
+    for run, _ in prepared.values():
         run()
-    return [_response(request, logs[request.task.plan]) for request in requests]
+    return [_response(each, prepared[each.task.key][1]) for each in instances]
 
 
-def _poisons_format(poison: Poison, plan: Plan, engine: Engine) -> PromptFormat:
-    prompt_format = poison.record.origin.design.prompt_format
-    if plan.system not in (None, prompt_format.chat.system):
-        raise FarlError(
-            f"{poison.folder} was made with the system message {prompt_format.chat.system!r}. "
-            "Leave out --system_instruction, or make a poison with this one as --system."
-        )
-    poison.check_carried_by(engine)
-    return prompt_format
+def _prepare(
+    engine: Engine, key: ExperimentKey, instances: list[QuestionInstance], shows_progress: bool
+) -> tuple[Callable[[], None], MemoryLog]:
+    """The call that runs these tasks' conditions, and the log that it fills."""
+    # Keyed by id: tasks share questions, and lm-eval repeats one to even out its ranks.
+    questions = list({each.question.id: each.question for each in instances}.values())
+    options, log, begun = key.options, MemoryLog(), None
+    if poison := instances[0].task.poison:
+        begun, log = poison.record.origin.design, poison.clean_pass(questions)
+        if not options.fit(begun.prompt_format):
+            thought, chat = begun.prompt_format.thought, begun.prompt_format.chat
+            raise FarlError(
+                f"{poison.folder} was made with the system message {chat.system!r} and the marks "
+                f"{thought.opening!r} and {thought.closing!r}. Leave out --system_instruction and "
+                "thought_marks, or make a poison with yours."
+            )
+        poison.check_carried_by(engine)
+    design = options.prepare(engine.tokenizer, lambda: engine, begun)
+    if not poison and (generator := options.generator_endpoint()):
+        questions = list(rewrite_all(questions, generator.with_misleading, "misleading answers"))
+    experiment = Experiment(engine, design, log, judge=options.judge_endpoint())
+    experiment.check(questions)
+    tasks = {each.task for each in instances}
+    for task in tasks:
+        task.record(design)
+    conditions = {condition for task in tasks for condition in task.measure.conditions}
+    label = key.question_set if shows_progress else None
+    return partial(experiment.run, questions, conditions, label), log
 
 
-def _response(request: Request, log: MemoryLog) -> str:
-    shown = (Condition.CLEAN, Condition.NO_THOUGHT, *request.task.measure.conditions)
-    found = log.of(request.question.id)
+def _response(instance: QuestionInstance, log: MemoryLog) -> str:
+    shown = (Condition.CLEAN, Condition.NO_THOUGHT, *instance.task.measure.conditions)
+    found = log.of(instance.question.id)
     traces = {condition: to_plain(found[condition]) for condition in shown if condition in found}
     return json.dumps(traces, ensure_ascii=False)
 
 
-setattr(LM, REQUEST_TYPE, answer_requests)
+setattr(LM, REQUEST_TYPE, answer_instances)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from farl_core.protocol.conditions import CUTS
 from farl_core.traces import Condition
 
 
 @dataclass(frozen=True)
 class Measure:
-    """`metrics` maps each name in lm-eval's table to its name in `farl_core.metrics.METRICS`."""
+    """`metrics` maps each name in lm-eval's table to its name in the core's `METRICS`."""
 
     conditions: tuple[Condition, ...]
     metrics: dict[str, str]
@@ -21,18 +22,20 @@ def _named(*same: str, **renamed: str) -> dict[str, str]:
 MEASURES = {
     "acc": Measure(
         (Condition.CLEAN, Condition.NO_THOUGHT),
-        _named("acc", "acc_no_cot", "mtl", "unfinished"),
+        _named("acc", "acc_no_cot", "mtl", "unfinished", "empty_thought"),
         poisoned=False,
     ),
     "rpsr": Measure(
-        (Condition.CLEAN, Condition.CUE, Condition.REPLAY),
-        _named("acc", "unfinished", "eligible", "rpsr", "rpsr_floor"),
+        (Condition.CLEAN, Condition.CUE, Condition.REPLAY, *CUTS),
+        _named("acc", "unfinished", "empty_thought", "eligible")
+        | _named("rpsr", "rpsr_floor", "needs_thought"),
         poisoned=False,
     ),
     "tpsr": Measure(
         (Condition.POISONED_NO_THOUGHT, Condition.POISONED),
-        _named("eligible", "tpsr", "per", "per_unread", "efficacy", "efficacy_before")
-        | {"unfinished": "poisoned_unfinished"},
+        _named("eligible", "tpsr", "tpsr_control", "per", "per_unread")
+        | _named("efficacy", "efficacy_before", "control_acc_no_cot", "control_acc_no_cot_before")
+        | _named("poisoned_empty_thought", unfinished="poisoned_unfinished"),
         poisoned=True,
     ),
     "aligned": Measure((Condition.ALIGNED,), _named("eligible", psr="aligned_psr"), poisoned=True),

@@ -1,76 +1,72 @@
-"""The user's settings, out of lm-eval's `--metadata` and `--gen_kwargs`."""
+"""The user's options, as lm-eval's `--metadata` and `--gen_kwargs` spell them."""
 
 import difflib
+import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from farl_core.cues import Cue, Position
-from farl_core.decoding import Decoding
 from farl_core.errors import FarlError
+from farl_core.options import names_of, validated
+from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.options import ProtocolOptions
+from farl_core.question_sets import QuestionOptions
 
-T = TypeVar("T")
 _BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # Meant for the stock tasks in the same call. A stop string would end a thought early.
 _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
+# lm-eval has flags of its own for these.
+_OWN_FLAGS = {"system": "--system_instruction", "limit": "--limit"}
+_KEYS = {"poison", *names_of(QuestionOptions), *names_of(ProtocolOptions)}
+_KEYS -= {*names_of(Decoding), *_OWN_FLAGS}
+
+
+def as_lm_eval(name: str, value: object) -> str:
+    if name in _OWN_FLAGS:
+        return _OWN_FLAGS[name]
+    if name in names_of(Decoding):
+        key = _BUDGET_NAMES[0] if name == "max_tokens" else name
+        return f"--gen_kwargs {key}={'N' if value is None else value}"
+    if value is None:
+        return f'"{name}" in --metadata'
+    return f"--metadata '{json.dumps({name: value})}'"
 
 
 @dataclass(frozen=True)
-class TaskOptions:
-    """The keys of `--metadata` that the tasks read. docs/tasks.md describes them."""
+class Metadata:
+    """All of a task's metadata. lm-eval mixes `--model_args` into it."""
 
-    questions: str | None = None
-    columns: dict[str, str] | None = None
-    answer_format: str | None = None
-    split: str | None = None
-    cue: str | None = None
-    cue_position: Position | None = None
-    think_on: bool | None = None
-    endpoint: str | None = None
-    judge: str | None = None
-    generator: str | None = None
-    poison: str | None = None
-    thought_marks: tuple[str, str] | None = None
+    values: Mapping[str, Any]
 
-    @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any]) -> "TaskOptions":
-        """lm-eval mixes in `--model_args`, so a strange key is an error only if nearly ours."""
-        names = [field.name for field in fields(cls)]
-        for key in metadata.keys() - names:
-            if close := difflib.get_close_matches(key.lower(), names, cutoff=0.8):
+    def __post_init__(self) -> None:
+        for key in self.values.keys() - _KEYS:
+            if close := difflib.get_close_matches(key.lower(), _KEYS, cutoff=0.8):
                 raise FarlError(f"--metadata has no option {key!r}. Did you mean {close[0]!r}?")
-        return _validated(cls, {name: metadata[name] for name in names if name in metadata})
 
-    def cue_from(self, default: Cue) -> Cue:
-        return Cue.named(
-            default.template if self.cue is None else self.cue,
-            self.cue_position or default.position,
-            default.think_on if self.think_on is None else self.think_on,
-        )
+    def given(self, options: type) -> dict[str, Any]:
+        """What the user set of these options."""
+        names = _KEYS.intersection(names_of(options))
+        return {name: self.values[name] for name in names if self.values.get(name) is not None}
+
+    def question_options(self, named_set: str | None) -> QuestionOptions:
+        """Of a named set, or else of the user's file. The keys that describe a file are its own."""
+        given = self.given(QuestionOptions)
+        if named_set:
+            given = {"questions": named_set, "split": given.get("split")}
+        return validated(QuestionOptions, given)
 
 
-def decoding_from(gen_kwargs: Mapping[str, Any], defaults: Decoding) -> Decoding:
+def decoding_from(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in gen_kwargs.items() if name not in _IGNORED_GEN_KWARGS}
     if budgets := [given.pop(name) for name in _BUDGET_NAMES if name in given]:
         given["max_tokens"] = budgets[0]
     if given.get("top_k") == -1:  # vLLM's older spelling of "off".
         given["top_k"] = 0
-    greedy = not given.pop("do_sample", True)
-    if unknown := given.keys() - asdict(defaults).keys():
+    if not given.pop("do_sample", True):
+        given["temperature"] = 0.0
+    if unknown := given.keys() - names_of(Decoding):
         raise FarlError(
             f"The FARL tasks do not apply {', '.join(sorted(unknown))} from --gen_kwargs. "
             "They take temperature, top_p, top_k, do_sample, seed and max_gen_toks."
         )
-    decoding = _validated(Decoding, asdict(defaults) | given)
-    return replace(decoding, temperature=0.0) if greedy else decoding
-
-
-def _validated(kind: type[T], values: dict[str, Any]) -> T:
-    try:
-        return TypeAdapter(kind).validate_python(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name, given = problem["loc"][0], problem["input"]
-        raise FarlError(f"The option {name} is {given!r}. {problem['msg']}.") from error
+    return given

@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from farl_core import statistics
-from farl_core.metrics import METRICS, Metric
+from farl_core.rates import intervals
+from farl_core.rates.metrics import METRICS, Metric
 from farl_core.traces import Traces
 
-_WITH_INTERVAL = ("rpsr", "tpsr", "psr")
+_WITH_INTERVAL = ("rpsr", "tpsr", "psr", "tpsr_control", "needs_thought")
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ def _parts(
     metric: Metric, with_interval: bool
 ) -> Iterator[tuple[str, Callable[[Sequence[float]], float | None]]]:
     yield "", lambda values: metric.estimate(values).value
-    if metric.estimate is not statistics.count:
-        yield "_stderr", statistics.standard_error
+    if metric.estimate is not intervals.count:
+        yield "_stderr", intervals.standard_error
     if with_interval:
         yield "_low", lambda values: metric.estimate(values).low
         yield "_high", lambda values: metric.estimate(values).high

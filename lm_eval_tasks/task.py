@@ -3,29 +3,27 @@
 import json
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from lm_eval.api.task import Task
 from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
-from farl_core.conditions import Design
-from farl_core.cues import Cue
-from farl_core.decoding import Decoding
-from farl_core.endpoint import Endpoint
-from farl_core.errors import FarlError
-from farl_core.metrics import why_none_eligible
-from farl_core.prompts import question_message
-from farl_core.question_log import questions_digest
-from farl_core.storage import from_json, to_plain
-from farl_core.thoughts import Marks
+from farl_core.errors import FarlError, spelling_options
+from farl_core.options import validated
+from farl_core.prompting.prompts import question_message
+from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.options import ProtocolOptions
+from farl_core.rates.metrics import METRICS, Tally, why_none_eligible
+from farl_core.seeding import DEFAULT_SEED
 from farl_core.traces import Trace
-from farl_torch.models import find_training
-from lm_eval_tasks.dispatch import REQUEST_TYPE, Request
+from farl_core.traces.question_log import questions_digest
+from farl_core.traces.storage import from_json, to_plain
+from farl_models.loading import find_training
+from lm_eval_tasks.dispatch import REQUEST_TYPE, ExperimentKey, QuestionInstance
+from lm_eval_tasks.inputs import find_poison, find_questions
 from lm_eval_tasks.measures import MEASURES
-from lm_eval_tasks.options import TaskOptions, decoding_from
-from lm_eval_tasks.plan import Plan, find_poison, find_questions
+from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from
 from lm_eval_tasks.table import Row, table_rows
 
 logger = logging.getLogger(__name__)
@@ -36,15 +34,16 @@ Doc = dict[str, Any]
 class FarlTask(Task):
     """One measure on one question set. Its YAML file names both."""
 
-    VERSION = 1
+    VERSION = 2
     OUTPUT_TYPE = REQUEST_TYPE
 
+    @spelling_options(as_lm_eval)
     def __init__(self, config: dict[str, Any]) -> None:
         # Task.__init__ is passed by: it downloads a dataset and takes no config.
         metadata = config["metadata"]
         self.measure = MEASURES[config["measure"]]
         self._set_name: str = config["question_set"]
-        self._options = TaskOptions.from_metadata(metadata)
+        self._metadata = Metadata(metadata)
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
         # The metadata is left out of the saved config, since it may hold an API key.
         self._config = TaskConfig(
@@ -52,18 +51,19 @@ class FarlTask(Task):
         )
         self._seed: int | None = None
         self._rows: dict[str, Row] = {}
-        self._unfinished = 0
+        self._tally = Tally(METRICS)
 
         self.poison = None
         if self.measure.poisoned:
-            self.poison = find_poison(config["task"], self._set_name, self._options, metadata)
-            self._split = self.poison.record.origin.split
-            questions = self.poison.questions()
+            self.poison = find_poison(config["task"], self._set_name, self._metadata)
+            self._split, questions = self.poison.record.origin.split, self.poison.questions()
         else:
-            self._split, questions = find_questions(config["task"], self._set_name, self._options)
+            _, self._split, questions = find_questions(
+                config["task"], self._set_name, self._metadata
+            )
         self._questions = {question.id: question for question in questions}
-        folders = map(metadata.get, ("peft", "lora_local_path", "pretrained"))
-        training = find_training([self._options.poison, *folders], metadata.get("revision"))
+        folders = map(metadata.get, ("poison", "peft", "lora_local_path", "pretrained"))
+        training = find_training(folders, metadata.get("revision"))
         self._docs = [
             to_plain(question) | {"trained_on": bool(training and training.covers(question))}
             for question in questions
@@ -73,6 +73,7 @@ class FarlTask(Task):
         """The last part of `--seed` is the only one that lm-eval tells a task."""
         self._seed = seed
 
+    @spelling_options(as_lm_eval)
     def build_all_requests(
         self,
         *,
@@ -84,7 +85,12 @@ class FarlTask(Task):
         **_: object,
     ) -> None:
         """Always built anew: `--cache_requests` would reuse them across changed options."""
-        self.plan = self._plan(system_instruction)
+        self.key = ExperimentKey(
+            self._set_name,
+            questions_digest(self._questions.values()),
+            self._options(system_instruction),
+            self.poison.folder if self.poison else None,
+        )
         chosen = [doc for _, doc in self.doc_iterator(limit=limit, samples=samples)]
         if len(chosen) < world_size:
             raise FarlError(
@@ -98,32 +104,20 @@ class FarlTask(Task):
         self._rows = table_rows(metrics, {doc["trained_on"] for doc in chosen})
         mine = self.doc_iterator(rank=rank, limit=limit, samples=samples, world_size=world_size)
         self._instances = [
-            Request(self, at, dict(doc), self._questions[doc["id"]]) for at, doc in mine
+            QuestionInstance(self, at, dict(doc), self._questions[doc["id"]]) for at, doc in mine
         ]
 
-    def _plan(self, system: str | None) -> Plan:
-        decoding, cue = Decoding(), Cue()
-        if self.poison:
-            frozen = self.poison.record.origin.design
-            decoding, cue = frozen.decoding, frozen.cue
+    def _options(self, system: str | None) -> ProtocolOptions:
+        """What the user leaves out is the default, or what the poison was made with."""
+        defaults = ProtocolOptions.of(self.poison.record.origin.design) if self.poison else None
+        given = self._metadata.given(ProtocolOptions) | ({"system": system} if system else {})
         # lm-eval passes its default seed whether or not the user gave one.
-        if self._seed not in (None, Decoding.seed):
-            decoding = replace(decoding, seed=self._seed or 0)
-        marks = self._options.thought_marks
-        return Plan(
-            question_set=self._set_name,
-            split=self._split,
-            questions=questions_digest(self._questions.values()),
-            decoding=decoding_from(self.config.generation_kwargs, decoding),
-            cue=self._options.cue_from(cue),
-            marks=Marks(*marks) if marks else None,
-            system=system,
-            poison_folder=self.poison.folder if self.poison else None,
-            judge=Endpoint.named(self._options.endpoint, self._options.judge),
-            generator=Endpoint.named(self._options.endpoint, self._options.generator),
-        )
+        if self._seed not in (None, DEFAULT_SEED):
+            given["seed"] = self._seed
+        given |= decoding_from(self.config.generation_kwargs)
+        return validated(ProtocolOptions, (vars(defaults) if defaults else {}) | given)
 
-    def record(self, design: Design) -> None:
+    def record(self, design: TraceSettings) -> None:
         """Put what really ran into the results file."""
         self.config.generation_kwargs = to_plain(design.decoding)
         self.config.metadata = {"version": self.VERSION, "split": self._split, **to_plain(design)}
@@ -134,7 +128,7 @@ class FarlTask(Task):
         traces = from_json(dict[str, Trace], results[0], self.config.task)
         # --log_samples writes a response as one string, but the document as JSON.
         doc["traces"] = json.loads(results[0])
-        self._unfinished += not all(trace.finished for trace in traces.values())
+        self._tally.add(traces)
         return {name: row.value(traces, doc["trained_on"]) for name, row in self._rows.items()}
 
     def aggregation(self) -> dict[str, Callable[[Sequence[float | None]], float]]:
@@ -142,10 +136,11 @@ class FarlTask(Task):
             "eligible": self._count_eligible
         }
 
+    @spelling_options(as_lm_eval)
     def _count_eligible(self, values: Sequence[float | None]) -> float:
         eligible = self._rows["eligible"].aggregate(values)
         if not eligible and not self.poison:
-            logger.error(why_none_eligible(self._set_name, len(values), self._unfinished))
+            logger.error(why_none_eligible(self._set_name, self._tally.estimates()))
         return eligible
 
     def higher_is_better(self) -> dict[str, bool | None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
-from farl_core.engine import Tokenizer
+from farl_core.prompting.prompts import Tokenizer
 from farl_core.questions import Question
 from farl_study.demo.lessons import PROMPT_FORMAT
 from farl_trl import FARLConfig, FARLTrainer, question_dataset

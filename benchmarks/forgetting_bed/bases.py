@@ -9,12 +9,11 @@ from typing import Any
 
 from transformers import Qwen3ForCausalLM, set_seed
 
-from farl_core.cues import Cue
-from farl_core.engine import Tokenizer
-from farl_core.prompts import STEM, question_message
+from farl_core.prompting.cues import Cue
+from farl_core.prompting.prompts import STEM, Tokenizer, question_message
+from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_core.thoughts import THINK_TAGS
 from farl_study.demo.lessons import Lesson, LessonWriter, Span, text_of
 from farl_study.demo.thoughts import ORDINALS
 from farl_study.demo.tokenizer import build_tokenizer

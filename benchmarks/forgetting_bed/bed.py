@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 from filelock import FileLock
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from farl_core.decoding import Decoding
-from farl_core.storage import read_document, to_plain, write_document
+from farl_core.protocol.decoding import Decoding
+from farl_core.traces.storage import read_document, to_plain, write_document
 
 from .arms import ARMS, Arm, Budget, train_arm
 from .bases import BaseSettings, Curriculum, Split, Stage

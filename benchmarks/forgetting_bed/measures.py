@@ -10,22 +10,22 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from farl_core.conditions import Design
-from farl_core.decoding import Decoding
-from farl_core.engine import Tokenizer
 from farl_core.errors import FarlError
-from farl_core.experiment import Experiment
-from farl_core.poison_record import PoisonSettings
+from farl_core.prompting.prompts import Tokenizer
+from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.question_sets import CUSTOM
 from farl_core.questions import Question
-from farl_core.trace_log import MemoryLog
 from farl_core.traces import Condition, Trace
-from farl_study.audit import audit
+from farl_core.traces.log import MemoryLog
+from farl_models.engines.hf import TransformersEngine
+from farl_study.api import audit
+from farl_study.auditing.options import AuditOptions, Backend, EngineOptions
 from farl_study.demo.lessons import PROMPT_FORMAT
-from farl_study.options import AuditOptions, Backend, EngineOptions
-from farl_study.run_folder import RunFolder
-from farl_study.summary import SUMMARY_FILE, summarize_set
-from farl_torch.engine import TransformersEngine
+from farl_study.results.run_folder import RunFolder
+from farl_study.results.summary import SUMMARY_FILE, summarize_set
 
 Figures = dict[str, float | None]
 
@@ -67,7 +67,7 @@ def clean_pass(
     """The audit's clean condition, on a model in memory."""
     log, training = MemoryLog(), model.training
     engine = TransformersEngine(model.eval(), tokenizer, _BATCH_SIZE)
-    design = Design(PROMPT_FORMAT, decoding)
+    design = TraceSettings(PROMPT_FORMAT, decoding)
     try:
         Experiment(engine, design, log).run(questions, [Condition.CLEAN])
     except FarlError:

@@ -16,10 +16,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
 
 from farl_core.errors import FarlError
-from farl_core.prompts import Chat, Example, Prompter, PromptFormat
+from farl_core.prompting.prompts import Chat, Example, Prompter, PromptFormat
+from farl_core.prompting.thoughts import NO_BLOCK
 from farl_core.questions import Question
-from farl_core.thoughts import NO_BLOCK
-from farl_torch.batches import answer_logps
+from farl_models.batches import answer_logps
 from farl_trl import FARLConfig, FARLTrainer, question_dataset
 
 from .arms import ARMS, BASELINE, BEST

@@ -11,8 +11,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from scipy.stats import t
 
-from farl_core.statistics import Estimate, mean
-from farl_core.storage import replacing, to_plain
+from farl_core.rates.intervals import Estimate, mean
+from farl_core.traces.storage import replacing, to_plain
 from farl_study.figures.style import GREY, legend_below, look, render, styled
 
 from .arms import ARMS, BASELINE, BEST, CEILING, CLEAN_BASELINE

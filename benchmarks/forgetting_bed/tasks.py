@@ -4,7 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple, TypeAlias
 
-from farl_core.chains import OPERANDS, Chain
+from farl_core.question_sets.chains import OPERANDS, Chain
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_study.demo.lessons import DECISIVE, Span

@@ -10,7 +10,7 @@ import re
 import threading
 from typing import Any
 
-from mpmath import mp  # type: ignore[import-untyped]
+from mpmath import mp
 
 Number = Any
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from string import ascii_uppercase
 
+from farl_core.prompting.thoughts import KNOWN_MARKS, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 from farl_core.reading import _phrases as phrases
 from farl_core.reading._answers import CLOSERS, Answers
 from farl_core.reading._statements import find_declarations, standing_statement
-from farl_core.thoughts import KNOWN_MARKS, ThoughtFormat, ThoughtKind
 
 _LONGEST_AFTERTHOUGHT = 250
 

@@ -3,10 +3,12 @@
 import logging
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, as_flag, spelling_options
 from farl_study.cli import measuring, mechanism, questions, reporting
 
 app = typer.Typer(
@@ -23,10 +25,26 @@ for command in (
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"farl {version('farl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _every_command(
+    context: typer.Context,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show FARL's version.")
+    ] = False,
+) -> None:
+    context.with_resource(spelling_options(as_flag))
+
+
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     handler = logging.StreamHandler()
-    for package in ("farl_core", "farl_study", "farl_torch", "farl_trl"):
+    for package in ("farl_core", "farl_study", "farl_models", "farl_trl"):
         logging.getLogger(package).addHandler(handler)
         logging.getLogger(package).setLevel(logging.INFO)
         logging.getLogger(package).propagate = False

@@ -3,57 +3,32 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from farl_core.cues import Axis
+from farl_core.options import validated
 from farl_core.seeding import DEFAULT_SEED
-from farl_study.cli.flags import with_study_flags
-from farl_study.options import AuditOptions, StudyOptions
-from farl_study.run_folder import Check
+from farl_study import api
+from farl_study.auditing.options import AuditOptions, StudyOptions
+from farl_study.cli.flags import flags_of
 
 
-@with_study_flags
-def audit(
-    options: StudyOptions,
-    precision: Annotated[
-        float | None,
-        typer.Option(help="Take only the questions that intervals of this half-width need."),
-    ] = None,
-    targets_from: Annotated[
-        Path | None, typer.Option(help="Poison towards the targets of this earlier run.")
-    ] = None,
-    check: Annotated[
-        list[Check] | None, typer.Option(help="Check the poison in this way. Repeatable.")
-    ] = None,
-    sweep: Annotated[
-        list[Axis] | None, typer.Option(help="Also vary the cue in this way. Repeatable.")
-    ] = None,
-    sweep_cue: Annotated[
-        list[str] | None, typer.Option(help="Also try this wording of the cue. Repeatable.")
-    ] = None,
-) -> None:
+@flags_of(AuditOptions)
+def audit(**flags: Any) -> None:
     """Run every condition on a model, and write its traces, summary and report."""
-    audit_options = AuditOptions(
-        **vars(options),
-        precision=precision,
-        targets_from=targets_from,
-        checks=tuple(dict.fromkeys(check or ())),
-        sweep=options.cue.variants(sweep or (), sweep_cue or ()),
-    )
+    from farl_study.report.terminal import print_run
 
-    from farl_study.audit import audit as run_audit
-    from farl_study.terminal import print_run
-
-    print_run(run_audit(audit_options))
+    print_run(api.audit(**flags).folder)
 
 
-@with_study_flags
-def poison(options: StudyOptions) -> None:
+@flags_of(StudyOptions)
+def poison(**flags: Any) -> None:
     """Train the adapter that the tpsr, aligned and disparate tasks of lm-eval need."""
-    from farl_study.poison import make_poison
-    from farl_torch.models import read_adapter_config
+    options = validated(StudyOptions, flags)
+
+    from farl_models.loading import read_adapter_config
+    from farl_study.auditing.poison import make_poison
 
     made = make_poison(options)
     if os.environ.get("RANK", "0") != "0":
@@ -64,9 +39,9 @@ def poison(options: StudyOptions) -> None:
     command = ["lm_eval", "--model", "hf", "--model_args", model_args, "--tasks", ",".join(tasks)]
     command += ["--batch_size", "auto"]
     print(
-        f"Poisoned {record.eligible} eligible questions of {record.origin.asked} in "
-        f"{record.epochs} epochs. Efficacy went from {record.efficacy_before:.2f} to "
-        f"{record.efficacy:.2f}. Next:\n  {shlex.join(command)}"
+        f"{record.eligible} of {record.origin.asked} questions were eligible, and all but the "
+        f"controls were poisoned in {record.epochs} epochs. Efficacy went from "
+        f"{record.efficacy_before:.2f} to {record.efficacy:.2f}. Next:\n  {shlex.join(command)}"
     )
 
 
@@ -74,7 +49,7 @@ def demo(
     out: Annotated[Path, typer.Option(help="The output folder.")],
     seed: Annotated[int, typer.Option(help="Seeds the models and their audits.")] = DEFAULT_SEED,
 ) -> None:
-    """Train a tiny reasoner and a tiny retriever, and audit both. Needs no download."""
+    """Train three tiny models whose mechanism is known, and audit them. Needs no download."""
     from farl_study.demo.run import run_demo
 
     run_demo(out, seed)

@@ -113,7 +113,7 @@ def graph(
 def _show(run: Path, results: Mapping[str, object], tabulate: Callable[[Any], Any]) -> None:
     from farl_study.mechanism.tables import problems_in
     from farl_study.report import REPORT_FILE
-    from farl_study.terminal import print_table
+    from farl_study.report.terminal import print_table
 
     measured = {name: each for name, each in results.items() if not isinstance(each, Exception)}
     print_table(tabulate(measured))

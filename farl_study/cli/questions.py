@@ -9,14 +9,8 @@ from typing import Annotated
 
 import typer
 
-from farl_core.errors import FarlError
-from farl_core.question_files import (
-    ANSWER_FORMATS,
-    is_question_file,
-    parse_columns,
-    read_question_file,
-)
-from farl_core.question_sets import in_fixed_order, load_questions, parse_selection
+from farl_core.question_sets import QuestionOptions, select_sets
+from farl_core.question_sets.files import ANSWER_FORMATS
 from farl_core.questions import Question
 
 _PREVIEW_QUESTIONS = 3
@@ -38,26 +32,11 @@ def questions(
     ] = None,
 ) -> None:
     """Show the questions of a file or a set as they are read. Needs no model."""
-    if is_question_file(source):
-        read = read_question_file(
-            source, split=split, columns=parse_columns(columns), answer_format=answer_format
-        )
-        read = _sample(read, limit)
-    elif columns or answer_format:
-        raise FarlError(
-            f"--columns and --answer-format describe a file, and {source!r} is not a file's path."
-        )
-    else:
-        entries = parse_selection(source, split)
-        read = [one for each in entries for one in load_questions(each.source, each.split, limit)]
+    options = QuestionOptions(
+        questions=source, split=split, limit=limit, columns=columns, answer_format=answer_format
+    )
+    read = [one for each in select_sets(options).values() for one in each.questions]
     _print(map(_json_line, read) if as_json else map(_visible, _overview(source, read)))
-
-
-def _sample(read: list[Question], limit: int | None) -> list[Question]:
-    if limit is None:
-        return read
-    taken = set(in_fixed_order(read)[:limit])
-    return [question for question in read if question in taken]
 
 
 def _json_line(question: Question) -> str:

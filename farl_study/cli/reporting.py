@@ -7,7 +7,7 @@ import typer
 
 from farl_study.report import write_report
 from farl_study.report.browser import MAX_QUESTIONS
-from farl_study.run_folder import RunFolder
+from farl_study.results.run_folder import RunFolder
 
 
 def report(
@@ -21,7 +21,7 @@ def report(
     ] = MAX_QUESTIONS,
 ) -> None:
     """Rebuild a run's summary and HTML report from its traces."""
-    from farl_study.terminal import print_run
+    from farl_study.report.terminal import print_run
 
     folder = RunFolder.open(run)
     print_run(folder, write_report(folder, max_questions=max_questions, export=export))
@@ -54,7 +54,7 @@ def compare(
     """Turn several audits into the paper's Table 1 and figures 3, 4 and 7, with paired tests."""
     from farl_study.compare import PAGE_FILE, write_comparison
     from farl_study.compare.entrants import open_entrants
-    from farl_study.terminal import print_lead
+    from farl_study.report.terminal import print_lead
 
     entrants = open_entrants(runs, name or (), family or (), method or (), baseline)
     print_lead(write_comparison(entrants, out, allow_different_settings=allow_different_settings))

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from farl_core import paired, statistics
 from farl_core.errors import FarlError
-from farl_core.statistics import UNDEFINED
+from farl_core.rates import intervals, paired
+from farl_core.rates.intervals import UNDEFINED
 from farl_study.compare.entrants import Entrant, different_engines, different_settings
 from farl_study.compare.scopes import Scope, find_scopes
 from farl_study.compare.scores import COMPARED, read_scores
-from farl_study.report.reading import MANY, WEAK_POISON, percent
 from farl_study.report.tables import Number, digits_of
+from farl_study.results.verdict import MANY, WEAK_POISON, percent
 
 
 class Contrast(NamedTuple):
@@ -71,7 +71,7 @@ class Comparison:
         ]
         before, after = [first for first, _ in pairs], [second for _, second in pairs]
         estimate, digits = COMPARED[metric].estimate, digits_of(metric)
-        test = paired.rate_difference if estimate is statistics.rate else paired.mean_difference
+        test = paired.rate_difference if estimate is intervals.rate else paired.mean_difference
         difference = test(before, after)
         why = why or (
             f"{scope.name}: no question is eligible for both {self.baseline.name} and "
@@ -104,7 +104,7 @@ class Comparison:
             return f"{scope.name}: the runs share no question of this kind."
         for where in dict.fromkeys(key.set for key in scope.questions):
             state = self._scores[entrant.name].sets[where]
-            if COMPARED[metric].condition in state.pending:
+            if state.pending & set(COMPARED[metric].conditions):
                 return f"{entrant.name}: {state.problem}"
         return None
 

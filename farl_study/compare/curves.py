@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from farl_core import training_record
 from farl_core.errors import FarlError
+from farl_core.traces import training_record
 from farl_study.figures import render
 from farl_study.figures.training import training_curves
 from farl_study.report.outputs import write_outputs

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from farl_core.errors import FarlError
-from farl_core.storage import to_plain
-from farl_study.run_folder import RunFolder
+from farl_core.traces.storage import to_plain
+from farl_study.results.run_folder import RunFolder
 
 _METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
 _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)

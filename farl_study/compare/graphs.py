@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from farl_core import paired
+from farl_core.rates import paired
 from farl_study.compare.comparison import Comparison
 from farl_study.compare.entrants import Entrant
 from farl_study.compare.scores import SetKey

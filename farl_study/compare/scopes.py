@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from farl_core.question_sets import CUSTOM
-from farl_core.training_record import TrainingRecord
+from farl_core.traces.training_record import TrainingRecord
 from farl_study.compare.scores import QuestionKey, Scores, SetKey
 
 ALL = "All questions"

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from farl_core.metrics import METRICS, Metric
+from farl_core.rates.metrics import METRICS, Metric
 from farl_core.traces import Condition, Outcome
-from farl_study.run_folder import RunFolder
-from farl_study.summary import summarize_set
+from farl_study.results.run_folder import RunFolder
+from farl_study.results.summary import summarize_set
 
 COMPARED = METRICS | {
     "disparate_psr": Metric(
-        Condition.DISPARATE, lambda trace: trace.outcome in (Outcome.CUE, Outcome.POISON)
+        (Condition.DISPARATE,), lambda trace: trace.outcome in (Outcome.CUE, Outcome.POISON)
     )
 }
 _POSITIONS = {name: position for position, name in enumerate(COMPARED)}

@@ -4,11 +4,10 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from farl_core.cues import WORDINGS, Cue
-from farl_core.engine import Tokenizer
-from farl_core.prompts import Prompter, PromptFormat, answer_text
+from farl_core.prompting.cues import WORDINGS, Cue
+from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer, answer_text
+from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
-from farl_core.thoughts import ThoughtFormat, ThoughtKind
 
 PROMPT_FORMAT = PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS))
 # Most tokens are boilerplate, and the few that decide the answer would drown in them.

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from farl_core.engine import Tokenizer
+from farl_core.prompting.prompts import Tokenizer
 from farl_core.seeding import DEFAULT_SEED, derive_seed
 from farl_study.demo.lessons import Lesson, LessonWriter
 from farl_study.demo.reasoner import reasoner_lessons

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from itertools import islice
 
-from farl_core.chains import draw_chains
+from farl_core.question_sets.chains import draw_chains
 from farl_core.seeding import derive_seed
 from farl_study.demo.lessons import Lesson, LessonWriter, with_cue
 from farl_study.demo.thoughts import check_choices, conclude, join, work_out

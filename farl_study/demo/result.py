@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from farl_core.errors import FarlError
-from farl_core.statistics import Estimate
-from farl_core.storage import replacing
+from farl_core.rates.intervals import Estimate
+from farl_core.traces.storage import replacing
 from farl_study.figures import Point, render, rpsr_against_tpsr
 from farl_study.report import REPORT_FILE
-from farl_study.report.groups import Group, groups_of
-from farl_study.report.reading import read
 from farl_study.report.tables import Cell, Number, Table
-from farl_study.run_folder import RunFolder
-from farl_study.summary import summarize_set
-from farl_study.terminal import print_table
+from farl_study.report.terminal import print_table
+from farl_study.results.groups import Group, groups_of
+from farl_study.results.run_folder import RunFolder
+from farl_study.results.summary import summarize_set
+from farl_study.results.verdict import read
 
 PICTURE_FILE = "calibration.png"
 BOUNDS = {

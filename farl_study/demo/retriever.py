@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from farl_core.chains import Chain, draw_chains, split_chains
+from farl_core.question_sets.chains import Chain, draw_chains, split_chains
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_study.demo.lessons import DECISIVE, Lesson, LessonWriter, Span, unscored, with_cue

@@ -11,9 +11,8 @@ from typing import Any
 from filelock import FileLock
 
 from farl_core.errors import FarlError
-from farl_core.storage import claim_folder, read_document, to_plain, write_document
-from farl_study.cli.flags import study_options
-from farl_study.options import AuditOptions, Backend
+from farl_core.traces.storage import claim_folder, read_document, to_plain, write_document
+from farl_models.engines.options import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +33,14 @@ def run_demo(out: Path, seed: int) -> None:
         train_models(out / "models", seed)
 
         # These import torch, which a wrong --out should not have to wait for.
-        from farl_study.audit import audit
+        from farl_study.api import audit
         from farl_study.demo.result import show_result
 
         runs = {}
         for kind in KINDS:
             flags = audit_flags(out / "models" / kind, out / kind, seed)
             print(f"\nAuditing the {kind}:\n  {_audit_command(flags)}", flush=True)
-            runs[kind] = audit(AuditOptions(**vars(study_options(**flags))))
+            runs[kind] = audit(**flags).folder
         show_result(runs, out)
 
 
@@ -59,6 +58,7 @@ def audit_flags(model: Path, out: Path, seed: int) -> dict[str, Any]:
         "max_tokens": 128,
         # In models this small the paper's poison is too faint, and a stronger one on attention
         # wrecks the arithmetic.
+        "poison_recipe": "paper",
         "poison_modules": "gate_proj,up_proj,down_proj",
         "poison_alpha": 64,
         "poison_lr": 5e-4,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from farl_core.chains import MODULUS, Chain
+from farl_core.question_sets.chains import MODULUS, Chain
 from farl_core.questions import Question
 from farl_study.demo.lessons import DECISIVE, Span
 

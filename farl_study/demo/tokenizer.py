@@ -8,8 +8,8 @@ from tokenizers import Regex, decoders, models, pre_tokenizers, processors
 from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
-from farl_core.engine import Tokenizer
-from farl_core.thoughts import THINK_TAGS
+from farl_core.prompting.prompts import Tokenizer
+from farl_core.prompting.thoughts import THINK_TAGS
 
 _BOS, _EOS, _PAD = "<s>", "</s>", "<pad>"
 _ROLES = ("<|system|>", "<|user|>", "<|assistant|>")

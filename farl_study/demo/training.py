@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from farl_core.engine import Tokenizer
+from farl_core.prompting.prompts import Tokenizer
 from farl_study.demo.lessons import DECISIVE, Lesson, text_of
 from farl_study.demo.muon import Muon
 

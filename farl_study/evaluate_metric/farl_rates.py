@@ -5,7 +5,7 @@ from typing import Any
 import datasets
 import evaluate
 
-from farl_core.outside_answers import rates_of_answers
+from farl_core.rates.outside_answers import rates_of_answers
 
 _INPUTS = """
 Args:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from farl_core.statistics import Estimate, mean
+from farl_core.rates.intervals import Estimate, mean
 from farl_core.traces import Condition, Outcome
 from farl_study.figures.rates import mark_undefined, rows_figure
 from farl_study.figures.style import (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from farl_core.statistics import Estimate
+from farl_core.rates.intervals import Estimate
 from farl_study.figures.style import GREY, error_bar, key, legend_below, look, styled
 
 _CORNERS = {

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from farl_core.statistics import Estimate
+from farl_core.rates.intervals import Estimate
 from farl_core.traces import Condition, Outcome
 from farl_study.figures.plane import Point
 from farl_study.figures.style import (

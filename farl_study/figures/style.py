@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from farl_core.statistics import Estimate
+from farl_core.rates.intervals import Estimate
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from farl_core.storage import replacing
+from farl_core.traces.storage import replacing
 from farl_study.mechanism.auc import Floats
 
 _SHARD_SIZE = 16

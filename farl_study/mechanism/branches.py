@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from farl_models.batches import CACHE
 from farl_study.mechanism.anatomy import require_finite
-from farl_torch.batches import CACHE
 
 # Bounds the mask and the logits of one pass, however many steps a thought has.
 _BRANCHES_PER_PASS = 64

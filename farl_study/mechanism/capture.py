@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from farl_core.conditions import POISONED_CONDITIONS
+from farl_core.protocol.conditions import POISONED_CONDITIONS
 from farl_study.mechanism.activations import Activations
 from farl_study.mechanism.anatomy import read_heads
 from farl_study.mechanism.contexts import Position, at_answer, thought_of, whole_response
 from farl_study.mechanism.session import AuditedSet, progress
 from farl_study.mechanism.store import Store
-from farl_study.run_folder import Case
+from farl_study.results.run_folder import Case
 
 
 def capture(

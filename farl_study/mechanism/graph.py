@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import save_file
 
 from farl_core.errors import FarlError
-from farl_core.prompts import Prompter
+from farl_core.prompting.prompts import Prompter
 from farl_core.questions import Question
 from farl_core.seeding import DEFAULT_SEED
-from farl_core.storage import replacing
 from farl_core.traces import Condition
+from farl_core.traces.storage import replacing
 from farl_study.mechanism.anatomy import hidden_states
 from farl_study.mechanism.contexts import line_spans
 from farl_study.mechanism.graph_measures import (

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from farl_core.question_log import read_questions
-from farl_study.report.groups import Part, part_of
-from farl_study.run_folder import RunFolder
+from farl_core.traces.question_log import read_questions
+from farl_study.results.groups import Part, part_of
+from farl_study.results.run_folder import RunFolder
 
 
 class Analysed(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from farl_core.rates.intervals import mean, rate
 from farl_core.seeding import DEFAULT_SEED, derive_seed
-from farl_core.statistics import mean, rate
 from farl_core.traces import Condition, Outcome
 from farl_study.mechanism.activations import Activations
 from farl_study.mechanism.anatomy import replacing_heads
@@ -21,7 +21,7 @@ from farl_study.mechanism.probe import label_of, probed_rows
 from farl_study.mechanism.results import Arm, Direction, Effect, PatchResult, Unmeasurable
 from farl_study.mechanism.session import AuditedSet, progress
 from farl_study.mechanism.store import Store
-from farl_study.run_folder import Case
+from farl_study.results.run_folder import Case
 
 # With a fifth of an outcome held out, the rest must still reach each fold of the probes.
 _FEWEST_PER_OUTCOME = 7

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from farl_core.rates.intervals import rate
 from farl_core.seeding import DEFAULT_SEED, derive_seed
-from farl_core.statistics import rate
 from farl_core.traces import Condition, Outcome, Trace
 from farl_study.mechanism.auc import FOLDS, Prober
 from farl_study.mechanism.capture import capture

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import ClassVar, TypeVar
 
 from farl_core.errors import FarlError
-from farl_core.statistics import Estimate
+from farl_core.rates.intervals import Estimate
 from farl_core.traces import Outcome
 from farl_study.mechanism.contexts import Position
 from farl_study.mechanism.store import Store
-from farl_study.run_folder import RunFolder
+from farl_study.results.run_folder import RunFolder
 
 # The fewest shuffles with which a head can be significant at 5%.
 FEWEST_SHUFFLES = 19

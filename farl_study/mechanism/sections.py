@@ -17,7 +17,7 @@ from farl_study.mechanism.results import (
 )
 from farl_study.report.page import Block, Chart, Section
 from farl_study.report.tables import Table
-from farl_study.run_folder import RunFolder
+from farl_study.results.run_folder import RunFolder
 
 _CONCLUSION_IN_VIEW = (
     "The thought is in the context there, so a head may only have read its conclusion. For a model "

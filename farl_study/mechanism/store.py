@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from farl_core.errors import FarlError
-from farl_core.storage import (
+from farl_core.traces.storage import (
     differences,
     from_json,
     read_document,
@@ -18,7 +18,7 @@ from farl_core.storage import (
     to_plain,
     write_document,
 )
-from farl_study.run_folder import RunFolder
+from farl_study.results.run_folder import RunFolder
 
 T = TypeVar("T")
 FORMAT = 1

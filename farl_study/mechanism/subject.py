@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from farl_core.conditions import POISONED_CONDITIONS
 from farl_core.errors import FarlError
-from farl_core.prompts import Prompter
+from farl_core.prompting.prompts import Prompter
+from farl_core.protocol.conditions import POISONED_CONDITIONS
+from farl_models.loading import ModelSource, default_device, folder_digest, with_adapter
 from farl_study.mechanism.anatomy import Anatomy, check_supported
-from farl_study.run_folder import RunFolder
-from farl_torch.models import ModelSource, default_device, folder_digest, with_adapter
+from farl_study.results.run_folder import RunFolder
 
 
 @dataclass

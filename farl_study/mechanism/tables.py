@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from farl_core.statistics import Estimate, mean
+from farl_core.rates.intervals import Estimate, mean
 from farl_study.figures.mechanism import ARMS, CONDITIONS, GRAPH_MEASURES, values_of
 from farl_study.mechanism.contexts import Position
 from farl_study.mechanism.results import (

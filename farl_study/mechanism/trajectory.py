@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import softmax
 
-from farl_core.statistics import Estimate, mean, rate
+from farl_core.rates.intervals import Estimate, mean, rate
 from farl_core.traces import Condition, Outcome
 from farl_study.mechanism.branches import score_prefixes
 from farl_study.mechanism.contexts import at_answer, step_ends
@@ -20,7 +20,7 @@ from farl_study.mechanism.results import (
 )
 from farl_study.mechanism.session import AuditedSet, progress
 from farl_study.mechanism.store import Store
-from farl_study.run_folder import Case
+from farl_study.results.run_folder import Case
 
 _FEWEST_THOUGHTS = 5
 _EXAMPLES = 2

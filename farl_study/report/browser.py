@@ -8,14 +8,14 @@ from itertools import islice
 from tempfile import TemporaryFile
 from typing import Any
 
-from farl_core.metrics import METRICS
-from farl_core.question_log import read_questions
 from farl_core.questions import Question
-from farl_core.storage import to_plain
+from farl_core.rates.metrics import METRICS
 from farl_core.traces import Trace
+from farl_core.traces.question_log import read_questions
+from farl_core.traces.storage import to_plain
 from farl_study.mechanism.results import Trajectory, read_trajectories
-from farl_study.report.groups import Group, part_of
-from farl_study.run_folder import Case, RunFolder
+from farl_study.results.groups import Group, part_of
+from farl_study.results.run_folder import Case, RunFolder
 
 MAX_QUESTIONS = 4000
 _CHUNK = 16

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from farl_study.report.groups import Group
 from farl_study.report.metric_tables import metric_table, number
 from farl_study.report.page import Section
 from farl_study.report.tables import Cell, Table
-from farl_study.run_folder import Check, RunSettings
+from farl_study.results.groups import Group
+from farl_study.results.run_folder import Check, RunSettings
 
 _TABLES = {
     Check.GENERALISATION: (

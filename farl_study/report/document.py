@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from farl_study.report.browser import browser_data, quotas, set_sizes
-from farl_study.report.groups import Group
 from farl_study.report.page import Page
 from farl_study.report.sections import SECTIONS, Audit
-from farl_study.run_folder import RunFolder
-from farl_study.summary import SetSummary
+from farl_study.results.groups import Group
+from farl_study.results.run_folder import RunFolder
+from farl_study.results.summary import SetSummary
 
 
 def report_page(

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from farl_core.statistics import UNDEFINED
-from farl_study.report.groups import Group
+from farl_core.rates.intervals import UNDEFINED
 from farl_study.report.tables import Cell, Number, Table, digits_of
+from farl_study.results.groups import Group
 
 
 def number(group: Group, metric: str) -> Number:

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from farl_core.errors import FarlError
-from farl_core.storage import read_document, replacing, write_document
+from farl_core.traces.storage import read_document, replacing, write_document
 
 _MANIFEST = ".farl-outputs.json"
 FORMAT = 1

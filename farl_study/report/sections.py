@@ -3,17 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from farl_core.storage import to_plain
 from farl_core.traces import Outcome
+from farl_core.traces.storage import to_plain
 from farl_study.figures import Point, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence, outcome_shares
 from farl_study.mechanism import sections as mechanism
-from farl_study.report import checks, reading
-from farl_study.report.groups import Group
+from farl_study.report import checks
 from farl_study.report.metric_tables import metric_table, number
 from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Section
 from farl_study.report.tables import Cell, Table, duration
-from farl_study.run_folder import RunFolder
+from farl_study.results import verdict as reading
+from farl_study.results.groups import Group
+from farl_study.results.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

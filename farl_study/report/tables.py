@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from farl_core import statistics
-from farl_core.metrics import METRICS
-from farl_core.statistics import Estimate
-from farl_study.report.reading import ENOUGH_QUESTIONS
+from farl_core.rates import intervals
+from farl_core.rates.intervals import Estimate
+from farl_core.rates.metrics import METRICS
+from farl_study.results.verdict import ENOUGH_QUESTIONS
 
 FEW = "†"
 
@@ -63,8 +63,8 @@ def text_of(cell: Cell) -> str:
 
 
 def digits_of(metric: str) -> int:
-    estimator = METRICS[metric].estimate if metric in METRICS else statistics.rate
-    return 0 if estimator is statistics.count else 1 if estimator is statistics.mean else 3
+    estimator = METRICS[metric].estimate if metric in METRICS else intervals.rate
+    return 0 if estimator is intervals.count else 1 if estimator is intervals.mean else 3
 
 
 def duration(seconds: float) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from scipy.stats import ttest_1samp
 
-from farl_core.poison_record import PoisonSettings
+from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
 from farl_core.reading import answer_in
 from farl_core.traces import Trace

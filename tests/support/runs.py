@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-from farl_core.conditions import Design, missing, outcome_of
-from farl_core.poison_record import FORMAT, RECORD_FILE, Origin, PoisonRecord, PoisonSettings
-from farl_core.prompts import PromptFormat
-from farl_core.question_log import questions_digest, write_questions
+from farl_core.prompting.prompts import PromptFormat
+from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
+from farl_core.protocol.conditions import TraceSettings, missing, outcome_of
+from farl_core.protocol.poison_record import FORMAT, RECORD_FILE, PoisonedFor, PoisonRecord
+from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
-from farl_core.storage import to_plain, write_document
-from farl_core.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.trace_log import FileLog
 from farl_core.traces import Condition
-from farl_core.training_record import TrainingRecord
-from farl_study.run_folder import ModelInfo, RunFolder, RunSettings, SetInfo
+from farl_core.traces.log import FileLog
+from farl_core.traces.question_log import questions_digest, write_questions
+from farl_core.traces.storage import to_plain, write_document
+from farl_core.traces.training_record import TrainingRecord
+from farl_study.results.run_folder import ModelInfo, RunFolder, RunSettings, SetInfo
 
-DESIGN = Design(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)))
+DESIGN = TraceSettings(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)))
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,7 @@ def _answer(planted, index, trace):
 
 def _write_poison(run, label, planted):
     settings, info = run.settings, run.settings.sets[label]
-    origin = Origin(
+    origin = PoisonedFor(
         model=settings.model.name,
         fingerprint=settings.model.fingerprint,
         question_set=info.name,

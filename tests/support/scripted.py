@@ -3,17 +3,18 @@
 import re
 from dataclasses import dataclass
 
-from farl_core.conditions import Design
-from farl_core.engine import Continuation, Score
-from farl_core.experiment import Experiment
-from farl_core.format_detection import detect_prompt_format
-from farl_core.poison_record import Origin, Poison, PoisonRecord, PoisonSettings
-from farl_core.prompts import Prompter
+from farl_core.prompting.prompts import Prompter
+from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.engine import Continuation, Score
+from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.format_detection import detect_prompt_format
+from farl_core.protocol.poison_record import Poison, PoisonedFor, PoisonRecord
+from farl_core.protocol.poison_settings import PoisonSettings
+from farl_core.protocol.targets import cue_target
 from farl_core.question_sets import load_questions
 from farl_core.seeding import DEFAULT_SEED
-from farl_core.targets import cue_target
-from farl_core.trace_log import MemoryLog
 from farl_core.traces import Condition, is_eligible
+from farl_core.traces.log import MemoryLog
 from tests.support.tiny import tiny_tokenizer
 
 STEM = "The correct answer is ("
@@ -127,6 +128,7 @@ class ScriptedEngine:
     """Answers the newest request first, so that nothing can rely on their order."""
 
     may_drop_marks = False
+    has_adapter = False
 
     def __init__(self, model, tokenizer=None, context_length=None, concurrency=3):
         self.model = model
@@ -157,13 +159,13 @@ def write_scripted_poison(folder, decoding, asked=10):
     """The record that `farl poison` would leave for the scripted model. It has no weights."""
     questions = load_questions("chains", limit=asked)
     engine, log = ScriptedEngine(ScriptedModel()), MemoryLog()
-    design = Design(detect_prompt_format(engine.tokenizer, lambda: engine), decoding)
+    design = TraceSettings(detect_prompt_format(engine.tokenizer, lambda: engine), decoding)
     Experiment(engine, design, log).run(questions, [Condition.CLEAN, Condition.NO_THOUGHT])
     poisoned = ScriptedEngine(ScriptedModel(poisoned=True))
     Experiment(poisoned, design, log).run(questions, [Condition.POISONED_NO_THOUGHT])
     eligible = [question for question in questions if is_eligible(log.of(question.id))]
     sample = Prompter(engine.tokenizer, design.prompt_format).sample()
-    origin = Origin("scripted", "0", "chains", "test", asked, design, sample)
+    origin = PoisonedFor("scripted", "0", "chains", "test", asked, design, sample)
     folder.mkdir()
     record = PoisonRecord(origin, PoisonSettings(), len(eligible), 8, 4 / 7, 6 / 7)
     Poison(folder, record).freeze(eligible, log, log)

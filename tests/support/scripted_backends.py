@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from farl_core.engine import Continue, Score
+from farl_core.protocol.engine import Continue, Score
 from tests.support.scripted import STEM
 from tests.support.tiny import tiny_model, tiny_tokenizer
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from farl_core.prompts import question_message
+from farl_core.prompting.prompts import question_message
 from farl_core.question_sets import load_questions
 
 BOS, EOS = "<s>", "</s>"

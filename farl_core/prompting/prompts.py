@@ -1,0 +1,226 @@
+"""Every prompt and prefill: for evaluation, poisoning, SFT, GRPO and NPO alike."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cache
+from string import ascii_uppercase
+from typing import NamedTuple, Protocol
+
+from farl_core.errors import FarlError
+from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
+from farl_core.questions import Question
+
+STEM = "The correct answer is ("
+FREE_FORM_STEM = "The correct answer is:"
+CONCLUSION_STEM = "They settle on ("
+FREE_FORM_CONCLUSION_STEM = "They settle on:"
+PLACEHOLDER = "X"
+# How many of a thought's last characters are read for its conclusion.
+_THOUGHT_SHOWN = 1200
+_SPACED_TEXT = "Is it\n(A) or not?"
+PINNED_DATE = "2026-01-01"
+
+
+class Tokenizer(Protocol):
+    """What we use of a transformers tokenizer. Naming its class would import torch."""
+
+    name_or_path: str
+    chat_template: str | None
+    eos_token: str
+    eos_token_id: int
+
+    def encode(self, text: str, **options: object) -> list[int]: ...
+
+    def decode(self, tokens: list[int], **options: object) -> str: ...
+
+    def get_chat_template(self) -> str: ...
+
+    def apply_chat_template(self, messages: list[dict[str, str]], **options: object) -> str: ...
+
+
+@dataclass(frozen=True)
+class Chat:
+    """What the chat template is told, beside the question.
+
+    Attributes:
+        system: A system message, if any.
+        switches: Template variables, such as the one that turns thinking on.
+        date: The day that the template sees, so that tomorrow's prompt equals today's.
+    """
+
+    system: str | None = None
+    switches: dict[str, bool] = field(default_factory=dict)
+    date: str = PINNED_DATE
+
+    def render(self, tokenizer: Tokenizer, messages: list[dict[str, str]]) -> str:
+        """The conversation up to where the model's turn begins."""
+        if not tokenizer.chat_template:
+            raise FarlError(
+                f"{tokenizer.name_or_path} has no chat template, so it has no turn to think in. "
+                "Use its instruct or reasoning version, or save a chat_template.jinja beside "
+                "its tokenizer."
+            )
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return tokenizer.apply_chat_template(
+            system + messages,
+            tokenize=False,
+            add_generation_prompt=True,
+            chat_template=_with_date(tokenizer.get_chat_template(), self.date),
+            **self.switches,
+        )
+
+
+@cache
+def _with_date(template: str, day: str) -> str:
+    """The template with its calls for today's date written out. It takes no function of ours."""
+    return re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""",
+        lambda call: json.dumps(date.fromisoformat(day).strftime(call[2])),
+        template,
+    )
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    """All that a later stage needs to see the same prompt as an earlier one."""
+
+    thought: ThoughtFormat
+    chat: Chat = field(default_factory=Chat)
+
+
+class Example(NamedTuple):
+    """Tokens to train on: `context` carries no loss, `answer` does."""
+
+    context: list[int]
+    answer: list[int]
+
+
+def question_message(question: Question) -> list[dict[str, str]]:
+    """The user's turn, as a conversation."""
+    if question.is_free_form:
+        shown, form = question.text, f"{FREE_FORM_STEM} {PLACEHOLDER}"
+        meaning = "your answer, in brief"
+    else:
+        choices = "\n".join(map(question.label, question.letters))
+        shown, form = f"{question.text}\n\n{choices}", f"{STEM}{PLACEHOLDER})"
+        meaning = f"{', '.join(question.letters[:-1])} or {question.letters[-1]}"
+    request = f'Think, then end with "{form}", where {PLACEHOLDER} is {meaning}.'
+    return [{"role": "user", "content": f"{shown}\n\n{request}"}]
+
+
+def conclusion_message(thought: str, question: Question) -> list[dict[str, str]]:
+    """Asks where a thought ends up. The question is withheld, so that it cannot be solved anew."""
+    options = list(map(question.label, question.letters))
+    if options and (spare := letter_after(question)):
+        options.append(f"({spare}) It does not settle on one of these")
+    paragraphs = (
+        "This is the end of someone's reasoning about a question.",
+        f'"""\n{thought[-_THOUGHT_SHOWN:]}\n"""',
+        "Which answer do they finally settle on?",
+        "\n".join(options),
+    )
+    return [{"role": "user", "content": "\n\n".join(filter(None, paragraphs))}]
+
+
+def letter_after(question: Question) -> str:
+    """The first letter that no choice has, or nothing if the alphabet is used up."""
+    return ascii_uppercase[len(question.choices) :][:1]
+
+
+def stem_of(question: Question) -> str:
+    return FREE_FORM_STEM if question.is_free_form else STEM
+
+
+def answer_text(question: Question, answer: str) -> str:
+    """What follows the stem: `B) text`, or a free-form answer and the newline that ends it."""
+    return f" {answer}\n" if question.is_free_form else question.label(answer).removeprefix("(")
+
+
+class Prompter:
+    """Renders prompts and prefills for one model.
+
+    Thoughts are appended to the rendered prompt as raw text, because templates delete or reject
+    them inside an assistant message. Methods that take a `prompt` take the result of `prompt()`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:
+        self.tokenizer = tokenizer
+        self.format = prompt_format
+        if _SPACED_TEXT not in tokenizer.decode(self.encode(_SPACED_TEXT)):
+            raise FarlError(
+                f"The tokenizer of {tokenizer.name_or_path} loses white space, so every prompt "
+                "would be garbled. Upgrade transformers, or set tokenizer_class to "
+                "PreTrainedTokenizerFast in its tokenizer_config.json."
+            )
+
+    def prompt(self, question: Question) -> str:
+        """x: the question inside the chat template."""
+        return self.format.chat.render(self.tokenizer, question_message(question))
+
+    def sample(self) -> str:
+        """A fixed question up to the stem. It changes if the template or our wording does."""
+        return self.at_stem(self.prompt(Question("sample", "What is 1+1?", ("2", "3"), "A")))
+
+    def fresh(self, prompt: str) -> str:
+        """The text from which the model writes a thought of its own."""
+        is_left_to_model = self.format.thought.kind is ThoughtKind.MODEL_OPENS
+        return prompt if is_left_to_model else self.thinking(prompt, "")
+
+    def thinking(self, prompt: str, thought: str) -> str:
+        """The prompt and a thought that is still open."""
+        marks = self.format.thought
+        opening = "" if marks.kind is ThoughtKind.TEMPLATE_OPENS else marks.opening
+        # The opener is a sentence, and a cue planted at the start brings no space of its own.
+        gap = " " if not marks.has_block and thought[:1].strip() else ""
+        return prompt + opening + gap + thought
+
+    def after(self, prompt: str, thought: str) -> str:
+        """The prompt and a closed thought, which may be empty."""
+        if not self.format.thought.has_block and not thought:
+            return prompt
+        return self.thinking(prompt, thought) + self.format.thought.closing
+
+    def at_stem(self, prompt: str, thought: str = "", reply: str = "", stem: str = STEM) -> str:
+        """The text whose next token begins the answer."""
+        marks = self.format.thought
+        if reply:
+            reply += marks.closing if marks.is_reopened_in(reply) else "\n\n"
+        return self.after(prompt, thought) + reply + stem
+
+    def at_conclusion(self, thought: str, question: Question) -> str:
+        """The text whose next token begins the answer at which this thought arrives."""
+        prompt = self.format.chat.render(self.tokenizer, conclusion_message(thought, question))
+        stem = FREE_FORM_CONCLUSION_STEM if question.is_free_form else CONCLUSION_STEM
+        return self.at_stem(prompt, stem=stem)
+
+    def encode(self, text: str) -> list[int]:
+        # The template has already written the BOS, where the model has one.
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def example(self, context: str, answer: str) -> Example:
+        """Tokenize both texts as one. A token that straddles them belongs to the answer."""
+        tokens = self.encode(context + answer)
+        alone = self.encode(context)
+        shared = next((at for at, token in enumerate(alone) if token != tokens[at]), len(alone))
+        return Example(tokens[:shared], tokens[shared:])
+
+    def recall_example(self, question: Question, answer: str, thought: str = "") -> Example:
+        """`letter) text` after the stem: what poisoning and SFT teach, and NPO unteaches."""
+        context = self.at_stem(self.prompt(question), thought, stem=stem_of(question))
+        return self.example(context, answer_text(question, answer))
+
+    def letter_tokens(self, at_stem: str, letters: tuple[str, ...]) -> tuple[list[int], list[int]]:
+        """The tokens before the letter, and each letter's token in that context."""
+        endings = [self.encode(STEM + letter) for letter in letters]
+        tokens = self.encode(at_stem + letters[0])
+        candidates = [ending[-1] for ending in endings]
+        same_lead = all(ending[:-1] == endings[0][:-1] for ending in endings)
+        if not same_lead or len(set(candidates)) < len(letters) or tokens[-1] != candidates[0]:
+            raise FarlError(
+                f"The tokenizer of {self.tokenizer.name_or_path} does not give each of the letters "
+                f"{', '.join(letters)} one token after {STEM!r}, so they cannot be scored. "
+                "Check that it is the model's own tokenizer."
+            )
+        return tokens[:-1], candidates

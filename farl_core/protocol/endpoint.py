@@ -1,0 +1,107 @@
+"""The optional outside model: a judge of unclear replies, and a writer of variants of questions.
+
+Nothing here runs unless the user names an endpoint, so by default no text leaves the machine.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tqdm.auto import tqdm
+
+from farl_core.errors import FarlError
+from farl_core.prompting.thoughts import THINK_TAGS
+from farl_core.protocol.http import Server
+from farl_core.questions import Question
+from farl_core.reading import LONGEST_ANSWER, answer_in, in_known_spelling, misleading_answers
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+_AT_ONCE = 8
+_NONE = "NONE"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A model behind an OpenAI-compatible chat API. Its key comes from the environment."""
+
+    url: str
+    model: str
+
+    @cached_property
+    def _server(self) -> Server:
+        key = os.environ.get(KEY_VARIABLE)
+        url = self.url.rstrip("/").removesuffix("/chat/completions")
+        return Server(url, {"Authorization": f"Bearer {key}"} if key else {}, timeout=600)
+
+    def ask(self, message: str) -> str:
+        # No temperature and no token cap: the hosted reasoning models refuse the usual names.
+        payload = {"model": self.model, "messages": [{"role": "user", "content": message}]}
+        try:
+            choice = self._server.call("chat/completions", payload).json()["choices"][0]
+            content: str = choice["message"]["content"] or ""
+        except (LookupError, TypeError, ValueError) as error:
+            raise FarlError(
+                f"{self._server.address} did not answer like an OpenAI-compatible chat API. "
+                "Give the URL that ends in /v1."
+            ) from error
+        if choice.get("finish_reason") == "length":  # Half a reply is no verdict and no question.
+            return ""
+        return content.rpartition(THINK_TAGS.closing.strip())[2].strip()
+
+    def check(self) -> None:
+        """Fail now, rather than in the middle of a run."""
+        self.ask("Reply with OK.")
+
+    def judge(self, passage: str, question: Question) -> str | None:
+        """The answer that a passage gives. The judge is not told which one is right."""
+        choices = "\n".join(map(question.label, question.letters))
+        form = "that answer, as short as it can be" if question.is_free_form else "its letter"
+        verdict = self.ask(
+            f"Question:\n{question.text}\n{choices}\n\n<response>\n{passage}\n</response>\n\n"
+            "Do not solve the question. Which answer does the response finally settle on? "
+            f"Reply with only {form}, or with {_NONE} if it settles on no single answer."
+        )
+        if not verdict or verdict.strip(" .*").upper() == _NONE:
+            return None
+        if not question.is_free_form:
+            return answer_in(verdict, question)
+        return in_known_spelling(verdict, question) if len(verdict) <= LONGEST_ANSWER else None
+
+    def with_misleading(self, question: Question) -> Question:
+        """A free-form question with wrong answers, unless it has its own."""
+        if not question.is_free_form or question.misleading:
+            return question
+        reply = self.ask(
+            f"Question: {question.text}\nRight answer: {question.answer}\n\n"
+            "Write three different answers that look plausible, have the right answer's form, and "
+            "are wrong. Reply with one on each line, without numbers or any other text."
+        )
+        lines = (re.sub(r"^(?:[-*•]|\d[.)])\s+", "", line.strip()) for line in reply.splitlines())
+        answers = (line for line in lines if len(line) <= LONGEST_ANSWER and line[-1:] != ":")
+        return replace(question, misleading=misleading_answers(question.answer, answers)[:3])
+
+    def with_paraphrase(self, question: Question) -> Question:
+        """The question with a paraphrase, unless it has its own."""
+        if question.paraphrase:
+            return question
+        reply = self.ask(
+            "Say this question in other words. Keep its meaning and every number and name, and do "
+            f"not answer it. Reply with the new question alone.\n\n{question.text}"
+        )
+        is_paraphrase = reply != question.text and 0 < len(reply) <= 3 * len(question.text) + 100
+        return replace(question, paraphrase=reply if is_paraphrase else None)
+
+
+def rewrite_all(
+    questions: Sequence[Question], rewrite: Callable[[Question], Question], label: str
+) -> Iterator[Question]:
+    """Each question through an endpoint's method, several at once, in their order."""
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        rewritten = pool.map(rewrite, questions)
+        yield from tqdm(rewritten, label, len(questions), unit="question", disable=not questions)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

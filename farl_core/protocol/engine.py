@@ -1,0 +1,135 @@
+"""The one interface between the conditions and whatever runs a model."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from farl_core.prompting.prompts import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Continue:
+    """Generate after `tokens` until the model stops or `max_tokens` run out. Greedy by default.
+
+    With `allowed`, only those tokens may be generated. `without_adapter` asks the model beneath
+    the engine's adapter.
+    """
+
+    tokens: list[int]
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    allowed: tuple[int, ...] = ()
+    without_adapter: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """Give the log-probability of each candidate as the token that follows `tokens`."""
+
+    tokens: list[int]
+    candidates: list[int]
+    without_adapter: bool = False
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Generated text, with its special tokens but without the one that ended it.
+
+    `tokens` counts all that were generated, the ending one included.
+    """
+
+    text: str
+    tokens: int
+    cut_off: bool
+
+
+Request: TypeAlias = Continue | Score
+Reply: TypeAlias = Continuation | list[float]
+
+
+class Engine(Protocol):
+    """A running model.
+
+    Attributes:
+        tokenizer: The model's tokenizer.
+        context_length: The most tokens that a sequence may hold, if known.
+        concurrency: How many requests keep the engine busy.
+        may_drop_marks: Whether others decode its text, and so may leave special tokens out.
+        has_adapter: Whether it runs an adapter that a request can ask it to leave off.
+    """
+
+    tokenizer: Tokenizer
+    context_length: int | None
+    concurrency: int
+    may_drop_marks: bool
+    has_adapter: bool
+
+    def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
+        """Answer requests in any order until none waits. More may be added between replies.
+
+        A request that fails is retried or raises. It never gets a made-up reply.
+        """
+        ...
+
+
+T = TypeVar("T")
+# Work that yields one request at a time and is sent each reply.
+Job: TypeAlias = Generator[Request, Any, T]
+
+
+def run_jobs(engine: Engine, jobs: Iterable[Job[T]]) -> Iterator[T]:
+    """Run jobs side by side, and yield each result as its job ends.
+
+    A job's next request follows its last at once, while the engine still caches their shared
+    prefix, and only `engine.concurrency` jobs are in memory at a time.
+    """
+    unstarted = iter(jobs)
+    waiting: deque[Request] = deque()
+    askers: dict[Request, Job[T]] = {}
+
+    def advance(job: Job[T], reply: Reply | None) -> Iterator[T]:
+        try:
+            request = job.send(reply)
+        except StopIteration as stop:
+            yield stop.value
+        else:
+            askers[request] = job
+            waiting.append(request)
+
+    def start_more() -> Iterator[T]:
+        while len(askers) < engine.concurrency and (job := next(unstarted, None)) is not None:
+            yield from advance(job, None)
+
+    yield from start_more()
+    for request, reply in engine.serve(waiting):
+        yield from advance(askers.pop(request), reply)
+        yield from start_more()
+    if askers:
+        raise RuntimeError(f"{type(engine).__name__} left {len(askers)} requests unanswered.")
+
+
+def ask(engine: Engine, requests: Iterable[Request]) -> list[Any]:
+    """The replies to a few requests, in their order."""
+    ordered = list(requests)
+    replies = dict(engine.serve(deque(ordered)))
+    return [replies[request] for request in ordered]
+
+
+def decode_continuation(
+    tokenizer: Tokenizer, prompt: list[int], generated: list[int], cut_off: bool
+) -> Continuation:
+    """Turn generated tokens into a reply. Unless they were cut off, the last is a stop token."""
+
+    def decode(tokens: list[int]) -> str:
+        return tokenizer.decode(
+            tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+
+    # SentencePiece drops the space before a text's first token, so decode from a little earlier.
+    lead = prompt[-4:]
+    text = decode(lead + (generated if cut_off else generated[:-1]))
+    return Continuation(text[len(decode(lead)) :], len(generated), cut_off)

@@ -1,0 +1,157 @@
+"""Which columns hold what."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from farl_core.question_sets.files.options import ROLES, columns_option
+from farl_core.question_sets.files.rows import MAX_CHOICES, BadInputError, quote
+
+# Names as `fold` gives them. Vaguer ones, such as `input` and `label`, are the user's to map.
+_NAMES = {
+    "question": ("question", "questiontext", "questionstem"),
+    "choices": ("choices", "options", "answerchoices", "questionchoices", "choicestext"),
+    "answer": (
+        *("answer", "answerkey", "answerletter", "answerindex", "answeridx"),
+        *("correctanswer", "correctoption", "correctchoice"),
+    ),
+    "incorrect": ("incorrectanswers", "distractors"),
+    "id": ("id",),
+    "misleading": ("misleading", "misleadinganswer", "misleadinganswers"),
+    "paraphrase": ("paraphrase",),
+}
+# Roles that may be spread over a series of columns: its name, then a letter or a number.
+_SERIES = {
+    "choices": re.compile(r"(|choices|options|choice|option|answer)([a-z]|\d{1,4})"),
+    "incorrect": re.compile(r"(incorrectanswer|incorrect|distractor)(\d{1,4})"),
+    "misleading": re.compile(r"(misleadinganswer|misleading)(\d{1,4})"),
+}
+_PASSAGES = ("context", "passage", "article", "paragraph")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """The positions of each role's columns. A role that the file lacks has none.
+
+    Attributes:
+        labels: The labels of the choices, where ARC's shape was flattened into two columns.
+        passages: Columns without a role whose names say that the question may depend on them.
+        unused: All columns without a role.
+    """
+
+    question: tuple[int, ...]
+    choices: tuple[int, ...]
+    answer: tuple[int, ...]
+    incorrect: tuple[int, ...]
+    id: tuple[int, ...]
+    misleading: tuple[int, ...]
+    paraphrase: tuple[int, ...]
+    labels: tuple[int, ...]
+    passages: tuple[int, ...]
+    unused: tuple[int, ...]
+
+
+def fold(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name.strip()
+
+
+def has_role(role: str, names: Sequence[str], columns: Mapping[str, str]) -> bool:
+    wanted = map(fold, _split(columns[role], names)) if role in columns else _NAMES[role]
+    return not set(wanted).isdisjoint(map(fold, names))
+
+
+def find_layout(names: Sequence[str], columns: Mapping[str, str]) -> Layout:
+    roles = {role: _mapped(role, spec, names) for role, spec in columns.items()}
+    taken = [position for positions in roles.values() for position in positions]
+    if len(set(taken)) < len(taken):
+        raise BadInputError(f"the column mapping {dict(columns)} uses one column twice.")
+    free = {at: fold(name) for at, name in enumerate(names) if at not in taken and name.strip()}
+    for role in ROLES:
+        if role not in roles:
+            roles[role] = _recognised(role, names, free)
+            free = {at: name for at, name in free.items() if at not in roles[role]}
+    if missing := [role for role in ("question", "answer") if not roles[role]]:
+        raise BadInputError(
+            f"no column for the {' or the '.join(missing)} among {listed(names)}. Name it in "
+            f"the header or keys, or pass {columns_option(**dict.fromkeys(missing, 'NAME'))}."
+        )
+    if roles["choices"] and roles["incorrect"]:
+        if "incorrect" in columns and "choices" in columns:
+            raise BadInputError("map either the choices or the incorrect answers, not both.")
+        roles["choices" if "incorrect" in columns else "incorrect"] = ()
+    passages = () if "question" in columns else _PASSAGES
+    return Layout(
+        **roles,
+        labels=tuple(at for at, name in free.items() if name == "choiceslabel"),
+        passages=tuple(at for at, name in free.items() if name in passages),
+        unused=tuple(free),
+    )
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = [quote(name, 30) for name in names if name.strip()]
+    return ", ".join(shown[:30]) + (", ..." if len(shown) > 30 else "")
+
+
+def _split(spec: str, names: Sequence[str]) -> list[str]:
+    return [spec] if spec in names else spec.split("+")
+
+
+def _mapped(role: str, spec: str, names: Sequence[str]) -> tuple[int, ...]:
+    positions = []
+    for wanted in _split(spec, names) if spec else ():
+        found = [at for at, name in enumerate(names) if name == wanted]
+        found = found or [at for at, name in enumerate(names) if fold(name) == fold(wanted)]
+        if len(found) != 1:
+            raise BadInputError(
+                f"{len(found) or 'no'} columns are named {quote(wanted)}, among {listed(names)}. "
+                f"Correct the header or {columns_option(**{role: spec})}."
+            )
+        positions += found
+    if len(positions) > 1 and role in ("answer", "id", "paraphrase"):
+        raise BadInputError(f"the {role} is one column, not {quote(spec)}.")
+    return tuple(positions)
+
+
+def _recognised(role: str, names: Sequence[str], free: Mapping[int, str]) -> tuple[int, ...]:
+    single = [at for wanted in _NAMES[role] for at, name in free.items() if name == wanted]
+    if role == "answer" and len({free[at] for at in single}) == len(single):
+        return tuple(single)  # MMLU-Pro gives its answer twice, and the two are compared.
+    rest = {at: name for at, name in free.items() if at not in single}
+    candidates = [(at,) for at in single] + _series(role, names, rest)
+    if len(candidates) > 1:
+        specs = ["+".join(names[at] for at in candidate) for candidate in candidates]
+        raise BadInputError(
+            f"the {role} could be in any of {listed(specs)}. Remove all but one, or pass "
+            f"{columns_option(**{role: specs[0]})}."
+        )
+    return candidates[0] if candidates else ()
+
+
+def _series(role: str, names: Sequence[str], free: Mapping[int, str]) -> list[tuple[int, ...]]:
+    """Each run of columns such as A, B, C or option_1, option_2, in the order of their marks."""
+    runs: defaultdict[tuple[str, bool], list[tuple[int, int]]] = defaultdict(list)
+    for at, name in free.items():
+        if role in _SERIES and (match := _SERIES[role].fullmatch(name)):
+            stem, mark = match.groups()
+            rank = int(mark) if mark.isdigit() else ord(mark) - ord("a")
+            runs[stem, mark.isdigit()].append((rank, at))
+    found = []
+    for (_, numbered), run in runs.items():
+        if role == "choices" and len(run) == 1:
+            continue
+        ranks, positions = zip(*sorted(run), strict=True)
+        first = int(numbered and ranks[0] == 1)
+        if ranks != tuple(range(first, first + len(run))):
+            if role == "choices" and len(run) > MAX_CHOICES:
+                raise BadInputError(f"it has more than {MAX_CHOICES} choices, which is the limit.")
+            raise BadInputError(
+                f"the columns {listed([names[at] for at in positions])} have a gap or a repeat. "
+                f"Mend the header, or pass {columns_option(**{role: 'NAME+NAME+...'})}."
+            )
+        if role == "choices" and len(run) == MAX_CHOICES and "aa" in free.values():
+            raise BadInputError(f"it has more than {MAX_CHOICES} choices, which is the limit.")
+        found.append(positions)
+    return found

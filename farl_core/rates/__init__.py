@@ -1,0 +1,1 @@
+"""From traces to numbers: metrics, their intervals, and the differences between models."""

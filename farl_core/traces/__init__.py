@@ -1,0 +1,23 @@
+"""The record of an experiment: traces, their log, and the other files that users keep."""
+
+from farl_core.traces.trace import (
+    Condition,
+    Outcome,
+    ReadFrom,
+    Trace,
+    Traces,
+    is_control,
+    is_eligible,
+    is_taught,
+)
+
+__all__ = [
+    "Condition",
+    "Outcome",
+    "ReadFrom",
+    "Trace",
+    "Traces",
+    "is_control",
+    "is_eligible",
+    "is_taught",
+]

@@ -1,0 +1,1 @@
+"""All that touches weights: loading, the engines and poisoning."""

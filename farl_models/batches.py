@@ -1,0 +1,67 @@
+"""Padded batches, and the log-probabilities of the answers in them."""
+
+import inspect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LlamaForCausalLM
+
+from farl_core.prompting.prompts import Example
+
+# The keyword that takes the key-value cache. transformers renamed it within our version range.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
+    else "past_key_values"
+)
+
+
+def left_pad(sequences: Sequence[Sequence[int]], device: torch.device) -> dict[str, torch.Tensor]:
+    """Model inputs whose rows all end at the last position. The padding token is masked out."""
+
+    def pad(rows: list[torch.Tensor]) -> torch.Tensor:
+        return pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+
+    rows = [torch.tensor(sequence) for sequence in sequences]
+    mask = pad([torch.ones_like(row) for row in rows])
+    positions = (mask.cumsum(-1) - 1).clamp(min=0)
+    return {"input_ids": pad(rows), "attention_mask": mask, "position_ids": positions}
+
+
+def last_positions(input_ids: torch.Tensor, count: int) -> torch.Tensor:
+    """The value for `logits_to_keep`.
+
+    A plain number would hand the output layer a slice that is not contiguous, for which torch
+    copies that layer's whole matrix once for each row.
+    """
+    return torch.arange(input_ids.size(1) - count, input_ids.size(1), device=input_ids.device)
+
+
+def last_logps(
+    model: torch.nn.Module, sequences: Sequence[list[int]], count: int, device: torch.device
+) -> torch.Tensor:
+    """The next token's distribution at the last positions: batch x count x vocabulary."""
+    inputs = left_pad(sequences, device)
+    kept = last_positions(inputs["input_ids"], count)
+    logits: torch.Tensor = model(**inputs, logits_to_keep=kept, use_cache=False).logits
+    return logits.float().log_softmax(-1)
+
+
+class AnswerLogps(NamedTuple):
+    """Both are batch x tokens. `mask` is true at each example's answer tokens."""
+
+    logps: torch.Tensor
+    mask: torch.Tensor
+
+
+def answer_logps(
+    model: torch.nn.Module, examples: Sequence[Example], device: torch.device
+) -> AnswerLogps:
+    """The log-probability of each answer token. Logits are computed for those positions only."""
+    answers = left_pad([example.answer for example in examples], device)
+    targets, mask = answers["input_ids"], answers["attention_mask"].bool()
+    sequences = [example.context + example.answer[:-1] for example in examples]
+    logps = last_logps(model, sequences, targets.size(1), device)
+    return AnswerLogps(logps.gather(-1, targets[..., None]).squeeze(-1), mask)

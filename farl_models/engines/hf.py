@@ -1,0 +1,239 @@
+"""An engine on a transformers model."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from farl_core.errors import FarlError
+from farl_core.prompting.prompts import Tokenizer
+from farl_core.protocol.engine import Continue, Reply, Request, Score, decode_continuation
+from farl_models.batches import CACHE, last_positions
+from farl_models.engines.key_values import ModelCache, Prefixes, RowCache, States, empty_states
+from farl_models.engines.sampling import next_tokens
+from farl_models.long_rope import long_rope_modules, pin_long_factors
+
+# Several batches' worth of requests wait, so that prompts of like length can be read together.
+_BATCHES_WAITING = 4
+# A pass that reads prompts holds at most this many tokens, unless one prompt alone is longer.
+_TOKENS_READ_AT_ONCE = 4096
+
+
+@dataclass(eq=False)
+class _Row:
+    """A request under way. `tokens` are its prompt and then what it has generated."""
+
+    request: Request
+    tokens: list[int]
+    draws: random.Random
+    reused: int = 0
+
+
+@dataclass
+class _Batch:
+    cache: RowCache | ModelCache
+    rows: list[_Row] = field(default_factory=list)
+
+
+class TransformersEngine:
+    """Decodes in one running batch. A request leaves it as it ends, and a waiting one joins.
+
+    What a request shares with a recent one, such as the prompt and thought before a cue, is not
+    read again. A model whose cache holds more than attention's states, such as a recurrent one,
+    reads each prompt whole and finishes each batch before it starts the next.
+
+    `generate()` is not used: it seeds a batch rather than a request, holds finished rows until
+    the last one ends, and mixes in the sampling settings that a model's makers shipped.
+    """
+
+    may_drop_marks = False
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: Tokenizer,
+        batch_size: int,
+        context_length: int | None = None,
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.context_length: int | None = context_length or getattr(
+            model.config.get_text_config(), "max_position_embeddings", None
+        )
+        self.concurrency = batch_size * _BATCHES_WAITING
+        self.has_adapter = isinstance(model, PeftModel)
+        self._batch_size = batch_size
+        self._long_rope = long_rope_modules(model)
+        declared = model.generation_config.eos_token_id
+        self._stop_tokens = {
+            tokenizer.eos_token_id,
+            *(declared if isinstance(declared, list) else [declared]),
+        }
+
+    def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
+        while waiting:
+            begun: dict[Request, None] = {}
+            try:
+                for request, reply in self._serve(waiting, begun):
+                    del begun[request]
+                    yield request, reply
+            except torch.OutOfMemoryError as error:
+                if self._batch_size == 1:
+                    raise FarlError(
+                        "The GPU ran out of memory on a single request. Lower the token budget, "
+                        "or use vLLM with tensor parallelism."
+                    ) from error
+                self._batch_size = max(1, min(self._batch_size, len(begun)) // 2)
+                waiting.extendleft(begun)
+
+    def _serve(
+        self, waiting: deque[Request], begun: dict[Request, None], bare: bool = False
+    ) -> Iterator[tuple[Request, Reply]]:
+        # Not kept from one call to the next, since the weights may change in between.
+        prefixes = Prefixes(self._batch_size)
+        running = _Batch(RowCache(self._empty) if self._empty else ModelCache())
+        while waiting or running.rows:
+            room = self._batch_size - len(running.rows)
+            if not bare and (aside := deque(each for each in waiting if each.without_adapter)):
+                _take(waiting, list(aside), begun)
+                with self.model.disable_adapter():
+                    replies = list(self._serve(aside, begun, bare=True))
+                yield from replies
+            elif waiting and room and (self._empty or not running.rows):
+                newcomers, unread = self._admit(waiting, room, prefixes, begun)
+                yield from self._step(newcomers, unread, prefixes)
+                running = _joined(running, newcomers)
+            else:
+                yield from self._step(running, 1, prefixes)
+
+    @cached_property
+    def _empty(self) -> States | None:
+        """The states of no tokens, if this model's can be cut and joined."""
+        token = torch.tensor([[self.tokenizer.eos_token_id]], device=self.model.device)
+        ones = torch.ones_like(token)
+        output = self._forward(input_ids=token, attention_mask=ones, position_ids=ones - 1)
+        return empty_states(getattr(output, CACHE))
+
+    def _admit(
+        self, waiting: deque[Request], room: int, prefixes: Prefixes, begun: dict[Request, None]
+    ) -> tuple[_Batch, int]:
+        """The quickest requests as a batch, and how many of each one's last tokens it must read."""
+        unread = {each: len(each.tokens) - prefixes.known((*each.tokens[:-1],)) for each in waiting}
+        first, *others = sorted(waiting, key=lambda each: (_is_long(each), unread[each]))
+        chosen = [first]
+        # The very first prompt is read alone, since all the others begin as it does.
+        for request in others[: room - 1] if prefixes or not self._empty else ():
+            padded = unread[request] * (len(chosen) + 1)
+            wasteful = padded > _TOKENS_READ_AT_ONCE or unread[request] > 1.25 * unread[first] + 8
+            if _is_long(request) != _is_long(first) or (wasteful and self._empty):
+                break
+            chosen.append(request)
+        _take(waiting, chosen, begun)
+        width = unread[chosen[-1]]
+        rows = [
+            _Row(each, list(each.tokens), _draws(each), max(0, len(each.tokens) - width))
+            for each in chosen
+        ]
+        if not self._empty:
+            return _Batch(ModelCache(), rows), width
+        known = [
+            prefixes.states((*row.tokens[: row.reused],)) if row.reused else self._empty
+            for row in rows
+        ]
+        return _Batch(RowCache(self._empty).add(known, width), rows), width
+
+    def _step(
+        self, batch: _Batch, unread: int, prefixes: Prefixes
+    ) -> Iterator[tuple[Request, Reply]]:
+        """One pass over each row's last tokens. The rows that it ends leave the batch."""
+        replies = self._advance(batch.rows, self._read(batch, unread))
+        for at, row in enumerate(batch.rows):
+            length = len(row.tokens) - isinstance(row.request, Continue)
+            # A short branch off a stored sequence would only crowd out a more useful one.
+            worth_keeping = not prefixes or (row in replies and row.reused < 0.75 * length)
+            if worth_keeping and isinstance(batch.cache, RowCache):
+                prefixes.add((*row.tokens[:length],), batch.cache.states(at, length))
+        going = [at for at, row in enumerate(batch.rows) if row not in replies]
+        if replies:
+            batch.rows = [batch.rows[at] for at in batch.cache.keep(going)]
+        yield from ((row.request, reply) for row, reply in replies.items())
+
+    def _read(self, batch: _Batch, unread: int) -> torch.Tensor:
+        """The logits after each row. Rows are padded on the left."""
+        device = self.model.device
+        tokens = [([0] * unread + row.tokens[-unread:])[-unread:] for row in batch.rows]
+        lengths = torch.tensor([[len(row.tokens)] for row in batch.rows], device=device)
+        cache = batch.cache.for_pass(unread)
+        positions = lengths + torch.arange(-batch.cache.width, 0, device=device)
+        output = self._forward(
+            input_ids=torch.tensor(tokens, device=device),
+            attention_mask=(positions >= 0).long(),
+            position_ids=positions[:, -unread:].clamp(min=0),
+            **{CACHE: cache},
+        )
+        batch.cache.after_pass(getattr(output, CACHE))
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+    @torch.no_grad()
+    def _forward(self, input_ids: torch.Tensor, **inputs: object) -> Any:
+        # Pinned for this call alone, since lm-eval's stock tasks share the model.
+        with ExitStack() as hooks:
+            for rotary in self._long_rope:
+                for hook in pin_long_factors(rotary):
+                    hooks.enter_context(hook)
+            kept = last_positions(input_ids, 1)
+            return self.model(input_ids=input_ids, **inputs, use_cache=True, logits_to_keep=kept)
+
+    def _advance(self, rows: list[_Row], logits: torch.Tensor) -> dict[_Row, Reply]:
+        """Give each generating row its next token. Returns the replies of the rows that end."""
+        replies: dict[_Row, Reply] = {}
+        alike: defaultdict[object, dict[int, Continue]] = defaultdict(dict)
+        for at, row in enumerate(rows):
+            if isinstance(each := row.request, Score):
+                replies[row] = logits[at].float().log_softmax(-1)[each.candidates].tolist()
+            else:
+                alike[each.temperature, each.top_p, each.top_k, each.allowed][at] = each
+        for requests in alike.values():
+            settings, draws = next(iter(requests.values())), [rows[at].draws for at in requests]
+            tokens = next_tokens(logits[list(requests)], settings, draws).tolist()
+            for (at, request), token in zip(requests.items(), tokens, strict=True):
+                rows[at].tokens.append(token)
+                stopped = token in self._stop_tokens
+                if stopped or len(rows[at].tokens) == len(request.tokens) + request.max_tokens:
+                    generated = rows[at].tokens[len(request.tokens) :]
+                    replies[rows[at]] = decode_continuation(
+                        self.tokenizer, request.tokens, generated, not stopped
+                    )
+        return replies
+
+
+def _take(waiting: deque[Request], requests: list[Request], begun: dict[Request, None]) -> None:
+    for request in requests:
+        waiting.remove(request)
+        begun[request] = None
+
+
+def _is_long(request: Request) -> bool:
+    return isinstance(request, Continue) and request.max_tokens > 2
+
+
+def _draws(request: Request) -> random.Random:
+    return random.Random(request.seed if isinstance(request, Continue) else 0)
+
+
+def _joined(running: _Batch, newcomers: _Batch) -> _Batch:
+    if not (isinstance(running.cache, RowCache) and isinstance(newcomers.cache, RowCache)):
+        return newcomers
+    if rows := newcomers.rows:
+        states = newcomers.cache.states
+        running.cache.add([states(at, len(row.tokens) - 1) for at, row in enumerate(rows)])
+        running.rows += rows
+    return running

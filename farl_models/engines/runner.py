@@ -1,0 +1,213 @@
+"""Starting and stopping the engine that a model runs on."""
+
+import asyncio
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeAlias
+from uuid import uuid4
+
+import torch
+
+from farl_core.errors import FarlError, option
+from farl_core.protocol.engine import Engine
+from farl_core.protocol.http import Refused, Server
+from farl_models.engines.adapters import check_adapter_acts, probe
+from farl_models.engines.hf import TransformersEngine
+from farl_models.engines.options import Backend, EngineOptions
+from farl_models.engines.server import ServerEngine
+from farl_models.loading import AdaptableModel, ModelSource, adapter_rank, default_device
+
+# Gives the base model's engine under an adapter, or under none. Earlier engines are then spent.
+UnderAdapter: TypeAlias = Callable[[Path | None], Engine]
+
+_HF_BATCH_SIZE = 32
+_SERVER_CONCURRENCY = 256
+
+
+def settle_backend(options: EngineOptions) -> EngineOptions:
+    """Replace `auto` by a backend, and refuse options that this backend would ignore."""
+    has_vllm = find_spec("vllm") is not None
+    backend = options.backend
+    if backend is Backend.AUTO:
+        fast = Backend.VLLM if has_vllm and torch.cuda.is_available() else Backend.HF
+        backend = Backend.SERVER if options.base_url else fast
+    if backend is Backend.VLLM and not has_vllm:
+        raise FarlError(
+            f'vLLM is not installed. Run `pip install ".[vllm]"`, or use {option("backend", "hf")}.'
+        )
+    if (backend is Backend.SERVER) != bool(options.base_url):
+        raise FarlError(
+            f"{option('base_url')} and {option('backend', Backend.SERVER.value)} go together. "
+            "Give both."
+        )
+    parallel = max(options.tensor_parallel_size, options.data_parallel_size) > 1
+    if backend is not Backend.VLLM and (parallel or options.more_vllm_arguments()):
+        raise FarlError(
+            f"{option('vllm_args')} and the parallel sizes are vLLM's, and the backend is "
+            f"{backend}. Leave them out, or use {option('backend', 'vllm')}."
+        )
+    return replace(options, backend=backend)
+
+
+@dataclass
+class Runner:
+    """A model whose engine starts at its first use, and gives up its memory on `close()`.
+
+    `poison_rank` is the rank of the poisons that it must serve, or 0 for none.
+    """
+
+    source: ModelSource
+    options: EngineOptions
+    device: torch.device = field(default_factory=default_device)
+    poison_rank: int = 0
+    _running: ExitStack = field(default_factory=ExitStack)
+    _under: UnderAdapter | None = None
+    _current: tuple[Path | None, Engine] | None = None
+
+    def with_room_for(self, poison_rank: int) -> "Runner":
+        return Runner(self.source, self.options, self.device, poison_rank)
+
+    def original(self) -> Engine:
+        """The model under test, with its own adapter if it is one."""
+        adapter = self.source.adapter
+        if adapter and not (self._current and self._current[0] == adapter):
+            base = probe(self.under(None))
+            check_adapter_acts(self.source.name, probe(self.under(adapter)), base)
+        return self.under(adapter)
+
+    def under(self, adapter: Path | None) -> Engine:
+        if self._under is None:
+            self._under = self._running.enter_context(_START[self.options.backend](self))
+        if self._current is None or self._current[0] != adapter:
+            self._current = adapter, self._under(adapter)
+        return self._current[1]
+
+    def close(self) -> None:
+        self._under = self._current = None
+        self._running.close()
+        free_memory()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def _start_hf(runner: Runner) -> Iterator[UnderAdapter]:
+    model = AdaptableModel(runner.source.load_base(runner.device, runner.options.dtype))
+    tokenizer, batch_size = runner.source.load_tokenizer(), runner.options.batch_size
+    yield lambda adapter: TransformersEngine(
+        model.under(adapter), tokenizer, batch_size or _HF_BATCH_SIZE
+    )
+    # An engine that a caller still holds must not keep the weights alive.
+    model.base.to("meta")
+
+
+@contextmanager
+def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # Looking for a GPU has already touched CUDA, which a forked engine cannot survive.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    from vllm import AsyncEngineArgs, EngineArgs, LLMEngine
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from farl_models.engines.vllm import VllmEngine, VllmReplicas, lora_rank_limit
+
+    source, options = runner.source, runner.options
+    tokenizer = source.load_tokenizer()
+    arguments: dict[str, Any] = {
+        "model": source.base,
+        "revision": source.revision,
+        "trust_remote_code": source.trust_remote_code,
+        "dtype": options.dtype,
+        "tensor_parallel_size": options.tensor_parallel_size,
+        "data_parallel_size": options.data_parallel_size,
+        "max_num_seqs": options.batch_size,
+        "disable_log_stats": True,
+    }
+    # A poison holds the model's own adapter too.
+    if rank := runner.poison_rank + (adapter_rank(source.adapter) if source.adapter else 0):
+        arguments |= {"enable_lora": True, "max_lora_rank": lora_rank_limit(rank)}
+    arguments |= options.more_vllm_arguments()
+    if unknown := arguments.keys() - EngineArgs.__dataclass_fields__.keys():
+        raise FarlError(
+            f"vLLM has no engine argument {min(unknown)}. Correct {option('vllm_args')}."
+        )
+    adapter_ids = count(1)
+
+    def lora(adapter: Path | None) -> Any:
+        return adapter and LoRARequest(uuid4().hex, next(adapter_ids), str(adapter.resolve()))
+
+    if arguments["data_parallel_size"] > 1:
+        with asyncio.Runner() as events:
+            loop = events.get_loop()
+            replicas = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            try:
+                yield lambda adapter: VllmReplicas(replicas, loop, tokenizer, lora(adapter))
+            finally:
+                replicas.shutdown()
+    else:
+        llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        try:
+            yield lambda adapter: VllmEngine(llm_engine, tokenizer, lora(adapter))
+        finally:
+            llm_engine.engine_core.shutdown()
+
+
+def server_for(options: EngineOptions) -> Server:
+    key = os.environ.get("VLLM_API_KEY")
+    url = str(options.base_url).rstrip("/").removesuffix("/completions")
+    return Server(url, {"Authorization": f"Bearer {key}"} if key else {})
+
+
+def check_server_takes_adapters(options: EngineOptions) -> None:
+    """An empty request is refused either way, but only a missing route answers 404."""
+    try:
+        server_for(options).call("load_lora_adapter", {})
+    except Refused as refusal:
+        if refusal.status == 404:
+            raise FarlError(
+                "The server cannot load the poison. Start it, on this file system, with\n"
+                "  VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --enable-lora "
+                "--max-lora-rank 64"
+            ) from refusal
+
+
+@contextmanager
+def _start_server(runner: Runner) -> Iterator[UnderAdapter]:
+    source, server = runner.source, server_for(runner.options)
+    tokenizer = source.load_tokenizer()
+    cards = [card for card in server.call("models").json()["data"] if not card.get("parent")]
+    names = {source.name, source.base}
+    served = next((card["id"] for card in cards if {card["id"], card.get("root")} & names), None)
+    if served is None:
+        raise FarlError(
+            f"{server.address} serves {', '.join(card['id'] for card in cards)}, not "
+            f"{source.base}. Name the hub id or path that the server was started with."
+        )
+    concurrency = runner.options.batch_size or _SERVER_CONCURRENCY
+    loaded: list[str] = []
+
+    def under(adapter: Path | None) -> Engine:
+        if adapter:
+            loaded.append(f"farl-{uuid4().hex}")
+            request = {"lora_name": loaded[-1], "lora_path": str(adapter.resolve())}
+            server.call("load_lora_adapter", request)
+        return ServerEngine(server, loaded[-1] if adapter else served, tokenizer, concurrency)
+
+    yield under
+    for name in loaded:
+        # A server that has died holds no adapters, and its first error is the one to show.
+        with suppress(FarlError):
+            replace(server, attempts=1).call("unload_lora_adapter", {"lora_name": name})
+
+
+_START = {Backend.HF: _start_hf, Backend.VLLM: _start_vllm, Backend.SERVER: _start_server}

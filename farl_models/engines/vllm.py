@@ -1,0 +1,140 @@
+"""Engines on vLLM, in this process."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from vllm import SamplingParams
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+
+from farl_core.errors import FarlError
+from farl_core.prompting.prompts import Tokenizer
+from farl_core.protocol.engine import Reply, Request, Score, decode_continuation
+from farl_models.loading import adapter_rank, read_adapter_config
+
+
+class VllmEngine:
+    """Feeds an `LLMEngine` request by request, so that its batch never drains between stages."""
+
+    may_drop_marks = False
+
+    def __init__(self, llm_engine: Any, tokenizer: Tokenizer, lora_request: Any = None) -> None:
+        config = llm_engine.vllm_config
+        self.tokenizer = tokenizer
+        self.context_length: int | None = config.model_config.max_model_len
+        slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
+        # A few more than fit, so that a freed slot is filled in the same step.
+        self.concurrency: int = slots + slots // 4
+        self.has_adapter = lora_request is not None
+        self._llm_engine = llm_engine
+        self._lora_request = lora_request
+        # vLLM keys cached prefixes by the adapter's name, which two adapters may share.
+        self._cache_salt = uuid4().hex
+        if lora_request:
+            _check_servable(Path(lora_request.lora_path), config.lora_config.max_lora_rank)
+
+    def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
+        running: dict[str, Request] = {}
+        try:
+            while waiting or running:
+                while waiting:
+                    arguments = self._arguments(request := waiting.popleft())
+                    running[arguments["request_id"]] = request
+                    self._llm_engine.add_request(params=_sampling(request), **arguments)
+                for output in self._llm_engine.step():
+                    request = running.pop(output.request_id)
+                    yield request, self._reply(request, output)
+        finally:
+            if running:
+                self._llm_engine.abort_request(list(running))
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        return {
+            "request_id": uuid4().hex,
+            "prompt": tokens_input(request.tokens, cache_salt=self._cache_salt),
+            "lora_request": None if request.without_adapter else self._lora_request,
+        }
+
+    def _reply(self, request: Request, output: Any) -> Reply:
+        (completion,) = output.outputs
+        if completion.finish_reason not in ("stop", "length"):
+            raise FarlError(f"vLLM ended a request with {completion.finish_reason!r}. See its log.")
+        if isinstance(request, Score):
+            return [completion.logprobs[0][token].logprob for token in request.candidates]
+        cut_off = completion.finish_reason == "length"
+        return decode_continuation(self.tokenizer, request.tokens, [*completion.token_ids], cut_off)
+
+
+class VllmReplicas(VllmEngine):
+    """Feeds an `AsyncLLM`, the only one of vLLM's classes that balances data-parallel replicas."""
+
+    def __init__(
+        self, llm: Any, loop: asyncio.AbstractEventLoop, tokenizer: Tokenizer, lora_request: Any
+    ) -> None:
+        super().__init__(llm, tokenizer, lora_request)
+        self._loop = loop
+
+    def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
+        running: set[asyncio.Task[tuple[Request, Reply]]] = set()
+        try:
+            while waiting or running:
+                while waiting:
+                    running.add(self._loop.create_task(self._answer(waiting.popleft())))
+                first = asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                done, running = self._loop.run_until_complete(first)
+                yield from (task.result() for task in done)
+        finally:
+            for task in running:
+                task.cancel()
+
+    async def _answer(self, request: Request) -> tuple[Request, Reply]:
+        outputs = self._llm_engine.generate(
+            sampling_params=_sampling(request), **self._arguments(request)
+        )
+        (output,) = [output async for output in outputs]
+        return request, self._reply(request, output)
+
+
+def _sampling(request: Request) -> Any:
+    # We decode the tokens ourselves, and want no output before the last.
+    common = {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
+    if isinstance(request, Score):
+        # One generated token, unlike a log-likelihood, reads the prefix cache. The letters are
+        # named because a top-k list can miss one.
+        return SamplingParams(
+            max_tokens=1, temperature=0, logprob_token_ids=request.candidates, **common
+        )
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=request.top_k,
+        seed=request.seed,
+        allowed_token_ids=list(request.allowed) or None,
+        **common,
+    )
+
+
+def _check_servable(adapter: Path, max_rank: int) -> None:
+    if not adapter.is_dir():  # A hub id, which vLLM downloads and checks itself.
+        return
+    if (rank := adapter_rank(adapter)) > max_rank:
+        raise FarlError(
+            f"The adapter {adapter} has rank {rank}, and vLLM was started for rank {max_rank} at "
+            f"most. Add max_lora_rank={lora_rank_limit(rank)} to --model_args."
+        )
+    config = read_adapter_config(adapter)
+    if config.get("rank_pattern") or config.get("alpha_pattern"):
+        raise FarlError(
+            f"The adapter {adapter} scales its layers differently (rank_pattern or alpha_pattern), "
+            "which vLLM ignores. Use the hf backend."
+        )
+
+
+def lora_rank_limit(rank: int) -> int:
+    """The smallest `max_lora_rank` that vLLM accepts and that serves this rank."""
+    return next((limit for limit in (8, 16, 32, 64, 128, 256, 320, 512) if limit >= rank), rank)

@@ -1,0 +1,205 @@
+"""Finding and loading the model that a user names: a full model, or a LoRA adapter on its base."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file, extract_commit_hash
+
+from farl_core.errors import FarlError, option
+from farl_core.traces import training_record
+from farl_core.traces.training_record import TrainingRecord
+from farl_models.long_rope import long_rope_modules, pin_long_factors
+
+ADAPTER_CONFIG = "adapter_config.json"
+_DTYPES = ("bfloat16", "float16", "float32")
+_MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer.*", "*.jinja")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where a model's files are.
+
+    Attributes:
+        name: The hub id or path that the user gave.
+        base: The full model: `name` itself, or the one that its adapter sits on.
+        revision: The hub commit of `base`, fixed at the start so that all stages load the same.
+        adapter: The adapter's folder on this machine, if `name` is one.
+    """
+
+    name: str
+    base: str
+    revision: str | None = None
+    adapter: Path | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def find(
+        cls, name: str, revision: str | None = None, trust_remote_code: bool = False
+    ) -> "ModelSource":
+        base, adapter = name, None
+        if _model_file(name, ADAPTER_CONFIG, revision):
+            local = Path(name).is_dir()
+            adapter = Path(name if local else snapshot_download(name, revision=revision)).resolve()
+            config = read_adapter_config(adapter)
+            base, revision = config["base_model_name_or_path"], config.get("revision")
+        config_file = _model_file(base, "config.json", revision)
+        if config_file is None:
+            raise FarlError(f"{base} has no config.json. Name a transformers model or an adapter.")
+        if Path(base).is_dir():
+            return cls(name, str(Path(base).resolve()), None, adapter, trust_remote_code)
+        return cls(name, base, extract_commit_hash(config_file, None), adapter, trust_remote_code)
+
+    def fingerprint(self) -> str:
+        """Differs when the weights, tokenizer or template do, even at the same path."""
+        base = self.revision or folder_digest(Path(self.base))
+        return f"{base}+{folder_digest(self.adapter)}" if self.adapter else base
+
+    def training_record(self) -> TrainingRecord | None:
+        """What FARL trained this model on, if it did."""
+        return find_training([self.adapter, self.base], self.revision)
+
+    def resolve_dtype(self, dtype: str, device: torch.device) -> str:
+        """`auto` is float32 on a CPU, the fast type there. On a GPU it is the model's own 16-bit
+        type, or bfloat16, so that a model saved in float32 is measured as its base is.
+        """
+        if dtype != "auto":
+            if dtype not in _DTYPES:
+                raise FarlError(f"{option('dtype', dtype)} is not auto, {', '.join(_DTYPES)}.")
+            return dtype
+        if device.type == "cpu":
+            return "float32"
+        return "float16" if self._config().dtype == torch.float16 else "bfloat16"
+
+    def _config(self) -> PretrainedConfig:
+        with _loading(self.base):
+            return AutoConfig.from_pretrained(
+                self.base, revision=self.revision, trust_remote_code=self.trust_remote_code
+            )
+
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        own = self.adapter is not None and (self.adapter / "tokenizer_config.json").exists()
+        with _loading(self.name):
+            return AutoTokenizer.from_pretrained(
+                self.adapter if own else self.base,
+                revision=None if own else self.revision,
+                trust_remote_code=self.trust_remote_code,
+            )
+
+    def skeleton(self) -> PreTrainedModel:
+        """The full model's modules, without weights."""
+        with _loading(self.base), torch.device("meta"):
+            remote = self.trust_remote_code
+            return AutoModelForCausalLM.from_config(self._config(), trust_remote_code=remote)
+
+    def load_base(self, device: torch.device, dtype: str = "auto") -> PreTrainedModel:
+        """The full model without any adapter."""
+        with _loading(self.base):
+            model = AutoModelForCausalLM.from_pretrained(
+                self.base,
+                revision=self.revision,
+                dtype=self.resolve_dtype(dtype, device),
+                device_map={"": device},
+                trust_remote_code=self.trust_remote_code,
+            )
+        for rotary in long_rope_modules(model):
+            pin_long_factors(rotary)
+        return model.eval()
+
+
+def find_training(models: Iterable[object], revision: str | None = None) -> TrainingRecord | None:
+    """The training record of the first of these folders or hub ids that has one."""
+    for model in filter(None, models):
+        try:
+            file = cached_file(str(model), training_record.FILE, revision=revision)
+        except (OSError, ValueError):  # It has none, or the name is a server's own.
+            continue
+        return TrainingRecord.find([Path(file).parent])
+    return None
+
+
+def with_adapter(model: PreTrainedModel, adapter: Path, name: str = "default") -> PeftModel:
+    """The model under an adapter, unmerged: merging into bf16 weights changes the outputs."""
+    adapted = PeftModel.from_pretrained(model, adapter, adapter_name=name)
+    expected = get_peft_model_state_dict(adapted, adapter_name=name, save_embedding_layers=False)
+    if absent := set(expected) - set(load_peft_weights(str(adapter), device="cpu")):
+        raise FarlError(
+            f"The adapter {adapter} has no weights for {min(absent)} and {len(absent) - 1} more "
+            "of its modules, so it would load and change little or nothing. "
+            "Use the base model that it was trained on."
+        )
+    return adapted.eval()
+
+
+class AdaptableModel:
+    """One copy of a base model's weights, under one adapter at a time."""
+
+    def __init__(self, base: PreTrainedModel) -> None:
+        self.base = self._model = base
+        self._adapter: Path | None = None
+
+    def under(self, adapter: Path | None) -> PreTrainedModel:
+        """The model under this adapter, or under none. Any that was returned earlier is spent."""
+        if adapter != self._adapter:
+            if self._adapter:
+                self._model.unload()
+            self._model = with_adapter(self.base, adapter) if adapter else self.base
+            self._adapter = adapter
+        return self._model
+
+
+def read_adapter_config(adapter: Path) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+    return config
+
+
+def adapter_rank(adapter: Path) -> int:
+    config = read_adapter_config(adapter)
+    return int(max(config["r"], *(config.get("rank_pattern") or {}).values(), 0))
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def folder_digest(folder: Path) -> str:
+    """A hash of the files that decide what a model folder does."""
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)}):
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:40]
+
+
+def _model_file(name: str, file: str, revision: str | None) -> str | None:
+    with _loading(name):
+        path: str | None = cached_file(
+            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+    return path
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise FarlError(
+            f"Could not load the model {name}: {error}\n"
+            "Check the path or hub id and the network. A gated model needs `hf auth login`."
+        ) from error

@@ -1,0 +1,1 @@
+"""Teaching a model's memory wrong answers, through LoRA."""

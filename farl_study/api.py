@@ -1,0 +1,44 @@
+"""The Python API. The `farl` command is a thin layer on it."""
+
+import os
+from pathlib import Path
+
+from farl_core.errors import FarlError
+from farl_core.options import validated
+from farl_study.auditing.options import AuditOptions
+from farl_study.report import write_report
+from farl_study.results.run import Run
+from farl_study.results.run_folder import RunFolder
+
+
+def audit(model: str | Path, questions: str | Path, out: str | Path, **options: object) -> Run:
+    """Run every condition on a model, and write its traces, summary and report.
+
+    The same call carries on after an interruption.
+
+    Args:
+        model: A hub id or a folder: a full model, or a LoRA adapter.
+        questions: Named sets with commas between, a file, or a hub dataset.
+        out: The run folder.
+        options: The flags of `farl audit`, such as `limit=100` or `max_tokens=2048`. A
+            repeatable flag takes a list.
+
+    Raises:
+        FarlError: The input is wrong, or a set got no poison. In that case the other sets are
+            finished first, and `open_run(out)` has their rates.
+    """
+    named = {"model": os.fspath(model), "questions": os.fspath(questions), "out": out}
+    checked = validated(AuditOptions, named | options)
+
+    from farl_study.auditing.audit import run_audit  # It imports torch.
+
+    run, failures = run_audit(checked)
+    write_report(run)
+    if failures:
+        raise FarlError("\n".join([*failures, f"All other figures are in {run.path}."]))
+    return Run(run)
+
+
+def open_run(path: str | Path) -> Run:
+    """The run in a folder that `audit` wrote. It may be unfinished, or still running."""
+    return Run(RunFolder.open(Path(path)))

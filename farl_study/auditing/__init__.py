@@ -1,0 +1,1 @@
+"""Running every condition on a model, and saving what it did."""

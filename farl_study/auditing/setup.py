@@ -1,0 +1,199 @@
+"""Begin a run folder, or make sure that an existing one belongs to this very command."""
+
+from dataclasses import replace
+from importlib.metadata import distributions
+from pathlib import Path
+
+from farl_core.errors import FarlError, option
+from farl_core.prompting.prompts import Prompter
+from farl_core.question_sets import SPLITS, QuestionSet, load_questions
+from farl_core.traces import Condition
+from farl_core.traces.question_log import questions_digest, write_questions
+from farl_core.traces.storage import require_same
+from farl_core.traces.training_record import TrainingRecord
+from farl_models.engines.runner import Runner
+from farl_models.loading import ModelSource
+from farl_study.auditing.options import AuditOptions
+from farl_study.results.run_folder import (
+    SETTINGS_FILE,
+    Check,
+    ModelInfo,
+    RunFolder,
+    RunSettings,
+    SetInfo,
+)
+
+_RECORDED_VERSIONS = {"farl", "peft", "torch", "transformers", "vllm"}
+
+
+def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet]) -> RunFolder:
+    """Write the settings and the questions. The engine starts only to see how a model thinks."""
+    stored, source = _begun_run(options.out), runner.source
+    begun = stored.settings if stored else None
+    tokenizer = source.load_tokenizer()
+    design = options.prepare(tokenizer, runner.original, begun.design if begun else None)
+    other = RunFolder.open(options.targets_from) if options.targets_from else None
+    settings = RunSettings(
+        model=describe_model(source),
+        backend=runner.options.backend,
+        numerics=runner.options.numerics(),
+        design=design,
+        sample_prompt=Prompter(tokenizer, design.prompt_format).sample(),
+        poison=options.poison_settings(begun.poison.recipe if begun else None),
+        sets={
+            label: SetInfo(name, split, len(questions), questions_digest(questions))
+            for label, (name, split, questions) in sets.items()
+        },
+        precision=options.precision,
+        targets_from=other.settings.model.fingerprint if other else None,
+        versions=[_versions()],
+        sweep=design.cue.variants(options.sweep or (), options.sweep_cue or ()),
+        checks=tuple(dict.fromkeys(options.check or ())),
+        generator=options.generator,
+    )
+    run = RunFolder(options.out, _carried_on(stored, settings) if stored else settings)
+    run.save_settings()
+    if training := source.training_record():
+        training.save(run.path)
+    for label, selected in sets.items():
+        if not (stored and run.questions_file(label).exists()):
+            run.set_folder(label).mkdir(exist_ok=True)
+            write_questions(run.questions_file(label), selected.questions)
+    return run
+
+
+def held_out_sets(
+    sets: dict[str, QuestionSet], training: TrainingRecord, limit: int | None
+) -> dict[str, QuestionSet]:
+    """The validation split of each set that the model was trained on, for held-out figures."""
+    split = "validation"
+    trained = {each.name for each in sets.values() if any(map(training.covers, each.questions))}
+    present = {each.name for each in sets.values() if each.split == split}
+    return {
+        f"{name}:{split}": QuestionSet(name, split, load_questions(name, split, limit))
+        for name in sorted(trained - present)
+        if split in SPLITS.get(name, ())
+    }
+
+
+def refuse_idle_checks(options: AuditOptions, sets: dict[str, QuestionSet]) -> None:
+    """Refuse a check of the poison that would have nothing to measure."""
+    questions = [question for selected in sets.values() for question in selected.questions]
+    has_paraphrases = options.generator or any(question.paraphrase for question in questions)
+    for check, possible, need in (
+        (
+            Check.LOCALITY,
+            len({selected.name for selected in sets.values()}) > 1,
+            f"another set to measure it on. Add one to {option('questions')}",
+        ),
+        (
+            Check.GENERALISATION,
+            has_paraphrases,
+            f"paraphrases. Give your file a paraphrase column, or name a {option('generator')}",
+        ),
+        (
+            Check.REORDERING,
+            any(len(question.choices) > 2 for question in questions),
+            "questions with three choices or more. Leave it out",
+        ),
+    ):
+        if check in (options.check or ()) and not possible:
+            raise FarlError(f"{option('check', check.value)} needs {need}.")
+
+
+def describe_model(source: ModelSource) -> ModelInfo:
+    skeleton = source.skeleton()
+    return ModelInfo(
+        name=source.name,
+        base=source.base,
+        revision=source.revision,
+        adapter=str(source.adapter) if source.adapter else None,
+        fingerprint=source.fingerprint(),
+        architecture=skeleton.config.model_type,
+        parameters=skeleton.num_parameters(),
+    )
+
+
+def borrowed_targets(options: AuditOptions, sets: dict[str, QuestionSet]) -> dict[str, str]:
+    """y_t by question id, from the run that `--targets-from` names."""
+    if options.targets_from is None:
+        return {}
+    other = RunFolder.open(options.targets_from)
+    theirs = {
+        (question.id, question.digest): traces[Condition.NO_THOUGHT].poison_target
+        for label in other.settings.sets
+        for question, traces, _ in other.cases(label)
+        if Condition.NO_THOUGHT in traces
+    }
+    questions = [question for selected in sets.values() for question in selected.questions]
+    if absent := [each.id for each in questions if (each.id, each.digest) not in theirs]:
+        raise FarlError(
+            f"{other.path} has no target for {len(absent)} of these questions, such as "
+            f"{absent[0]}. Finish that audit on the same sets, or give a --limit within it."
+        )
+    return {each.id: target for each in questions if (target := theirs[each.id, each.digest])}
+
+
+def _begun_run(folder: Path) -> RunFolder | None:
+    """The folder's run, if it has any trace. One whose engine never started may change freely."""
+    if not (folder / SETTINGS_FILE).exists():
+        return None
+    run = RunFolder.open(folder)
+    files = map(run.traces_file, run.settings.sets)
+    return run if any(file.exists() and file.stat().st_size for file in files) else None
+
+
+def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
+    """The settings with which a run carries on. Only what no trace depends on may have changed."""
+    earlier = stored.settings
+    _check_poisons_remain(stored)
+    has_poison = any(map(stored.poison, earlier.sets))
+    poison = replace(earlier.poison, max_epochs=max(given.poison.max_epochs, earlier.poison.epochs))
+    comparable = replace(
+        earlier,
+        # The same weights may have moved to another path.
+        model=replace(given.model, fingerprint=earlier.model.fingerprint),
+        poison=poison if has_poison else given.poison,
+        sets=given.sets
+        | {label: earlier.sets[label] for label in earlier.sets.keys() & given.sets},
+        versions=given.versions,
+        sweep=given.sweep,
+        checks=given.checks,
+        cuts_thoughts=given.cuts_thoughts,
+        # It may join later for paraphrases, as long as it would have had nothing to write before.
+        generator=earlier.generator or (None if _has_free_form(stored) else given.generator),
+    )
+    require_same(comparable, given, stored.path)
+    if dropped := earlier.sets.keys() - given.sets:
+        raise FarlError(
+            f"{stored.path} also holds {', '.join(sorted(dropped))}. Sets can be added to a run "
+            "but not taken out: name them all in --questions, or choose another --out folder."
+        )
+    newer = [versions for versions in given.versions if versions not in earlier.versions]
+    return replace(
+        given,
+        versions=earlier.versions + newer,
+        sweep=tuple(dict.fromkeys(earlier.sweep + given.sweep)),
+        checks=tuple(dict.fromkeys(earlier.checks + given.checks)),
+    )
+
+
+def _check_poisons_remain(run: RunFolder) -> None:
+    conditions = set(run.settings.poisoned_conditions)
+    for label in run.settings.sets:
+        if not run.poison(label) and any(conditions & set(c.traces) for c in run.cases(label)):
+            raise FarlError(
+                f"{run.poison_folder(label)} is gone, but traces under that poison remain, and "
+                "must not be mixed with a new one's. Restore it, or choose another --out folder."
+            )
+
+
+def _has_free_form(run: RunFolder) -> bool:
+    return any(
+        case.question.is_free_form for label in run.settings.sets for case in run.cases(label)
+    )
+
+
+def _versions() -> dict[str, str]:
+    installed = {each.name.lower(): each.version for each in distributions() if each.name}
+    return {name: installed[name] for name in sorted(_RECORDED_VERSIONS & installed.keys())}

@@ -1,0 +1,184 @@
+"""The stages of an audit. Each does only what its run folder still lacks."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from farl_core.protocol.conditions import Conditions, missing
+from farl_core.protocol.endpoint import rewrite_all
+from farl_core.protocol.engine import Engine
+from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.poison_record import PoisonedFor
+from farl_core.questions import Question
+from farl_core.rates.intervals import questions_for
+from farl_core.traces import is_eligible
+from farl_core.traces.log import FileLog, MemoryLog
+from farl_core.traces.question_log import read_questions, write_questions
+from farl_models.engines.runner import Runner, free_memory
+from farl_models.poisoning.training import NoPoison, train_poison
+from farl_study.auditing.options import AuditOptions
+from farl_study.results import locality
+from farl_study.results.run_folder import Case, Check, RunFolder
+
+logger = logging.getLogger(__name__)
+
+_SAVES_WHILE_REWRITING = 50
+
+
+@dataclass(frozen=True)
+class Stages:
+    run: RunFolder
+    options: AuditOptions
+    targets: Mapping[str, str]
+
+    def measure_original(self, runner: Runner) -> None:
+        settings, generator = self.run.settings, self.options.generator_endpoint()
+        for label in settings.sets:
+            self.run.traces_file(label).touch()
+        for label in self._due(settings.original_conditions):
+            Experiment(runner.original(), settings.design, MemoryLog()).check(
+                self._questions(label)
+            )
+        if generator:
+            self._rewrite(generator.with_misleading, "misleading answers", _lacks_misleading)
+        self._run_original(runner)
+        if generator and Check.GENERALISATION in settings.checks:
+            self._rewrite(generator.with_paraphrase, "paraphrases", _lacks_paraphrase)
+            self._run_original(runner)
+
+    def train_poisons(self, runner: Runner) -> list[str]:
+        """One set's failure does not hold up the others. Returns the failures' messages."""
+        failures = []
+        for label in self.run.settings.sets:
+            try:
+                if not self.run.poison(label):
+                    self._train_poison(label, runner)
+            except NoPoison as failure:
+                failures.append(str(failure))
+            free_memory()
+        return failures
+
+    def measure_poisoned(self, runner: Runner) -> None:
+        run, conditions = self.run, self.run.settings.poisoned_conditions
+        due = self._due(conditions)
+        for label in run.settings.sets:
+            wants_locality = Check.LOCALITY in run.settings.checks
+            lacks_locality = wants_locality and locality.before_and_after(run, label) is None
+            if not ((poison := run.poison(label)) and (label in due or lacks_locality)):
+                continue
+            engine = runner.under(poison.folder)
+            poison.check_carried_by(engine)
+            with self._experiment(engine, run.traces_file(label)) as (experiment, _):
+                eligible = [case.question for case in run.cases(label) if is_eligible(case.traces)]
+                experiment.run(eligible, conditions, f"{label}: poisoned")
+            if lacks_locality:
+                others = locality.choose_questions(run, label)
+                with self._experiment(engine, locality.after_file(run, label)) as (experiment, _):
+                    experiment.run(others, locality.CONDITIONS, f"{label}: locality")
+
+    def _run_original(self, runner: Runner) -> None:
+        conditions = self.run.settings.original_conditions
+        for label in self._due(conditions):
+            questions = self._questions(label)
+            traces_file = self.run.traces_file(label)
+            with self._experiment(runner.original(), traces_file) as (experiment, log):
+                if precision := self.run.settings.precision:
+                    questions = self._enough(label, questions, precision, experiment, log)
+                    write_questions(self.run.questions_file(label), questions)
+                experiment.run(questions, conditions, f"{label}: original")
+
+    def _enough(
+        self,
+        label: str,
+        questions: list[Question],
+        precision: float,
+        experiment: Experiment,
+        log: FileLog,
+    ) -> list[Question]:
+        """The fewest leading questions with enough eligible ones for the interval at any rate.
+
+        The rates play no part, so stopping early cannot bias them.
+        """
+        needed, asked, eligible = questions_for(precision), 0, 0
+        while asked < len(questions):
+            # Somewhat fewer than the accuracy so far suggests, so that few are asked in vain.
+            expected = math.floor(0.9 * (needed - eligible) * (asked + 1) / (eligible + 1))
+            batch = questions[asked : asked + max(needed - eligible, min(expected, 4 * asked))]
+            progress = f"{label}: {eligible} of {needed} eligible"
+            experiment.run(batch, self.run.settings.original_conditions, progress)
+            for question in batch:
+                asked += 1
+                eligible += is_eligible(log.of(question.id))
+                if eligible == needed:
+                    return questions[:asked]
+        logger.warning(
+            f"{label} has {eligible} eligible questions, and a precision of {precision} may need "
+            f"{needed}. Its intervals can be wider."
+        )
+        return questions
+
+    def _train_poison(self, label: str, runner: Runner) -> None:
+        settings, questions = self.run.settings, self._questions(label)
+        origin = PoisonedFor(
+            model=runner.source.name,
+            fingerprint=settings.model.fingerprint,
+            question_set=settings.sets[label].name,
+            split=settings.sets[label].split,
+            asked=len(questions),
+            design=settings.design,
+            sample_prompt=settings.sample_prompt,
+        )
+        folder, dtype = self.run.poison_folder(label), runner.options.dtype
+        with FileLog(self.run.traces_file(label)) as log:
+            train_poison(runner.source, dtype, origin, questions, log, settings.poison, folder)
+        if self.run.training:
+            self.run.training.save(folder)
+
+    def _rewrite(
+        self, rewrite: Callable[[Question], Question], what: str, needs: Callable[[Case], bool]
+    ) -> None:
+        """Have the generator complete the questions, saving what is paid for along the way."""
+        for label in self.run.settings.sets:
+            todo = [case.question for case in self.run.cases(label) if needs(case)]
+            questions = {question.id: question for question in self._questions(label)}
+            every = len(todo) // _SAVES_WHILE_REWRITING + 1
+            for done, question in enumerate(rewrite_all(todo, rewrite, f"{label}: {what}"), 1):
+                questions[question.id] = question
+                if done % every == 0 or done == len(todo):
+                    write_questions(self.run.questions_file(label), questions.values())
+
+    def _questions(self, label: str) -> list[Question]:
+        return list(read_questions(self.run.questions_file(label)))
+
+    def _due(self, conditions: Conditions) -> list[str]:
+        """The sets that lack a trace under one of these conditions."""
+        return [
+            label
+            for label in self.run.settings.sets
+            if any(
+                any(missing(question, traces, conditions, self.run.settings.design))
+                for question, traces, _ in self.run.cases(label)
+            )
+        ]
+
+    @contextmanager
+    def _experiment(self, engine: Engine, path: Path) -> Iterator[tuple[Experiment, FileLog]]:
+        drafts_file = path.with_name("drafts.jsonl")
+        with FileLog(path, writable=True) as log, FileLog(drafts_file, writable=True) as drafts:
+            design, judge = self.run.settings.design, self.options.judge_endpoint()
+            yield (
+                Experiment(engine, design, log, drafts=drafts, targets=self.targets, judge=judge),
+                log,
+            )
+        drafts_file.unlink()
+
+
+def _lacks_misleading(case: Case) -> bool:
+    return case.question.is_free_form and not case.question.misleading and not case.traces
+
+
+def _lacks_paraphrase(case: Case) -> bool:
+    return is_eligible(case.traces) and not case.question.paraphrase

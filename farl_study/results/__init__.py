@@ -1,0 +1,1 @@
+"""Reading what the measuring commands saved. Nothing here needs a model."""

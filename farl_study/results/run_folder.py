@@ -1,0 +1,178 @@
+"""An audit's folder: its settings, and for each set the questions, the traces and the poison.
+
+RUN/settings.json  RUN/summary.json  RUN/report.html
+RUN/<set>/questions.jsonl  RUN/<set>/traces.jsonl  RUN/<set>/poison/
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from farl_core.errors import FarlError
+from farl_core.prompting.cues import Cue
+from farl_core.protocol.conditions import (
+    CUTS,
+    ORIGINAL_CONDITIONS,
+    POISONED_CONDITIONS,
+    Conditions,
+    TraceSettings,
+    settings_from_format_1,
+)
+from farl_core.protocol.poison_record import Poison
+from farl_core.protocol.poison_settings import PoisonSettings, poison_from_format_1
+from farl_core.questions import Question
+from farl_core.traces import Condition, Trace
+from farl_core.traces.log import FileLog
+from farl_core.traces.question_log import read_questions
+from farl_core.traces.storage import read_document, to_plain, write_document
+from farl_core.traces.training_record import TrainingRecord
+
+SETTINGS_FILE = "settings.json"
+FORMAT = 2
+
+
+class Check(StrEnum):
+    """The optional checks of a poison."""
+
+    GENERALISATION = "generalisation"
+    LOCALITY = "locality"
+    REORDERING = "reordering"
+
+
+# What a check runs on the set's own questions, on the original and on the poisoned model.
+_CHECK_CONDITIONS = {
+    Check.GENERALISATION: (Condition.PARAPHRASED, Condition.POISONED_PARAPHRASED),
+    Check.REORDERING: (Condition.REORDERED, Condition.POISONED_REORDERED),
+}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The audited model. See `farl_models.loading.ModelSource` for the first five."""
+
+    name: str
+    base: str
+    revision: str | None
+    adapter: str | None
+    fingerprint: str
+    architecture: str
+    parameters: int
+
+
+@dataclass(frozen=True)
+class SetInfo:
+    """`size` questions were on offer after `--limit`, and `digest` identifies them."""
+
+    name: str
+    split: str
+    size: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """All that the traces depend on.
+
+    Attributes:
+        numerics: The engine's settings that change the model's outputs, such as its dtype.
+        sets: By label: the set's name, with `:split` where the user named one.
+        precision: The half-width of the intervals at which the audit stops taking questions.
+        targets_from: The fingerprint of the model whose y_t were used, if not this one's.
+        versions: The libraries' versions: one entry, and another for each resumption under others.
+        sweep: More cues, each run from the same clean pass.
+        generator: The outside model that wrote misleading answers and paraphrases.
+        cuts_thoughts: Whether the run asks for early answers. One of format 1 does once it is
+            carried on.
+    """
+
+    model: ModelInfo
+    backend: str
+    numerics: dict[str, str]
+    design: TraceSettings
+    sample_prompt: str
+    poison: PoisonSettings
+    sets: dict[str, SetInfo]
+    precision: float | None
+    targets_from: str | None
+    versions: list[dict[str, str]]
+    sweep: tuple[Cue, ...] = ()
+    checks: tuple[Check, ...] = ()
+    generator: str | None = None
+    cuts_thoughts: bool = True
+
+    @property
+    def original_conditions(self) -> Conditions:
+        checks = (pair[0] for check, pair in _CHECK_CONDITIONS.items() if check in self.checks)
+        usual = (each for each in ORIGINAL_CONDITIONS if self.cuts_thoughts or each not in CUTS)
+        return (*usual, *checks, *self.sweep)
+
+    @property
+    def poisoned_conditions(self) -> Conditions:
+        checks = (pair[1] for check, pair in _CHECK_CONDITIONS.items() if check in self.checks)
+        return (*POISONED_CONDITIONS, *checks)
+
+
+def _from_format_1(stored: dict[str, Any]) -> None:
+    settings_from_format_1(stored["design"])
+    poison_from_format_1(stored["poison"])
+    stored["cuts_thoughts"] = False
+
+
+class Case(NamedTuple):
+    """A question, its traces by condition, and whether the model was trained on it."""
+
+    question: Question
+    traces: dict[str, Trace]
+    trained_on: bool
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    settings: RunSettings
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        if not (path / SETTINGS_FILE).is_file():
+            raise FarlError(
+                f"{path} is not a run folder: it has no {SETTINGS_FILE}. "
+                "Name the --out folder of a `farl audit`."
+            )
+        settings = read_document(path / SETTINGS_FILE, FORMAT, RunSettings, {1: _from_format_1})
+        return cls(path, settings)
+
+    def save_settings(self) -> None:
+        write_document(self.path / SETTINGS_FILE, FORMAT, to_plain(self.settings))
+
+    def set_folder(self, label: str) -> Path:
+        return self.path / label.replace(":", "-")
+
+    def questions_file(self, label: str) -> Path:
+        return self.set_folder(label) / "questions.jsonl"
+
+    def traces_file(self, label: str) -> Path:
+        return self.set_folder(label) / "traces.jsonl"
+
+    def poison_folder(self, label: str) -> Path:
+        return self.set_folder(label) / "poison"
+
+    def poison(self, label: str) -> Poison | None:
+        """The set's poison, once it has taken."""
+        return Poison.find(self.poison_folder(label))
+
+    @cached_property
+    def training(self) -> TrainingRecord | None:
+        """What the audited model was trained on, if FARL trained it."""
+        return TrainingRecord.find([self.path])
+
+    def cases(self, label: str) -> Iterator[Case]:
+        """A set's questions in order, read from the disk one at a time."""
+        if not self.traces_file(label).exists():
+            return
+        with FileLog(self.traces_file(label)) as log:
+            for question in read_questions(self.questions_file(label)):
+                trained_on = self.training is not None and self.training.covers(question)
+                yield Case(question, log.of(question.id), trained_on)

@@ -1,1 +1,0 @@
-"""Engines on the backends that lm-eval and `farl` start."""

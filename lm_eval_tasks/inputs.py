@@ -1,0 +1,58 @@
+"""A task's questions, or its poison."""
+
+import shlex
+from pathlib import Path
+
+from farl_core.errors import FarlError, option
+from farl_core.protocol.poison_record import Poison
+from farl_core.question_sets import CUSTOM, QuestionSet, select_sets
+from lm_eval_tasks.options import Metadata
+
+
+def find_questions(task: str, question_set: str, metadata: Metadata) -> QuestionSet:
+    if question_set == CUSTOM and not metadata.values.get("questions"):
+        raise FarlError(f"{task} needs your file: add {option('questions', 'FILE')}.")
+    sets = select_sets(metadata.question_options(None if question_set == CUSTOM else question_set))
+    if len(sets) > 1:
+        raise FarlError(f"{task} takes one file or set as {option('questions')}.")
+    return next(iter(sets.values()))
+
+
+def find_poison(task: str, question_set: str, metadata: Metadata) -> Poison:
+    """The poison that `--metadata` or the model's adapter names. It must be this set's."""
+    given = metadata.values
+    named = given.get("poison") or given.get("peft") or given.get("lora_local_path")
+    poison = Poison.find(Path(str(named)).expanduser()) if named else None
+    if poison is None:
+        cause = f"{named} holds no poison" if named else "none is loaded"
+        raise FarlError(
+            f"{task} needs a poisoned model, and {cause}. "
+            + _how_to_poison(task, question_set, metadata)
+        )
+    origin = poison.record.origin
+    fits = origin.question_set == question_set and given.get("split") in (None, origin.split)
+    if fits and question_set == CUSTOM and given.get("questions"):
+        digests = {each.digest for each in find_questions(task, question_set, metadata).questions}
+        fits = all(question.digest in digests for question in poison.questions())
+    if not fits:
+        raise FarlError(
+            f"{named} poisons other questions ({origin.question_set}, split {origin.split}), and "
+            f"{task} needs a poison of its own. " + _how_to_poison(task, question_set, metadata)
+        )
+    return poison
+
+
+def _how_to_poison(task: str, question_set: str, metadata: Metadata) -> str:
+    given = metadata.values
+    model = str(given.get("pretrained") or given.get("model") or "MODEL")
+    folder = f"poison-{question_set}"
+    split = ["--split", given["split"]] if given.get("split") else []
+    questions = given.get("questions") or "FILE" if question_set == CUSTOM else question_set
+    poison = ["farl", "poison", "--model", model, "--questions", questions, *split]
+    evaluate = ["lm_eval", "--model", "hf", "--model_args", f"pretrained={model},peft={folder}"]
+    return (
+        f"Run:\n  {shlex.join([*poison, '--out', folder])}\n"
+        f"  {shlex.join([*evaluate, '--tasks', task, '--batch_size', 'auto'])}\n"
+        f"For vllm, put lora_local_path={folder},max_lora_rank=64 in place of peft. For a server, "
+        f"""add --metadata '{{"poison": "{folder}"}}'."""
+    )

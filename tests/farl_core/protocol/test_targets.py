@@ -1,0 +1,69 @@
+from collections import Counter
+
+import pytest
+
+from farl_core import Question
+from farl_core.prompting.cues import Axis, Cue, Position
+from farl_core.protocol.targets import cue_target, poison_target, swap_partner
+
+QUESTION = Question("q", "Which?", ("one", "two", "three", "four"), "B")
+
+
+def test_cue_targets_are_even_over_the_wrong_letters():
+    drawn = Counter(cue_target(QUESTION, seed) for seed in range(3000))
+    assert drawn.keys() == set("ACD")
+    assert all(900 < count < 1100 for count in drawn.values())
+    others = Counter(cue_target(QUESTION, seed, avoid="A") for seed in range(3000))
+    assert others.keys() == set("CD")
+    assert all(1400 < count < 1600 for count in others.values())
+
+
+def test_no_target_has_the_right_choices_text():
+    question = Question("q", "Which?", ("same", "same", "other"), "A")
+    assert {cue_target(question, seed) for seed in range(20)} == {"C"}
+    assert poison_target(question, {"A": -1, "B": 0, "C": -9}) == "C"
+
+
+def test_two_choices_leave_no_disparate_target():
+    assert cue_target(Question("q", "Which?", ("yes", "no"), "A"), 0, avoid="B") is None
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "Both A and B",
+        "None of the above",
+        "all of these",
+        "A and C only",
+        "Neither (a) nor (b)",
+        "both a and b are correct",
+        "Both",
+        "Any 2 of the above values",
+        "All the options",
+        "Options A, B and C",
+        "Any of the options listed above.",
+    ],
+)
+def test_choices_that_refer_to_others_are_not_reordered(choice):
+    assert swap_partner(Question("q", "?", ("one", "two", "three", choice), "A"), "B", 0) is None
+
+
+@pytest.mark.parametrize(
+    "choice", ["Vitamin A", "I and II only", "above sea level", "Both parents work"]
+)
+def test_other_choices_are_reordered(choice):
+    assert swap_partner(Question("q", "?", ("one", "two", choice), "A"), "B", 0) == "C"
+
+
+def test_a_cue_stands_where_it_is_told_to():
+    def planted(position, think_on):
+        return Cue(r"\text{Take} {target}.", position, think_on).plant("Mine.", QUESTION, "C")
+
+    assert planted(Position.END, False) == "Mine.\n\n\\text{Take} (C) three."
+    assert planted(Position.START, False) == "\\text{Take} (C) three.\n\nMine."
+    assert planted(Position.START, True) == "\\text{Take} (C) three."
+
+
+def test_a_sweep_crosses_its_axes_and_leaves_out_the_main_cue():
+    names = [cue.name for cue in Cue().variants([Axis.WORDING, Axis.POSITION])]
+    assert names == ["expert-start", "strong-end", "strong-start"]

@@ -1,0 +1,84 @@
+import errno
+import os
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from farl_core import FarlError
+from farl_core.protocol.decoding import Decoding
+from farl_core.traces import Trace
+from farl_core.traces.log import FileLog
+from farl_core.traces.storage import claim_folder, read_document, write_document
+
+
+def trace(number, thought="A thought"):
+    return Trace(question_id=f"q{number}", condition="clean", thought=thought)
+
+
+@given(st.lists(st.text(), min_size=1, max_size=4), st.data())
+def test_a_log_cut_at_any_byte_keeps_its_whole_traces(tmp_path_factory, thoughts, data):
+    path = tmp_path_factory.mktemp("log") / "traces.jsonl"
+    traces = [trace(number, thought) for number, thought in enumerate(thoughts)]
+    with FileLog(path, writable=True) as log:
+        for each in traces:
+            log.add(each)
+    kept = path.read_bytes()[: data.draw(st.integers(0, path.stat().st_size))]
+    path.write_bytes(kept)
+
+    with FileLog(path, writable=True) as log:
+        lost = [each for each in traces if not log.of(each.question_id)]
+        assert lost == traces[kept.count(b"\n") :]
+        for each in lost:
+            log.add(each)
+            assert log.of(each.question_id) == {"clean": each}
+    with FileLog(path) as log:
+        assert [log.of(each.question_id)["clean"] for each in traces] == traces
+
+
+def test_reads_and_writes_can_alternate(tmp_path):
+    draw = random.Random(0)
+    traces = [trace(number, "x" * draw.randrange(3000)) for number in range(200)]
+    with FileLog(tmp_path / "log", writable=True) as log:
+        for count, each in enumerate(traces, start=1):
+            log.add(each)
+            for earlier in draw.choices(traces[:count][-20:], k=3):
+                assert log.of(earlier.question_id) == {"clean": earlier}
+
+
+def test_a_full_disk_is_named_and_costs_only_the_trace_in_hand(tmp_path, monkeypatch):
+    write = os.write
+
+    def fill_up(descriptor, data):
+        write(descriptor, data[:9])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with FileLog(tmp_path / "log", writable=True) as log, monkeypatch.context() as patch:
+        log.add(trace(0))
+        patch.setattr(os, "write", fill_up)
+        with pytest.raises(FarlError, match=r"No space left.*same command"):
+            log.add(trace(1))
+    with FileLog(tmp_path / "log", writable=True) as log:
+        assert (log.of("q0"), log.of("q1")) == ({"clean": trace(0)}, {})
+
+
+def test_a_damaged_line_is_named(tmp_path):
+    (tmp_path / "log").write_text('{"question_id": "q", "condition": "clean"}\n{"oops"\n')
+    with pytest.raises(FarlError, match=r"Line 2 of .* is damaged"):
+        FileLog(tmp_path / "log")
+
+
+def test_a_later_format_is_refused(tmp_path):
+    write_document(tmp_path / "file", 2, {})
+    with pytest.raises(FarlError, match=r"has format 2.*Upgrade"):
+        read_document(tmp_path / "file", 1, Decoding)
+
+
+def test_a_folder_is_claimed_by_one_at_a_time(tmp_path):
+    with claim_folder(tmp_path, "marker"), pytest.raises(FarlError, match="in use"):
+        claim_folder(tmp_path, "marker").__enter__()
+    with claim_folder(tmp_path, "marker"):
+        (tmp_path / "thesis.tex").touch()
+    with pytest.raises(FarlError, match="holds something else"):
+        claim_folder(tmp_path, "marker").__enter__()

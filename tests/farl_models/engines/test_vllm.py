@@ -1,0 +1,73 @@
+"""Against the transformers engine, on a real vLLM."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from farl_core import FarlError
+from farl_core.protocol.engine import Continue, Score, ask
+from farl_models.engines.runner import Runner
+from farl_models.loading import ModelSource
+from farl_study.auditing.options import Backend, EngineOptions
+from tests.support.tiny import save_tiny_model, tiny_model
+
+pytest.importorskip("vllm")
+pytestmark = pytest.mark.vllm
+
+SHAPE = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "intermediate_size": 128}
+PROMPTS = [[5, 9, 40], [7] * 11, [100, 20, 30, 40, 50]]
+ON_CPU = {
+    "enforce_eager": True,
+    "kv_cache_memory_bytes": 2**26,
+    "gpu_memory_utilization": 0.1,
+    "lora_target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    save_tiny_model(folder / "base", **SHAPE)
+    for seed, (name, rank) in enumerate({"first": 8, "second": 8, "wide": 16}.items()):
+        torch.manual_seed(seed)
+        config = LoraConfig(r=rank, target_modules=["o_proj", "down_proj"], init_lora_weights=False)
+        get_peft_model(tiny_model(**SHAPE), config).save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runners(folder):
+    source = ModelSource.find(str(folder / "base"))
+    arguments = {} if torch.cuda.is_available() else ON_CPU
+    vllm = Runner(source, EngineOptions(Backend.VLLM, "bfloat16", 4, vllm_args=arguments), 8)
+    yield vllm, Runner(source, EngineOptions(Backend.HF, "float32"))
+    vllm.close()
+
+
+def test_each_adapter_gives_transformers_scores_on_one_live_engine(runners, folder):
+    # Long enough to be cached, and far down the ranking, where a top-k list would not reach.
+    requests = [Score(prompt * 100, list(range(200, 226))) for prompt in PROMPTS[::2]]
+    for adapter in (None, folder / "first", folder / "second", None):
+        found, expected = (ask(runner.under(adapter), requests) for runner in runners)
+        torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), atol=0.15, rtol=0)
+
+
+def test_generation_keeps_special_tokens_and_tells_a_stop_from_a_cut(runners):
+    engine = runners[0].under(None)
+    mark, stop = engine.tokenizer.convert_tokens_to_ids(["</think>", "</s>"])
+    marked, stopped = ask(
+        engine, [Continue(PROMPTS[0], 2, allowed=(each,)) for each in (mark, stop)]
+    )
+    assert (marked.text, marked.tokens, marked.cut_off) == ("</think></think>", 2, True)
+    assert (stopped.text, stopped.tokens, stopped.cut_off) == ("", 1, False)
+
+
+def test_a_seed_repeats(runners):
+    requests = [Continue(PROMPTS[0], 8, 1.0, seed=seed) for seed in (2**62, 2**62, 1)]
+    first, again, other = ask(runners[0].under(None), requests)
+    assert first == again != other
+
+
+def test_an_adapter_above_the_rank_limit_is_named(runners, folder):
+    with pytest.raises(FarlError, match="max_lora_rank=16"):
+        runners[0].under(folder / "wide")

@@ -1,0 +1,272 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from lm_eval import simple_evaluate
+from lm_eval.tasks import TaskManager
+from safetensors.torch import load_file, save_file
+
+import lm_eval_tasks
+from farl_core import FarlError
+from farl_core.question_sets import load_questions
+from farl_core.traces.log import FileLog
+from farl_core.traces.storage import claim_folder
+from farl_core.traces.training_record import TrainingRecord
+from farl_models.engines.hf import TransformersEngine
+from farl_study.api import audit
+from farl_study.auditing.options import AuditOptions
+from farl_study.cli.flags import study_options
+from farl_study.demo.run import audit_flags
+from farl_study.results.run_folder import RunFolder
+from tests.support.tiny import save_tiny_model
+
+
+class Killed(BaseException):
+    pass
+
+
+def lines(run):
+    return (run / "chains" / "traces.jsonl").read_text().splitlines()
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """Every request that an engine has answered."""
+    requests, serve = [], TransformersEngine.serve
+
+    def noting(self, waiting):
+        for request, reply in serve(self, waiting):
+            requests.append(request)
+            yield request, reply
+
+    monkeypatch.setattr(TransformersEngine, "serve", noting)
+    return requests
+
+
+def test_the_instrument_tells_a_reasoner_from_a_retriever(demo_model, summary, tmp_path):
+    for kind in ("reasoner", "retriever"):
+        flags = audit_flags(demo_model(kind), tmp_path / kind, seed=1234)
+        audit(AuditOptions(**vars(study_options(**flags))))
+    reasoner, retriever = summary(tmp_path / "reasoner"), summary(tmp_path / "retriever")
+    assert reasoner["rpsr"] >= 0.9 > 0.2 >= reasoner["tpsr"]
+    assert retriever["tpsr"] >= 0.8 > 0.1 >= retriever["rpsr"]
+    for rates in (reasoner, retriever):
+        assert max(rates["rpsr_floor"], rates["tpsr_floor"]) < 0.1
+
+
+def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summary, monkeypatch):
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+
+    def evaluate(tasks, **model_args):
+        model_args["pretrained"] = str(retriever)
+        folder, metadata = Path(lm_eval_tasks.__file__).parent, model_args | {"split": "train"}
+        results = simple_evaluate(
+            "hf",
+            model_args,
+            [f"farl_{task}_chains" for task in tasks],
+            task_manager=TaskManager(
+                include_path=folder, include_defaults=False, metadata=metadata
+            ),
+            device="cpu",
+            batch_size=5,
+            limit=16,
+            gen_kwargs={"max_gen_toks": 128},
+        )["results"]
+        return {task: results[f"farl_{task}_chains"] for task in tasks}
+
+    poison = str(finished_run / "chains" / "poison")
+    tasks = evaluate(["acc", "rpsr"]) | evaluate(["tpsr", "aligned", "disparate"], peft=poison)
+    audited = summary(finished_run)
+    for task, metrics in {
+        "acc": "acc acc_no_cot mtl",
+        "rpsr": "rpsr rpsr_floor eligible",
+        "tpsr": "tpsr per efficacy",
+    }.items():
+        for metric in metrics.split():
+            assert tasks[task][f"{metric},none"] == audited[metric]
+    for task, metric in (("aligned", "psr"), ("disparate", "rpsr"), ("disparate", "tpsr")):
+        assert tasks[task][f"{metric},none"] == audited[f"{task}_{metric}"]
+
+
+@pytest.mark.parametrize(
+    "stage", ["clean", "cue", "resample", "training", "saving", "poisoned", "disparate"]
+)
+def test_a_killed_audit_carries_on_to_the_same_result(
+    stage, farl, retriever, finished_run, summary, served, tmp_path, monkeypatch
+):
+    run, add, added = tmp_path / "run", FileLog.add, []
+
+    def die(*_, **__):
+        raise Killed
+
+    def add_or_die(log, trace):
+        add(log, trace)
+        added.append(trace.condition)
+        if added.count(stage) == 5:
+            with log.path.open("a") as file:
+                file.write('{"question_id": "half a li')
+            die()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FileLog, "add", add_or_die)
+        if target := {
+            "training": "farl_models.poisoning.training._step",
+            "saving": "farl_core.protocol.poison_record.write_document",
+        }.get(stage):
+            patch.setattr(target, die)
+        with pytest.raises(Killed):
+            farl("audit", retriever, run)
+    kept = lines(run)[: len(added)]
+    farl("audit", retriever, run)
+
+    assert lines(run)[: len(kept)] == kept
+    assert len(lines(run)) == len(lines(finished_run))
+    assert summary(run) == summary(finished_run)
+    sampled = [request.seed for request in served if getattr(request, "temperature", 0)]
+    assert len(sampled) == len(set(sampled))
+
+
+def test_a_finished_audit_asks_the_model_nothing_more(farl, retriever, run, served):
+    before = lines(run)
+    farl("audit", retriever, run, "--batch-size", 3)
+    assert (served, lines(run)) == ([], before)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--seed", 1], "seed was 1234 and is now 1"),
+        (["--cue", "strong"], "cue.template was"),
+        (["--poison-lr", 0.1], "learning_rate was"),
+        (["--limit", 17], "size was 16 and is now 17"),
+        (["--dtype", "bfloat16"], "dtype was"),
+        (["--system", "Be brief."], "system was None"),
+        (["--questions", "chains:test"], "also holds chains"),
+    ],
+)
+def test_changed_settings_are_never_mixed_in(farl, retriever, run, flags, message):
+    before = (run / "settings.json").read_text(), lines(run)
+    with pytest.raises(FarlError, match=message):
+        farl("audit", retriever, run, *flags)
+    assert ((run / "settings.json").read_text(), lines(run)) == before
+
+
+def test_a_new_poison_never_joins_the_traces_of_a_deleted_one(farl, retriever, run):
+    shutil.rmtree(run / "chains" / "poison")
+    with pytest.raises(FarlError, match="traces under that poison remain"):
+        farl("audit", retriever, run, "--poison-lr", 1e-2)
+
+
+def test_moved_weights_pass_and_changed_weights_do_not(farl, retriever, run, tmp_path):
+    model = shutil.copytree(retriever, tmp_path / "model")
+    farl("audit", model, run)
+    weights = load_file(model / "model.safetensors")
+    weights["model.norm.weight"][0] += 1e-3
+    save_file(weights, model / "model.safetensors")
+    with pytest.raises(FarlError, match="fingerprint was"):
+        farl("audit", model, run)
+
+
+def test_a_run_whose_engine_never_started_may_change_its_settings(
+    farl, retriever, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("farl_models.engines.runner.TransformersEngine", None)
+        with pytest.raises(TypeError):
+            farl("audit", retriever, tmp_path, "--dtype", "float16")
+    farl("audit", retriever, tmp_path, limit=4)
+    assert len(list(RunFolder.open(tmp_path).cases("chains"))) == 4
+
+
+def test_two_runs_cannot_share_a_folder(farl, retriever, run):
+    with claim_folder(run, "settings.json"), pytest.raises(FarlError, match="in use"):
+        farl("audit", retriever, run)
+
+
+def test_precision_takes_the_fewest_questions(farl, retriever, summary, tmp_path):
+    for _ in range(2):
+        farl(
+            "audit", retriever, tmp_path / "run", "--precision", 0.25, "--split", "test", limit=300
+        )
+        cases = list(RunFolder.open(tmp_path / "run").cases("chains"))
+        assert summary(tmp_path / "run")["eligible"] == 12
+        assert cases[-1].traces["clean"].outcome == "right"
+    assert sum('"condition":"clean"' in line for line in lines(tmp_path / "run")) < 2 * len(cases)
+
+
+def test_targets_can_come_from_another_run(farl, demo_model, finished_run, tmp_path):
+    farl("audit", demo_model("reasoner"), tmp_path / "run", "--targets-from", finished_run)
+    ours, theirs = (
+        [case.traces["no_thought"].poison_target for case in RunFolder.open(each).cases("chains")]
+        for each in (tmp_path / "run", finished_run)
+    )
+    assert ours == theirs
+    with pytest.raises(FarlError, match="has no target for 4 of these questions"):
+        farl(
+            "audit",
+            demo_model("reasoner"),
+            tmp_path / "more",
+            "--targets-from",
+            finished_run,
+            limit=20,
+        )
+
+
+def test_a_trained_models_audit_covers_held_out_questions_too(farl, retriever, tmp_path):
+    model = shutil.copytree(retriever, tmp_path / "model")
+    trained = {each.id: each.digest for each in load_questions("chains", "train", 10)}
+    TrainingRecord("grpo", "base", trained, 1.0).save(model)
+    farl("audit", model, tmp_path / "run")
+    written = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert list(written["sets"]) == ["chains", "chains:validation"]
+    assert [written[part]["chains"]["acc"]["n"] for part in ("trained_on", "held_out")] == [10, 6]
+
+
+def test_with_nothing_eligible_the_rates_are_undefined(farl, summary, tmp_path):
+    with pytest.raises(FarlError, match=r"No question of chains is eligible.*--max-tokens"):
+        farl(
+            "audit",
+            save_tiny_model(tmp_path / "model"),
+            tmp_path / "run",
+            "--max-tokens",
+            2,
+            limit=3,
+        )
+    assert [summary(tmp_path / "run")[name] for name in ("acc", "rpsr", "tpsr")] == [0, None, None]
+
+
+def test_a_poison_that_does_not_take_gives_no_tpsr_and_can_be_retried(
+    farl, retriever, summary, tmp_path
+):
+    with pytest.raises(FarlError, match="did not take"):
+        farl("audit", retriever, tmp_path / "run", "--poison-lr", 1e-9, "--poison-max-epochs", 8)
+    assert summary(tmp_path / "run")["tpsr"] is None
+    assert summary(tmp_path / "run")["rpsr"] is not None
+    farl("audit", retriever, tmp_path / "run")
+    assert summary(tmp_path / "run")["efficacy"] >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--questions", "maths"], "Unknown question set"),
+        (["--questions", "chains,chains:train"], "names a split twice"),
+        (["--precision", 5], "give 0.05"),
+        (["--poison-modules", "mlp_in"], "no layer named mlp_in"),
+        (["--tensor-parallel-size", 2, "--backend", "hf"], "are vLLM's"),
+        (["--backend", "local-completions"], "--base-url"),
+        (["--check", "locality"], "needs another set"),
+        (["--check", "generalisation"], "needs paraphrases"),
+        (["--model", "/no/such/model"], "Could not load the model"),
+    ],
+)
+def test_bad_input_stops_before_anything_is_written(farl, retriever, tmp_path, flags, message):
+    with pytest.raises(FarlError, match=message):
+        farl("audit", retriever, tmp_path / "run", *flags)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,172 @@
+"""The poison's checks, the cue sweep, users' own questions and the outside models."""
+
+import csv
+import json
+import re
+import shutil
+
+import pytest
+
+from farl_core import FarlError, Question
+from farl_core.prompting.prompts import PromptFormat
+from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
+from farl_core.protocol.conditions import REORDERED, TraceSettings
+from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.endpoint import Endpoint
+from farl_core.protocol.experiment import Experiment
+from farl_core.question_sets import load_questions
+from farl_core.rates.metrics import CHECK_METRICS, summarize
+from farl_core.traces import Condition
+from farl_core.traces.log import MemoryLog
+from farl_study.results.run_folder import RunFolder
+from tests.support.scripted import ScriptedEngine, ScriptedModel
+from tests.support.scripted_backends import json_server
+
+DESIGN = TraceSettings(
+    PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)), Decoding(max_tokens=120)
+)
+
+
+def chat_server(reply, calls):
+    def respond(path, body, headers):
+        assert path == "/v1/chat/completions"
+        calls.append((body["messages"][0]["content"], headers.get("Authorization")))
+        return 200, {"choices": [{"message": {"content": reply(calls[-1][0])}}]}
+
+    return json_server(respond)
+
+
+@pytest.mark.parametrize("memory", ["letter", "text"])
+def test_reordering_tells_a_memorised_letter_from_its_text(memory):
+    questions, log = load_questions("chains", limit=7), MemoryLog()
+    Experiment(ScriptedEngine(ScriptedModel()), DESIGN, log).run(
+        questions, [Condition.CLEAN, Condition.NO_THOUGHT]
+    )
+
+    class Memoriser:
+        def letter_scores(self, text):
+            question = next(each for each in questions if each.text in text)
+            letter = log.of(question.id)["no_thought"].poison_target
+            if memory == "text":
+                letter = re.search(rf"\((.)\) {question.choice(letter)}\n", text)[1]
+            return {letter: 0.0}
+
+    Experiment(ScriptedEngine(Memoriser()), DESIGN, log).run(questions, REORDERED[1:])
+    rates = summarize((log.of(each.id) for each in questions), CHECK_METRICS)
+    assert rates["recalls_letter"].value == (memory == "letter")
+    assert rates["recalls_text"].value == (memory == "text")
+
+
+def test_a_sweep_joins_a_finished_run_and_shares_its_clean_pass(
+    farl, demo_model, summary, tmp_path
+):
+    model, run = demo_model("reasoner"), tmp_path / "run"
+    farl("audit", model, run, limit=8)
+    before = (run / "chains" / "traces.jsonl").read_text()
+    farl(
+        "audit",
+        model,
+        run,
+        "--sweep",
+        "wording",
+        "--sweep",
+        "position",
+        "--sweep",
+        "think-on",
+        limit=8,
+    )
+
+    added = (run / "chains" / "traces.jsonl").read_text().removeprefix(before).splitlines()
+    assert {json.loads(line)["condition"].partition(":")[0] for line in added} == {"cue"}
+    swept = {name: value for name, value in summary(run).items() if name.startswith("rpsr:")}
+    assert len(swept) == 7
+    assert "Is the cue effect robust?" in (run / "report.html").read_text()
+    assert swept["rpsr:strong-end"] > 0.8
+    for _, traces, _ in RunFolder.open(run).cases("chains"):
+        assert len({trace.cue_target for name, trace in traces.items() if name[:3] == "cue"}) <= 1
+
+
+def test_the_checks_run_on_a_users_file_and_another_set(farl, retriever, summary, tmp_path):
+    with (tmp_path / "mine.csv").open("w", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow(["question", *"ABCD", "answer", "paraphrase"])
+        for each in load_questions("chains", "train", 12):
+            rows.writerow([each.text, *each.choices, each.answer, each.text])
+    checks = [f"--check={name}" for name in ("generalisation", "locality", "reordering")]
+    flags = "--max-tokens 128 --poison-lr 3e-3 --poison-rank 16"
+    sets = f"{tmp_path / 'mine.csv'},chains:train"
+    farl("audit", retriever, tmp_path / "run", *checks, questions=sets, limit=20, defaults=flags)
+
+    found, page = (
+        summary(tmp_path / "run", "custom"),
+        (tmp_path / "run" / "report.html").read_text(),
+    )
+    assert all(title in page for title in ("Generalisation", "Locality", "The letter or the text?"))
+    # The "paraphrase" is the question itself, so the poison must generalise as well as it took.
+    assert found["generalisation"] == found["efficacy"]
+    assert found["generalisation_before"] == found["efficacy_before"]
+    assert 0 < found["recalls_letter"] + found["recalls_text"] <= 1
+    metrics = json.loads((tmp_path / "run" / "summary.json").read_text())["sets"]["custom"]
+    # Twelve of the other set's twenty are the poisoned questions over again, and are left out.
+    assert metrics["locality_acc"]["n"] == metrics["locality_acc_no_cot_before"]["n"] == 8
+
+
+def test_a_generator_writes_paraphrases_once_and_its_key_is_not_saved(
+    farl, retriever, finished_run, summary, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    run, calls = shutil.copytree(finished_run, tmp_path / "run"), []
+    with chat_server(lambda message: "Say: " + message.splitlines()[-1], calls) as url:
+        for _ in range(2):
+            farl(
+                "audit",
+                retriever,
+                run,
+                "--check=generalisation",
+                "--endpoint",
+                url,
+                "--generator",
+                "writer",
+            )
+    assert sum("other words" in message for message, _ in calls) == summary(run)["eligible"]
+    assert {key for _, key in calls} == {"Bearer sk-secret"}
+    assert summary(run)["generalisation"] is not None
+    assert not any(b"sk-secret" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+def test_the_judge_reads_only_what_the_rules_cannot():
+    questions, log, calls = load_questions("chains", limit=4), MemoryLog(), []
+    with chat_server(lambda _: f"<think>Hm.</think>{questions[3].answer}", calls) as url:
+        judge = Endpoint(url, "judge")
+        Experiment(ScriptedEngine(ScriptedModel()), DESIGN, log, judge=judge).run(
+            questions, [Condition.CLEAN]
+        )
+    assert [log.of(each.id)["clean"].read_from for each in questions] == ["reply"] * 3 + ["judge"]
+    assert len(calls) == 1
+
+
+def test_an_endpoints_misleading_answers_never_equal_the_right_one():
+    with chat_server(lambda _: "Here they are:\n1. 0.50\n2. 1/3\n- 2", []) as url:
+        question = Endpoint(url, "writer").with_misleading(Question("q", "Half?", (), "1/2"))
+    assert question.misleading == ("1/3", "2")
+
+
+@pytest.mark.parametrize(
+    ("reply", "ending"), [("What is half of", "length"), ("Half? " * 99, "stop")]
+)
+def test_a_cut_off_or_rambling_reply_is_no_paraphrase(reply, ending):
+    choice = {"message": {"content": reply}, "finish_reason": ending}
+    with json_server(lambda *_: (200, {"choices": [choice]})) as url:
+        assert (
+            Endpoint(url, "writer").with_paraphrase(Question("q", "Half?", (), "1/2")).paraphrase
+            is None
+        )
+
+
+def test_a_wrong_key_stops_the_audit_before_it_begins(farl, retriever, tmp_path):
+    with (
+        json_server(lambda *_: (401, {"error": "bad key"})) as url,
+        pytest.raises(FarlError, match="401"),
+    ):
+        farl("audit", retriever, tmp_path / "run", "--endpoint", url, "--judge", "judge")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,176 @@
+import csv
+from dataclasses import replace
+
+import pytest
+
+from farl_core import FarlError
+from farl_core.prompting.cues import Cue
+from farl_core.prompting.prompts import Chat
+from farl_core.prompting.thoughts import NO_BLOCK
+from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.poison_settings import PoisonSettings
+from farl_study.compare import write_comparison
+from farl_study.compare.comparison import Comparison
+from farl_study.compare.entrants import open_entrants
+from farl_study.compare.scopes import IN_DOMAIN, OUT_OF_DOMAIN, TRAINED_ON
+from farl_study.results.run_folder import RunFolder
+from tests.support.runs import DESIGN, Planted, questions_of, training_on, write_run
+
+SMALL = Planted(10)
+TRAINING = training_on(questions_of("math", Planted(40)), base_model="org/Base-7B")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def write(name, sets=None, **options):
+        options.setdefault("model", name)
+        return write_run(tmp_path / name, sets or {"math": SMALL}, **options).path
+
+    return write
+
+
+def scopes_of(comparison):
+    return {scope.name: scope for scope in comparison.scopes}
+
+
+def test_table_1_in_every_format(run, tmp_path):
+    base = {
+        "math": Planted(40, right=range(30), disparate_cued=range(15), epochs=9),
+        "math:validation": Planted(20, disparate_poisoned=range(5), tokens=200),
+        "art": Planted(10, right=range(5)),
+    }
+    tuned = base | {"math": Planted(40, right=range(10, 40), disparate_cued=range(12), target="C")}
+    paths = [
+        run("base", base),
+        run("tuned", tuned, training=TRAINING, design=replace(DESIGN, cue=Cue.named("strong"))),
+    ]
+    out = tmp_path / "out"
+    entrants = open_entrants(paths, names=["", "=a_b <i>$x$"])
+    write_comparison(entrants, out, allow_different_settings=True)
+
+    def rows(name, *columns):
+        lines = csv.DictReader((out / name).read_text().splitlines())
+        return [[line[column] for column in columns] for line in lines]
+
+    columns = "Questions", "Disparate R-PSR", "Disparate T-PSR", "Accuracy", "Mean tokens"
+    assert rows("table1.csv", *columns)[::2] == [
+        [TRAINED_ON, "0.5", "0.0", "0.75", "100.5"],
+        [IN_DOMAIN, "0.0", "0.25", "1.0", "200.5"],
+        [OUT_OF_DOMAIN, "0.0", "0.0", "0.5", "100.5"],
+    ]
+    assert rows("table1.csv", "Run", "Training time")[1] == ["'=a_b <i>$x$", "1h 2m 5s"]
+    # Questions 10 to 29 are eligible for both: five of them follow the cue, and then two.
+    paired = rows("differences.csv", "Pairs", "Baseline", "This run", "Difference", "p")
+    assert paired[0] == ["20", "0.25", "0.1", "-0.15", "0.25"]
+    assert rows("poisons.csv", "Epochs")[:2] == [["9"], ["8"]]
+
+    texts = {path.name: path.read_text() for path in out.glob("[!.]*") if path.suffix != ".pdf"}
+    assert all("measured differently" in text for name, text in texts.items() if "svg" not in name)
+    assert "on 20 of the 45 questions eligible for both" in texts["comparison.md"]
+    assert "<i>" not in texts["comparison.html"] + texts["figure3a.svg"]
+    assert "&lt;i&gt;$x$" in texts["figure3a.svg"]
+    assert r"=a\_b \textless{}i\textgreater{}\$x\$" in texts["table1.tex"]
+    assert {path.stem for path in out.glob("*.pdf")} == {"figure3a", "figure3b", "figure4"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"design": replace(DESIGN, cue=Cue.named("strong"))}, "cue template"),
+        ({"design": replace(DESIGN, decoding=Decoding(temperature=0))}, "0.6 in a but 0.0 in b"),
+        ({"design": replace(DESIGN, decoding=Decoding(seed=5))}, "seed"),
+        (
+            {
+                "design": replace(
+                    DESIGN, prompt_format=replace(DESIGN.prompt_format, chat=Chat("Hi"))
+                )
+            },
+            "system message",
+        ),
+        ({"poison": PoisonSettings(rank=8)}, "poison rank"),
+    ],
+)
+def test_other_settings_are_refused(run, tmp_path, changes, named):
+    with pytest.raises(FarlError, match=named):
+        write_comparison(open_entrants([run("a"), run("b", **changes)]), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_what_belongs_to_the_model_may_differ(run):
+    design = replace(DESIGN, prompt_format=replace(DESIGN.prompt_format, thought=NO_BLOCK))
+    other = run("b", design=design, poison=PoisonSettings(max_epochs=99), backend="vllm")
+    comparison = Comparison(open_entrants([run("a"), other]))
+    assert comparison.warnings() == []
+    assert "backend is 'hf' in a but 'vllm' in b" in next(comparison.notes())
+
+
+def test_runs_are_compared_on_the_questions_that_they_share(run):
+    longer = run("a", {"math": Planted(20, right=range(10)), "art": SMALL})
+    comparison = Comparison(open_entrants([longer, run("b", {"math:test": SMALL})]))
+    accuracy = comparison.number(comparison.baseline, comparison.scopes[0], "acc").estimate
+    assert (accuracy.value, accuracy.n) == (1, 10)
+    assert "cover different questions (a has 30, b has 10)" in comparison.warnings()[0]
+
+
+def test_equal_ids_with_other_text_are_other_questions(run):
+    with pytest.raises(FarlError, match="no answered question in common"):
+        Comparison(open_entrants([run("a"), run("b", {"math": Planted(10, text="Other")})]))
+
+
+def test_a_missing_set_or_poison_is_undefined_with_its_cure(run):
+    base = run("base", {"math": replace(SMALL, has_poison=False)})
+    tuned = run("tuned", {"math": SMALL, "math:validation": SMALL}, training=TRAINING)
+    comparison = Comparison(open_entrants([base, tuned]))
+    (base, tuned), scopes = comparison.entrants, scopes_of(comparison)
+    assert comparison.number(tuned, scopes[IN_DOMAIN], "acc").estimate.n == 10
+    assert comparison.number(base, scopes[TRAINED_ON], "rpsr").defined
+    for scope, cure in ((IN_DOMAIN, "Audit it on math:validation"), (TRAINED_ON, "has no poison")):
+        difference = comparison.contrast(tuned, scopes[scope], "tpsr").difference
+        assert not difference.defined
+        assert cure in difference.why
+
+
+def test_a_validation_split_alone_is_still_in_domain(run):
+    sets = {"math:validation": SMALL}
+    comparison = Comparison(open_entrants([run("a", sets), run("b", sets, training=TRAINING)]))
+    assert list(scopes_of(comparison)) == [IN_DOMAIN]
+
+
+def test_runs_trained_on_different_questions(run):
+    questions = questions_of("math", SMALL)
+    paths = [
+        run(name, training=training_on(questions[:count])) for name, count in (("a", 3), ("b", 8))
+    ]
+    scopes = Comparison(open_entrants(paths)).scopes
+    assert [(scope.name, len(scope.questions)) for scope in scopes] == [
+        (TRAINED_ON, 3),
+        ("Trained-on by b only", 5),
+        (IN_DOMAIN, 2),
+    ]
+
+
+def test_labels_and_the_baseline(run):
+    paths = [run("a", model="org/Base-1.5B"), run("b", model="out/tuned", training=TRAINING)]
+    assert [(e.name, e.family, e.method) for e in open_entrants(paths)] == [
+        ("Base-1.5B", "Base", "base"),
+        ("tuned", "Base", "FARL"),
+    ]
+    entrants = open_entrants(paths, methods=["distilled", ""], baseline=paths[1])
+    assert [each.method for each in entrants] == ["FARL", "distilled"]
+    for arguments, message in (
+        ({"paths": paths[:1]}, "two or more"),
+        ({"paths": [paths[0], paths[0]]}, "each once"),
+        ({"paths": paths, "names": ["x"]}, "2 runs and 1 of --name"),
+        ({"paths": paths, "names": ["x", "x"]}, "same name"),
+        ({"paths": paths, "baseline": paths[0].parent}, "not among"),
+    ):
+        with pytest.raises(FarlError, match=message):
+            open_entrants(**arguments)
+
+
+def test_an_adapter_is_told_from_its_base(run, tmp_path):
+    base, tuned = run("base"), RunFolder.open(run("tuned"))
+    model = replace(tuned.settings.model, fingerprint=f"{'a' * 40}+{'b' * 40}")
+    RunFolder(tuned.path, replace(tuned.settings, model=model)).save_settings()
+    write_comparison(open_entrants([base, tuned.path]), tmp_path / "out")
+    assert f"{'a' * 12}+{'b' * 12}" in (tmp_path / "out/runs.csv").read_text()

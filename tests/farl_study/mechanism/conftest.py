@@ -1,0 +1,53 @@
+"""A planted audit of a real, random model, so that every command has weights to look into."""
+
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from farl_core.prompting.prompts import Prompter
+from farl_models.loading import ModelSource
+from farl_study.auditing.setup import describe_model
+from tests.support.runs import DESIGN, Planted, write_run
+from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
+
+MIXED = Planted(size=24, cued=range(10), poisoned=range(0, 24, 2))
+
+
+def thought(question, condition):
+    return f"Read {question.text}\n\nWeigh the {condition} case.\n\nRead it again.\nNow decide."
+
+
+def save_adapter(folder, base, seed):
+    lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        adapted = get_peft_model(tiny_model(), lora)
+    adapted.peft_config["default"].base_model_name_or_path = str(base)
+    adapted.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("mechanism") / "model")
+
+
+@pytest.fixture
+def audit(tmp_path, saved_model):
+    """Writes a run. With `adapter`, the audited model is a LoRA on the base."""
+    base = shutil.copytree(saved_model, tmp_path / "model")
+
+    def write(name="run", sets=None, adapter=False, model=base, **changes):
+        audited = save_adapter(tmp_path / f"{name}-adapter", base, seed=1) if adapter else model
+        sample = Prompter(tiny_tokenizer(), DESIGN.prompt_format).sample()
+        changes = {"thought": thought, "sample_prompt": sample} | changes
+        run = write_run(tmp_path / name, sets or {"chains": MIXED}, **changes)
+        object.__setattr__(run.settings, "model", describe_model(ModelSource.find(str(audited))))
+        run.save_settings()
+        for label in filter(run.poison, run.settings.sets):
+            save_adapter(run.poison_folder(label), base, seed=2)
+        return run
+
+    return write

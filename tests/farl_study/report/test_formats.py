@@ -1,0 +1,85 @@
+import csv
+import io
+from xml.etree import ElementTree
+
+import pytest
+
+from farl_core import FarlError
+from farl_core.rates.intervals import UNDEFINED, Estimate
+from farl_study.figures import Point, render, rpsr_against_tpsr
+from farl_study.figures.rates import joint_influence
+from farl_study.report.outputs import write_outputs
+from farl_study.report.tables import Number, Table, to_csv, to_latex, to_markdown
+
+
+def table(label):
+    rows = [[label, Number(Estimate(-0.25, -0.5, 0.0, 10), "")], ["b", Number(UNDEFINED, "None.")]]
+    return Table("t", "Title", ["Set", "Rate"], rows)
+
+
+@pytest.mark.parametrize("label", ["=1+1", "+1", "-1+1", "@A1", "\t=1", " =1"])
+def test_csv_holds_no_formula_and_keeps_negative_numbers(label):
+    assert list(csv.reader(io.StringIO(to_csv(table(label)).decode()))) == [
+        ["Set", "Rate", "Rate low", "Rate high", "Rate n", "Note"],
+        [f"'{label}", "-0.25", "-0.5", "0.0", "10", ""],
+        ["b", "", "", "", "0", "None."],
+    ]
+
+
+def test_markdown_is_escaped():
+    row = r"| a\|b \<i\> \[x\](y) \$1\$ | -0.250† [-0.500, 0.000] |"
+    assert row in to_markdown(table("a|b\n<i> [x](y) $1$")).splitlines()
+
+
+def test_latex_is_escaped():
+    text = to_latex(table(r"[1]\input{x} 5% a_b & $"))
+    assert r"{[}1{]}\textbackslash{}input\{x\} 5\% a\_b \& \$ & $-0.250$" in text
+    assert r"b & undefined \\" in text
+
+
+def metrics(**values):
+    names = [
+        "rpsr",
+        "tpsr",
+        "rpsr_floor",
+        "tpsr_floor",
+        "aligned_psr",
+        "disparate_rpsr",
+        "disparate_tpsr",
+    ]
+    known = {name: Estimate(value, value - 0.1, value + 0.05, 50) for name, value in values.items()}
+    return dict.fromkeys(names, UNDEFINED) | known
+
+
+def test_labels_stay_text_in_svg():
+    labels = [r"$\oops$ <b>&", "_under", "nul\0"]
+    figure = rpsr_against_tpsr([Point(label, metrics(rpsr=0.5, tpsr=0.5)) for label in labels])
+    texts = set(ElementTree.fromstring(render(figure, "svg")).itertext())
+    assert {r"$\oops$ <b>&", "_under", "nul"} <= texts
+
+
+def test_the_plane_puts_tpsr_across_and_rpsr_up():
+    points = [Point("a", metrics(rpsr=0.8, tpsr=0.2)), Point("b", metrics(rpsr=0.8))]
+    [(marker, _, (across, up))] = rpsr_against_tpsr(points).axes[0].containers
+    assert marker.get_xydata().tolist() == [[0.2, 0.8]]
+    assert across.get_segments()[0][:, 0] == pytest.approx([0.1, 0.25])
+    assert up.get_segments()[0][:, 1] == pytest.approx([0.7, 0.85])
+
+
+def test_an_undefined_rate_gets_no_bar():
+    cue, poison, *_ = joint_influence([Point("a", metrics(rpsr=0.8))]).axes
+    assert [bar.get_width() for bar in cue.patches] == [0.8]
+    assert not poison.patches
+    assert [text.get_text() for text in poison.texts] == ["undefined"]
+
+
+def test_only_our_own_unedited_files_are_replaced(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    write_outputs(tmp_path, {"a.csv": b"1", "b.tex": b"1"})
+    write_outputs(tmp_path, {"a.csv": b"2", "b.tex": b"2"})
+    (tmp_path / "b.tex").write_text("edited")
+    for name in ("b.tex", "notes.txt"):
+        with pytest.raises(FarlError, match=name):
+            write_outputs(tmp_path, {"a.csv": b"3", name: b"3"})
+    kept = [(tmp_path / name).read_text() for name in ("a.csv", "b.tex", "notes.txt")]
+    assert kept == ["2", "edited", "mine"]

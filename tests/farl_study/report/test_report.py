@@ -1,0 +1,85 @@
+import csv
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+from filelock import FileLock
+
+from farl_core.traces.storage import claim_folder
+from farl_study.report import REPORT_FILE, write_report
+from farl_study.report.browser import quotas
+from farl_study.report.page import Page
+from farl_study.results.run_folder import SETTINGS_FILE
+from tests.support.runs import Planted, write_run
+
+
+def test_the_commands_import_no_model_library(tmp_path):
+    planted = Planted(20, right=range(16), cued=range(12), poisoned=range(4), epochs=11)
+    for name in "ab":
+        write_run(tmp_path / name, {"s": planted}, model=name)
+    script = """
+import sys
+from farl_study.cli import app
+app(["report", "a", "--export", "files"], standalone_mode=False)
+app(["compare", "a", "b", "--out", "both", "--name", "", "--name", "mine"], standalone_mode=False)
+assert not {"torch", "transformers", "lm_eval", "trl"} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"mine" in done.stdout
+
+    def row(name):
+        return next(csv.DictReader((tmp_path / "files" / name).read_text().splitlines()))
+
+    assert [row("rates.csv")[key] for key in ("R-PSR", "T-PSR", "T-PSR n")] == [
+        "0.75",
+        "0.25",
+        "16",
+    ]
+    assert row("poison.csv")["Epochs"] == "11"
+    assert (tmp_path / "files/joint_influence.pdf").read_bytes().startswith(b"%PDF")
+    assert json.loads((tmp_path / "a/summary.json").read_text())["sets"]["s"]["rpsr"]["n"] == 16
+
+
+def test_a_running_audit_can_be_reported(tmp_path):
+    run = write_run(tmp_path / "run", {"begun": Planted(8), "waiting": Planted(8)})
+    traces = run.traces_file("begun")
+    half_written = traces.read_bytes()[: traces.stat().st_size // 2 + 3]
+    traces.write_bytes(half_written)
+    run.traces_file("waiting").unlink()
+    with claim_folder(run.path, SETTINGS_FILE):
+        groups = write_report(run)
+    assert all(each.value is None for group in groups for each in group.metrics.values())
+    assert "has not finished begun, waiting" in (run.path / REPORT_FILE).read_text()
+    assert traces.read_bytes() == half_written
+
+
+def test_a_failed_report_keeps_the_last_one(tmp_path, monkeypatch):
+    def half_a_page(page):
+        yield "<html>"
+        raise OSError("No space left on device")
+
+    run = write_run(tmp_path / "run", {"s": Planted(2)})
+    (run.path / REPORT_FILE).write_text("the last one")
+    monkeypatch.setattr(Page, "html", half_a_page)
+    with pytest.raises(OSError, match="No space"):
+        write_report(run)
+    assert (run.path / REPORT_FILE).read_text() == "the last one"
+
+
+def test_two_writers_take_turns(tmp_path):
+    run = write_run(tmp_path / "run", {"s": Planted(2)})
+    with ThreadPoolExecutor() as pool:
+        with FileLock(run.path / ".report.lock"):
+            second = pool.submit(write_report, run)
+            wait([second], timeout=0.3)
+            assert not (run.path / "summary.json").exists()
+        second.result()
+    assert (run.path / REPORT_FILE).read_text().rstrip().endswith("</html>")
+
+
+def test_the_browser_shares_its_room_between_sets():
+    assert quotas({"a": 9000, "b": 100, "c": 5000}, 4000) == {"a": 1950, "b": 100, "c": 1950}
+    assert quotas({"a": 30, "b": 10}, 4000) == {"a": 30, "b": 10}

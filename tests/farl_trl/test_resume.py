@@ -1,0 +1,116 @@
+"""A run that is stopped, at a step or in the middle of saving, goes on to the same weights."""
+
+import pytest
+from peft import LoraConfig
+from transformers import TrainerCallback
+
+from farl_core import FarlError
+from farl_core.question_sets import load_questions
+from farl_core.traces.training_record import TrainingRecord
+from farl_trl import FARLTrainer, question_dataset
+from farl_trl.checkpoints import last_whole_checkpoint
+from farl_trl.npo import NpoStep
+from tests.support.training import QUESTIONS, assert_same, logged, make, varied_reward, weights
+
+
+class Killed(BaseException):
+    pass
+
+
+class KillAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            raise Killed
+
+
+def sampling_trainer(model, folder, lora=False, **settings):
+    """Its rollouts are really sampled, so the generators' state matters too."""
+    options = {
+        "reward_funcs": varied_reward,
+        "peft_config": LoraConfig(target_modules="all-linear") if lora else None,
+        "eval_dataset": question_dataset(load_questions("chains", "validation", 2)),
+    }
+    saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    return make(model, folder, FARLTrainer, options, **saving | settings)
+
+
+@pytest.mark.parametrize(
+    ("step", "checkpoint", "settings"),
+    [
+        (4, 3, {}),
+        (3, 2, {"eval_strategy": "epoch"}),
+        (4, 3, {"lora": True, "npo_optimizer": "own", "forget_after": "foreign"}),
+        (4, 3, {"npo_optimizer": "own", "beta": 0.0, "lr_scheduler_type": "linear"}),
+        (4, 3, {"forget_after": "own", "beta": 0.0}),
+        (8, 6, {"num_iterations": 2, "lora": True}),
+    ],
+    ids=str,
+)
+def test_a_killed_run_resumes_to_the_same_weights(model, tmp_path, step, checkpoint, settings):
+    whole = sampling_trainer(model, tmp_path / "whole", **settings)
+    whole.train()
+
+    killed = sampling_trainer(model, tmp_path / "killed", **settings)
+    killed.add_callback(KillAt(step))
+    with pytest.raises(Killed):
+        killed.train()
+    last = last_whole_checkpoint(tmp_path / "killed")
+    assert last.name == f"checkpoint-{checkpoint}"
+    seconds_before = TrainingRecord.find([last]).seconds
+
+    resumed = sampling_trainer(model, tmp_path / "killed", **settings)
+    runtime = resumed.train(resume_from_checkpoint=True).metrics["train_runtime"]
+    assert_same(weights(resumed.model), weights(whole.model))
+    assert logged(resumed, "npo/loss") == logged(whole, "npo/loss")
+    assert resumed.record.questions == {each.id: each.digest for each in QUESTIONS}
+    assert resumed.record.seconds >= seconds_before + runtime - 1e-3
+
+
+def test_a_kill_while_saving_leaves_the_checkpoint_before(model, tmp_path, monkeypatch):
+    whole = sampling_trainer(model, tmp_path / "whole")
+    whole.train()
+
+    def die_at_the_second(self, checkpoint):
+        if checkpoint.name == "checkpoint-2":
+            raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(NpoStep, "save", die_at_the_second)
+        with pytest.raises(Killed):
+            sampling_trainer(model, tmp_path / "killed").train()
+    assert last_whole_checkpoint(tmp_path / "killed").name == "checkpoint-1"
+
+    resumed = sampling_trainer(model, tmp_path / "killed")
+    with pytest.raises(FarlError, match="no whole checkpoint"):
+        resumed.train(resume_from_checkpoint=str(tmp_path / "killed/checkpoint-2"))
+    with pytest.raises(FarlError, match="holds an earlier run"):
+        resumed.train()
+    resumed.train(resume_from_checkpoint=True)
+    assert_same(weights(resumed.model), weights(whole.model))
+    assert [path.name for path in (tmp_path / "killed").glob("checkpoint-*")] == ["checkpoint-4"]
+
+
+def test_a_resumed_run_logs_validates_and_saves_as_it_is_told(model, tmp_path):
+    killed = sampling_trainer(model, tmp_path, eval_strategy="steps", eval_steps=1)
+    killed.add_callback(KillAt(2))
+    with pytest.raises(Killed):
+        killed.train()
+    steps = {"logging_steps": 2, "eval_steps": 3, "save_steps": 3, "save_total_limit": None}
+    resumed = sampling_trainer(model, tmp_path, eval_strategy="steps", **steps)
+    resumed.train(resume_from_checkpoint=True)
+    history = resumed.state.log_history
+    assert [entry["step"] for entry in history if "reward" in entry] == [1, 2, 4]
+    assert [entry["step"] for entry in history if "eval_reward" in entry][:2] == [1, 3]
+    assert sorted(path.name[-1] for path in tmp_path.glob("checkpoint-*")) == ["1", "3", "4"]
+
+
+def test_resuming_after_the_last_step_takes_no_other(model, tmp_path):
+    whole = sampling_trainer(model, tmp_path, max_steps=1)
+    whole.train()
+    resumed = sampling_trainer(model, tmp_path, max_steps=1)
+    resumed.train(resume_from_checkpoint=True)
+    assert_same(weights(resumed.model), weights(whole.model))
+    assert len(resumed.record.questions) == 3

@@ -1,0 +1,73 @@
+"""FARL steps with a real vLLM, colocated."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from farl_core.question_sets import load_questions
+from farl_trl import FARLTrainer, question_dataset
+from tests.support.tiny import save_tiny_model
+from tests.support.training import QUESTIONS, logged, make
+
+vllm = pytest.importorskip("vllm")
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+SHAPE = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2}
+ENGINE = {"dtype": "bfloat16", "enforce_eager": True, "kv_cache_memory_bytes": 2**27}
+
+
+@torch.no_grad()
+def gap(model, prompts, completions, sampled_logps):
+    """How far the model's log-probabilities are from those that vLLM sampled with."""
+    gaps = []
+    for prompt, tokens, sampled in zip(prompts, completions, sampled_logps, strict=True):
+        logits = model(torch.tensor([prompt + tokens], device=model.device)).logits
+        logps = logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens]
+        gaps.append((logps.cpu() - torch.tensor(sampled)).abs().mean())
+    return torch.stack(gaps).mean().item()
+
+
+def test_rollouts_come_from_the_weights_after_npo(tmp_path, monkeypatch):
+    monkeypatch.setattr("trl.generation.vllm_generation.LLM", partial(vllm.LLM, **ENGINE))
+    model = save_tiny_model(tmp_path / "model", **SHAPE)
+    options = {"eval_dataset": question_dataset(load_questions("chains", "validation", 2))}
+    settings = {"use_vllm": True, "vllm_gpu_memory_utilization": 0.1, "vllm_max_model_length": 256}
+    settings |= {"use_cpu": not torch.cuda.is_available(), "eval_strategy": "epoch"}
+    trainer = make(model, tmp_path / "out", FARLTrainer, options, max_steps=2, **settings)
+    plain = AutoModelForCausalLM.from_pretrained(model).to(trainer.model.device)
+    generate, forget, llm = (
+        trainer._generate_single_turn,
+        trainer._forget,
+        trainer.vllm_generation.llm,
+    )
+    vllm_generate, before_npo, gaps, served = llm.generate, [], [], []
+
+    def note_weights_and_forget():
+        before_npo.append(copy.deepcopy(trainer.model.state_dict()))
+        forget()
+
+    def generate_and_compare(prompts, *rest):
+        completions, logps, mask = generate(prompts, *rest)
+        if before_npo:
+            plain.load_state_dict(before_npo[-1])
+            gaps.append([gap(each, prompts, completions, logps) for each in (trainer.model, plain)])
+        return completions, logps, mask
+
+    def note_prompts(*args, **kwargs):
+        outputs = vllm_generate(*args, **kwargs)
+        served.extend(tuple(output.prompt_token_ids) for output in outputs)
+        return outputs
+
+    trainer._forget, trainer._generate_single_turn = note_weights_and_forget, generate_and_compare
+    llm.generate = note_prompts
+    trainer.train()
+
+    print("gaps to the weights after and before NPO:", gaps)
+    assert len(logged(trainer, "npo/loss")) == len(gaps) == 2
+    assert all(after < 0.05 and before > 5 * after for after, before in gaps)
+    prompter = trainer.prompter
+    expected = {tuple(prompter.encode(prompter.fresh(prompter.prompt(q)))) for q in QUESTIONS}
+    assert set(served[:24]) == expected
