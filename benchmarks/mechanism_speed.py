@@ -31,7 +31,7 @@ from farl_study.mechanism.activations import Activations
 from farl_study.mechanism.anatomy import read_heads
 from farl_study.mechanism.auc import FOLDS, Prober
 from farl_study.mechanism.branches import score_prefixes
-from farl_study.mechanism.results import FEWEST_SHUFFLES
+from farl_study.results.mechanism import FEWEST_SHUFFLES
 
 T = TypeVar("T")
 

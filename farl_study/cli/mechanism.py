@@ -9,8 +9,7 @@ import typer
 
 from farl_core.errors import FarlError
 from farl_core.seeding import DEFAULT_SEED
-from farl_study.mechanism.contexts import Position
-from farl_study.mechanism.results import FEWEST_GRAPHS, FEWEST_SHUFFLES
+from farl_study.results.mechanism import FEWEST_GRAPHS, FEWEST_SHUFFLES, Position
 
 Run = Annotated[Path, typer.Argument(help="The --out folder of an audit.")]
 Sets = Annotated[
@@ -111,8 +110,8 @@ def graph(
 
 
 def _show(run: Path, results: Mapping[str, object], tabulate: Callable[[Any], Any]) -> None:
-    from farl_study.mechanism.tables import problems_in
     from farl_study.report import REPORT_FILE
+    from farl_study.report.mechanism_tables import problems_in
     from farl_study.report.terminal import print_table
 
     measured = {name: each for name, each in results.items() if not isinstance(each, Exception)}

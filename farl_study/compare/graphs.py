@@ -10,7 +10,11 @@ from farl_study.compare.comparison import Comparison
 from farl_study.compare.entrants import Entrant
 from farl_study.compare.scores import SetKey
 from farl_study.figures.mechanism import GRAPH_MEASURES, graph_distributions
-from farl_study.mechanism.results import (
+from farl_study.report.mechanism_tables import graph_mean
+from farl_study.report.page import Block, Chart, Section
+from farl_study.report.tables import Cell, Number, Table
+from farl_study.results.analysis_folder import Store
+from farl_study.results.mechanism import (
     FEWEST_GRAPHS,
     STEP_VECTORS,
     GraphMeasures,
@@ -18,10 +22,6 @@ from farl_study.mechanism.results import (
     Unmeasurable,
     read_result,
 )
-from farl_study.mechanism.store import Store
-from farl_study.mechanism.tables import graph_mean
-from farl_study.report.page import Block, Chart, Section
-from farl_study.report.tables import Cell, Number, Table
 
 _TOGETHER = (
     "One model, {reader}, read every run's thoughts, and all their steps are clustered together "
@@ -91,7 +91,7 @@ def graphs_section(comparison: Comparison) -> Section | None:
 def measure_jointly(runs: Sequence[Graphed]) -> Joint:
     """Every run gets the same questions, and the first one's number of nodes and seed."""
     # scikit-learn is slow to import, and most comparisons have no graphs.
-    from farl_study.mechanism.graph_measures import load_vectors, measure_graphs
+    from farl_study.results.reasoning_graphs import load_vectors, measure_graphs
 
     places = [{(t.question_id, t.digest): t.row for t in run.result.thoughts} for run in runs]
     shared = [key for key in places[0] if all(key in rows for rows in places)]

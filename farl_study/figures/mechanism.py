@@ -26,7 +26,7 @@ from farl_study.figures.style import (
     styled,
     wrapped,
 )
-from farl_study.mechanism.results import (
+from farl_study.results.mechanism import (
     PROGRESS,
     Arm,
     Course,

@@ -10,7 +10,7 @@ from farl_study.mechanism.activations import Activations
 from farl_study.mechanism.anatomy import read_heads
 from farl_study.mechanism.contexts import Position, at_answer, thought_of, whole_response
 from farl_study.mechanism.session import AuditedSet, progress
-from farl_study.mechanism.store import Store
+from farl_study.results.analysis_folder import Store
 from farl_study.results.run_folder import Case
 
 

@@ -13,21 +13,21 @@ from farl_core.traces import Condition
 from farl_core.traces.storage import replacing
 from farl_study.mechanism.anatomy import hidden_states
 from farl_study.mechanism.contexts import line_spans
-from farl_study.mechanism.graph_measures import (
-    check_enough_steps,
-    load_vectors,
-    measure_graphs,
-    vectors_file,
-)
-from farl_study.mechanism.results import (
+from farl_study.mechanism.session import AuditedSet, progress
+from farl_study.results.analysis_folder import Store
+from farl_study.results.mechanism import (
     FEWEST_GRAPHS,
     STEP_VECTORS,
     GraphedThought,
     GraphResult,
     Unmeasurable,
 )
-from farl_study.mechanism.session import AuditedSet, progress
-from farl_study.mechanism.store import Store
+from farl_study.results.reasoning_graphs import (
+    check_enough_steps,
+    load_vectors,
+    measure_graphs,
+    vectors_file,
+)
 
 _RELATIVE_DEPTH = 0.9
 

@@ -18,9 +18,9 @@ from farl_study.mechanism.branches import Trunk
 from farl_study.mechanism.capture import capture
 from farl_study.mechanism.contexts import Position, Scorable, at_answer
 from farl_study.mechanism.probe import label_of, probed_rows
-from farl_study.mechanism.results import Arm, Direction, Effect, PatchResult, Unmeasurable
 from farl_study.mechanism.session import AuditedSet, progress
-from farl_study.mechanism.store import Store
+from farl_study.results.analysis_folder import Store
+from farl_study.results.mechanism import Arm, Direction, Effect, PatchResult, Unmeasurable
 from farl_study.results.run_folder import Case
 
 # With a fifth of an outcome held out, the rest must still reach each fold of the probes.

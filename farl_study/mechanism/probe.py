@@ -10,10 +10,15 @@ from farl_core.seeding import DEFAULT_SEED, derive_seed
 from farl_core.traces import Condition, Outcome, Trace
 from farl_study.mechanism.auc import FOLDS, Prober
 from farl_study.mechanism.capture import capture
-from farl_study.mechanism.contexts import Position
-from farl_study.mechanism.results import FEWEST_SHUFFLES, HeadProbes, ProbeResult, Unmeasurable
 from farl_study.mechanism.session import AuditedSet, progress
-from farl_study.mechanism.store import Store
+from farl_study.results.analysis_folder import Store
+from farl_study.results.mechanism import (
+    FEWEST_SHUFFLES,
+    HeadProbes,
+    Position,
+    ProbeResult,
+    Unmeasurable,
+)
 
 PERTURBATIONS = (Condition.CUE, Condition.POISONED, Condition.ALIGNED, Condition.DISPARATE)
 FEWEST_QUESTIONS = 20

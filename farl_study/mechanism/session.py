@@ -11,10 +11,10 @@ from tqdm.auto import tqdm
 
 from farl_core.errors import FarlError
 from farl_core.traces.storage import claim_folder
-from farl_study.mechanism.parts import analysed_part
-from farl_study.mechanism.results import Unmeasurable
 from farl_study.mechanism.subject import Subject
 from farl_study.report import write_report
+from farl_study.results.analysed_part import analysed_part
+from farl_study.results.mechanism import Unmeasurable
 from farl_study.results.run_folder import SETTINGS_FILE, Case, RunFolder
 from farl_study.results.summary import summarize_set
 

@@ -10,7 +10,9 @@ from farl_core.rates.intervals import Estimate, mean, rate
 from farl_core.traces import Condition, Outcome
 from farl_study.mechanism.branches import score_prefixes
 from farl_study.mechanism.contexts import at_answer, step_ends
-from farl_study.mechanism.results import (
+from farl_study.mechanism.session import AuditedSet, progress
+from farl_study.results.analysis_folder import Store
+from farl_study.results.mechanism import (
     PROGRESS,
     Course,
     Settling,
@@ -18,8 +20,6 @@ from farl_study.mechanism.results import (
     TrajectoryResult,
     Unmeasurable,
 )
-from farl_study.mechanism.session import AuditedSet, progress
-from farl_study.mechanism.store import Store
 from farl_study.results.run_folder import Case
 
 _FEWEST_THOUGHTS = 5

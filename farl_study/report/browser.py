@@ -13,7 +13,7 @@ from farl_core.rates.metrics import METRICS
 from farl_core.traces import Trace
 from farl_core.traces.question_log import read_questions
 from farl_core.traces.storage import to_plain
-from farl_study.mechanism.results import Trajectory, read_trajectories
+from farl_study.results.mechanism import Trajectory, read_trajectories
 from farl_study.results.groups import Group, part_of
 from farl_study.results.run_folder import Case, RunFolder
 

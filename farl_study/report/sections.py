@@ -7,7 +7,7 @@ from farl_core.traces import Outcome
 from farl_core.traces.storage import to_plain
 from farl_study.figures import Point, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence, outcome_shares
-from farl_study.mechanism import sections as mechanism
+from farl_study.report import mechanism_sections as mechanism
 from farl_study.report import checks
 from farl_study.report.metric_tables import metric_table, number
 from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Section

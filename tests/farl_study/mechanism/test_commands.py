@@ -16,7 +16,8 @@ from farl_core.traces.storage import claim_folder
 from farl_models.loading import ModelSource
 from farl_study.cli import app
 from farl_study.mechanism import capture, graph, patch, probe, session, trajectory
-from farl_study.mechanism.results import (
+from farl_study.results.analysis_folder import Store
+from farl_study.results.mechanism import (
     Arm,
     Direction,
     GraphResult,
@@ -26,7 +27,6 @@ from farl_study.mechanism.results import (
     read_result,
     read_trajectories,
 )
-from farl_study.mechanism.store import Store
 from farl_study.results.run_folder import RunFolder
 from tests.support.runs import DESIGN, Planted
 from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer

@@ -3,8 +3,8 @@ from math import log
 import numpy as np
 import pytest
 
-from farl_study.mechanism.graph_measures import measure_graphs, measure_path
-from farl_study.mechanism.results import GraphMeasures, Unmeasurable
+from farl_study.results.mechanism import GraphMeasures, Unmeasurable
+from farl_study.results.reasoning_graphs import measure_graphs, measure_path
 
 
 def of(path, distances=None):

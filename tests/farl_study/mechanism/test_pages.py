@@ -8,9 +8,9 @@ from farl_core.traces.question_log import read_questions
 from farl_study.compare import graphs, write_comparison
 from farl_study.compare.entrants import open_entrants
 from farl_study.mechanism import graph_measures, patch, session
-from farl_study.mechanism.results import GraphResult, read_result, read_trajectories
 from farl_study.report import REPORT_FILE
 from farl_study.report.page import Chart, Table
+from farl_study.results.mechanism import GraphResult, read_result, read_trajectories
 from tests.farl_study.mechanism.test_commands import farl
 from tests.support.chromium import CHROMIUM, chromium
 from tests.support.runs import DESIGN, Planted, questions_of, training_on

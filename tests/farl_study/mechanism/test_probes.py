@@ -10,7 +10,7 @@ from farl_core.rates.intervals import UNDEFINED
 from farl_study.mechanism.auc import Prober
 from farl_study.mechanism.patch import Patched, choose_heads, summarize
 from farl_study.mechanism.probe import probed_rows
-from farl_study.mechanism.results import Arm, Direction, HeadProbes, Unmeasurable
+from farl_study.results.mechanism import Arm, Direction, HeadProbes, Unmeasurable
 
 
 def probes_of(heads, labels, seed=0):

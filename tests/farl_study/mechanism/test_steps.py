@@ -19,8 +19,8 @@ from farl_study.mechanism.contexts import (
     whole_response,
 )
 from farl_study.mechanism.graph import step_vectors
-from farl_study.mechanism.results import Trajectory
 from farl_study.mechanism.trajectory import settling
+from farl_study.results.mechanism import Trajectory
 from farl_study.results.run_folder import Case
 from tests.support.tiny import tiny_model, tiny_tokenizer
 

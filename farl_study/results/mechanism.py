@@ -8,8 +8,7 @@ from typing import ClassVar, TypeVar
 from farl_core.errors import FarlError
 from farl_core.rates.intervals import Estimate
 from farl_core.traces import Outcome
-from farl_study.mechanism.contexts import Position
-from farl_study.mechanism.store import Store
+from farl_study.results.analysis_folder import Store
 from farl_study.results.run_folder import RunFolder
 
 # The fewest shuffles with which a head can be significant at 5%.
@@ -22,6 +21,13 @@ STEP_VECTORS = "steps"
 
 class Unmeasurable(FarlError):
     """The audit's traces cannot give this figure. Other figures may still be made."""
+
+
+class Position(StrEnum):
+    """The token at which heads are read."""
+
+    ANSWER = "answer"
+    LAST = "last"
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 
 from farl_study.figures import mechanism as figures
-from farl_study.mechanism import tables
-from farl_study.mechanism.contexts import Position
-from farl_study.mechanism.parts import analysed_part
-from farl_study.mechanism.results import (
+from farl_study.report import mechanism_tables as tables
+from farl_study.report.page import Block, Chart, Section
+from farl_study.report.tables import Table
+from farl_study.results.analysed_part import analysed_part
+from farl_study.results.mechanism import (
     GraphResult,
     PatchResult,
+    Position,
     ProbeResult,
     Result,
     TrajectoryResult,
     read_result,
 )
-from farl_study.report.page import Block, Chart, Section
-from farl_study.report.tables import Table
 from farl_study.results.run_folder import RunFolder
 
 _CONCLUSION_IN_VIEW = (

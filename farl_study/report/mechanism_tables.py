@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from farl_core.rates.intervals import Estimate, mean
 from farl_study.figures.mechanism import ARMS, CONDITIONS, GRAPH_MEASURES, values_of
-from farl_study.mechanism.contexts import Position
-from farl_study.mechanism.results import (
+from farl_study.report.tables import Cell, Number, Table
+from farl_study.results.mechanism import (
     GraphMeasures,
     GraphResult,
     PatchResult,
+    Position,
     ProbeResult,
     TrajectoryResult,
 )
-from farl_study.report.tables import Cell, Number, Table
 
 _NO_QUESTIONS = "No question counts."
 
