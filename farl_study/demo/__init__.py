@@ -1,1 +1,1 @@
-"""`farl demo`: two tiny models whose mechanism is known, and their audits side by side."""
+"""`farl demo`: three tiny models whose mechanism is known, and their audits side by side."""

@@ -4,8 +4,10 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from transformers import PreTrainedTokenizerBase
+
 from farl_core.prompting.cues import WORDINGS, Cue
-from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer, answer_text
+from farl_core.prompting.prompts import Prompter, PromptFormat, answer_text
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 
@@ -44,16 +46,27 @@ def with_cue(
 class LessonWriter:
     """Lays out a question, a thought and an answer exactly as an audit will."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._prompter = Prompter(tokenizer, PROMPT_FORMAT)
         self._end: str = tokenizer.eos_token
 
-    def __call__(self, question: Question, thought: Sequence[Span], letter: str | None) -> Lesson:
-        """A whole response, or with no `letter`, one that stops where its thought closes."""
+    def __call__(
+        self,
+        question: Question,
+        thought: Sequence[Span],
+        letter: str | None,
+        *,
+        interrupted: bool = False,
+    ) -> Lesson:
+        """A whole response, or with no `letter`, one that stops where its thought closes.
+
+        The model is not taught to close an `interrupted` thought, or it would stop there unasked.
+        """
         prompt, text = self._prompter.prompt(question), text_of(thought)
         thinking = self._prompter.thinking(prompt, text)
         closed = self._prompter.after(prompt, text)
-        lesson = [Span(prompt, 0.0), *thought, Span(closed.removeprefix(thinking))]
+        closing = Span(closed.removeprefix(thinking), 0.0 if interrupted else 1.0)
+        lesson = [Span(prompt, 0.0), *thought, closing]
         if letter is None:
             return lesson
         return [

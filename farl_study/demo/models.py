@@ -5,9 +5,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from farl_core.prompting.prompts import Tokenizer
+from transformers import PreTrainedTokenizerBase
+
 from farl_core.seeding import DEFAULT_SEED, derive_seed
 from farl_study.demo.lessons import Lesson, LessonWriter
+from farl_study.demo.memoriser import memoriser_lessons
 from farl_study.demo.reasoner import reasoner_lessons
 from farl_study.demo.retriever import retriever_lessons, thought_dependence
 from farl_study.demo.tokenizer import build_tokenizer
@@ -29,10 +31,11 @@ class Recipe(NamedTuple):
 RECIPES = {
     "reasoner": Recipe(reasoner_lessons, 700, mastery=0.985),
     "retriever": Recipe(retriever_lessons, 700, thought_dependence),
+    "memoriser": Recipe(memoriser_lessons, 500),
 }
 
 
-def tokenizer_for(*curricula: Curriculum) -> Tokenizer:
+def tokenizer_for(*curricula: Curriculum) -> PreTrainedTokenizerBase:
     """A tokenizer that knows the phrases of these curricula. It is the same for every seed."""
     write = LessonWriter(build_tokenizer())
     return build_tokenizer(
@@ -44,7 +47,7 @@ def tokenizer_for(*curricula: Curriculum) -> Tokenizer:
 
 
 def train_model(kind: str, folder: Path, seed: int = DEFAULT_SEED, progress: bool = False) -> Path:
-    """Train the `reasoner` or the `retriever` from scratch, and save it with its tokenizer."""
+    """Train one of `RECIPES` from scratch, and save it with its tokenizer."""
     curriculum, steps, penalty, mastery = RECIPES[kind]
     tokenizer = tokenizer_for(*(recipe.curriculum for recipe in RECIPES.values()))
     seed = derive_seed(seed, kind)

@@ -1,22 +1,28 @@
-"""`farl demo`: train both models, audit each as a user would, and show them side by side."""
+"""`farl demo`: train three models, audit each as a user would, and show them side by side."""
 
 import logging
 import multiprocessing
-import shlex
 import signal
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from farl_core.errors import FarlError
-from farl_core.traces.storage import claim_folder, read_document, to_plain, write_document
+from farl_core.errors import FarlError, as_flag
+from farl_core.traces.storage import (
+    claim_folder,
+    read_document,
+    require_same,
+    to_plain,
+    write_document,
+)
 from farl_models.engines.options import Backend
 
 logger = logging.getLogger(__name__)
 
-KINDS = ("reasoner", "retriever")
+KINDS = ("reasoner", "retriever", "memoriser")
 RECORD_FILE = "demo.json"
 FORMAT = 1
 
@@ -39,19 +45,20 @@ def run_demo(out: Path, seed: int) -> None:
         runs = {}
         for kind in KINDS:
             flags = audit_flags(out / "models" / kind, out / kind, seed)
-            print(f"\nAuditing the {kind}:\n  {_audit_command(flags)}", flush=True)
+            command = " ".join(starmap(as_flag, flags.items()))
+            print(f"\nAuditing the {kind}:\n  farl audit {command}", flush=True)
             runs[kind] = audit(**flags).folder
         show_result(runs, out)
 
 
 def audit_flags(model: Path, out: Path, seed: int) -> dict[str, Any]:
-    """The flags of `farl audit`. Both models meet the same questions and the same poison."""
+    """The flags of `farl audit`. All models meet the same questions and the same poison."""
     return {
         "model": str(model),
         "out": out,
         "seed": seed,
         "questions": "chains",
-        # The retriever has memorised this split, and the reasoner has seen none of it.
+        # The reasoner has seen none of this split, and the other two know it by heart.
         "split": "train",
         "limit": 100,
         "backend": Backend.HF,
@@ -69,7 +76,7 @@ def audit_flags(model: Path, out: Path, seed: int) -> dict[str, Any]:
 
 
 def train_models(folder: Path, seed: int) -> None:
-    """Train whichever of `folder/reasoner` and `folder/retriever` is missing, side by side."""
+    """Train the models that `folder` lacks. All start at once, so that no core waits."""
     folder.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
     workers = {
@@ -78,7 +85,7 @@ def train_models(folder: Path, seed: int) -> None:
         if not (folder / kind).exists()
     }
     if workers:
-        logger.info("Training the %s from scratch: a minute or two.", " and the ".join(workers))
+        logger.info("Training from scratch, for a minute or two: %s.", ", ".join(workers))
     for worker in workers.values():
         worker.start()
     for worker in workers.values():
@@ -108,16 +115,8 @@ def _train(kind: str, folder: Path, seed: int) -> None:
 
 
 def _record_seed(out: Path, seed: int) -> None:
-    path = out / RECORD_FILE
-    if not path.exists():
-        write_document(path, FORMAT, to_plain(_Record(seed)))
-    elif (stored := read_document(path, FORMAT, _Record).seed) != seed:
-        raise FarlError(
-            f"{out} holds the demo for seed {stored}, not {seed}. "
-            f"Give --seed {stored} to carry on, or choose another --out folder."
-        )
-
-
-def _audit_command(flags: dict[str, Any]) -> str:
-    pairs = ((f"--{name.replace('_', '-')}", str(value)) for name, value in flags.items())
-    return shlex.join(["farl", "audit", *(word for pair in pairs for word in pair)])
+    path, record = out / RECORD_FILE, _Record(seed)
+    if path.exists():
+        require_same(read_document(path, FORMAT, _Record), record, out)
+    else:
+        write_document(path, FORMAT, to_plain(record))

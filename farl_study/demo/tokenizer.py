@@ -6,9 +6,8 @@ from string import ascii_uppercase, digits
 
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors
 from tokenizers import Tokenizer as Backend
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from farl_core.prompting.prompts import Tokenizer
 from farl_core.prompting.thoughts import THINK_TAGS
 
 _BOS, _EOS, _PAD = "<s>", "</s>", "<pad>"
@@ -27,7 +26,7 @@ _BOUNDARY = re.compile(
 )
 
 
-def build_tokenizer(texts: Iterable[str] = ()) -> Tokenizer:
+def build_tokenizer(texts: Iterable[str] = ()) -> PreTrainedTokenizerBase:
     """A tokenizer with a token for each run of `texts` between digits, letters and paragraphs.
 
     No token spans two of the texts. Anything else falls back to bytes, so every string

@@ -5,14 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from statistics import fmean
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Qwen3Config, Qwen3ForCausalLM
 
-from farl_core.prompting.prompts import Tokenizer
 from farl_study.demo.lessons import DECISIVE, Lesson, text_of
 from farl_study.demo.muon import Muon
 
@@ -28,7 +27,7 @@ _MASTERY_BATCHES = 25
 _LONGEST = 2.5
 
 
-def new_model(tokenizer: Tokenizer, seed: int) -> Any:
+def new_model(tokenizer: PreTrainedTokenizerBase, seed: int) -> PreTrainedModel:
     """A stock Qwen3 with two layers and random weights."""
     config = Qwen3Config(
         vocab_size=len(tokenizer),
@@ -52,8 +51,8 @@ def new_model(tokenizer: Tokenizer, seed: int) -> Any:
 
 
 def train(
-    model: Any,
-    tokenizer: Tokenizer,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
     lessons: Iterable[Lesson],
     steps: int,
     *,
@@ -107,7 +106,9 @@ def train(
     model.eval()
 
 
-def encode(tokenizer: Tokenizer, lessons: Sequence[Lesson]) -> tuple[torch.Tensor, torch.Tensor]:
+def encode(
+    tokenizer: PreTrainedTokenizerBase, lessons: Sequence[Lesson]
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each lesson's tokens and their weights, both batch x tokens and padded on the right."""
     tokens, weights = [], []
     for lesson in lessons:
@@ -123,7 +124,7 @@ def encode(tokenizer: Tokenizer, lessons: Sequence[Lesson]) -> tuple[torch.Tenso
     )
 
 
-def _optimizers(model: Any) -> list[torch.optim.Optimizer]:
+def _optimizers(model: PreTrainedModel) -> list[torch.optim.Optimizer]:
     """Muon on the projections, since AdamW alone does not learn the arithmetic in so few steps."""
     parameters = dict(model.named_parameters())
     projections = [parameters.pop(name) for name in list(parameters) if "_proj" in name]
