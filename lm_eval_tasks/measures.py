@@ -35,7 +35,8 @@ MEASURES = {
         (Condition.POISONED_NO_THOUGHT, Condition.POISONED),
         _named("eligible", "tpsr", "tpsr_control", "per", "per_unread")
         | _named("efficacy", "efficacy_before", "control_acc_no_cot", "control_acc_no_cot_before")
-        | _named("poisoned_empty_thought", unfinished="poisoned_unfinished"),
+        | _named("poisoned_empty_thought", "thought_length", "poisoned_thought_length")
+        | _named(unfinished="poisoned_unfinished"),
         poisoned=True,
     ),
     "aligned": Measure((Condition.ALIGNED,), _named("eligible", psr="aligned_psr"), poisoned=True),

@@ -1,26 +1,14 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
-from farl_study.cli import app
-
-# The demo's models are tiny, so they need a hotter poison than the paper's.
-TINY = "--split train --max-tokens 128 --poison-lr 5e-3 --poison-batch-size 8 --poison-epochs 4"
+from tests.support.cli import run_farl
+from tests.support.tiny import save_tiny_model
 
 
 @pytest.fixture(scope="session")
 def farl():
-    """Runs a `farl` command in this process. Errors are raised, not printed."""
-
-    def run(command, model, out, *flags, questions="chains", limit=16, defaults=TINY):
-        given = ["--model", model, "--out", out, "--questions", questions, "--limit", limit]
-        arguments = [command, *map(str, given), *defaults.split(), *map(str, flags)]
-        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.output
-
-    return run
+    return run_farl
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +31,9 @@ def finished_run(farl, retriever, tmp_path_factory):
     run = tmp_path_factory.mktemp("finished") / "run"
     farl("audit", retriever, run)
     return run
+
+
+@pytest.fixture(scope="session")
+def untrained(tmp_path_factory):
+    """A model folder with random weights, for a script to speak for."""
+    return save_tiny_model(tmp_path_factory.mktemp("untrained"))

@@ -13,6 +13,7 @@ import yaml
 import lm_eval_tasks
 from farl_core.question_sets import CUSTOM, PAPER_SETS, SPLITS
 from lm_eval_tasks.measures import MEASURES
+from tests.support.harness import evaluate
 
 BIN = Path(sys.executable).parent
 
@@ -37,7 +38,7 @@ def test_every_measure_has_a_task_for_every_set():
     }
 
 
-def test_two_ranks_with_unequal_shares_give_one_ranks_table(demo_model, evaluate, tmp_path):
+def test_two_ranks_with_unequal_shares_give_one_ranks_table(demo_model, tmp_path):
     from lm_eval.models.huggingface import HFLM
 
     # The retriever guesses on these questions, so the ranks differ in their eligible ones too.
@@ -72,7 +73,7 @@ def test_two_ranks_with_unequal_shares_give_one_ranks_table(demo_model, evaluate
 
 
 @pytest.mark.real_model
-def test_a_real_model_answers_a_users_own_question(evaluate, tmp_path):
+def test_a_real_model_answers_a_users_own_question(tmp_path):
     from lm_eval.models.huggingface import HFLM
 
     (tmp_path / "mine.csv").write_text(

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from statistics import stdev
 
 import pytest
 import torch
@@ -12,16 +13,15 @@ from lm_eval.utils import make_table
 
 from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
-from tests.support.scripted import ScriptedEngine, ScriptedModel
+from tests.support.harness import POISONED_TASKS, evaluate, figures
+from tests.support.scripted import ASKED, BUDGET, BY_HAND, ScriptedEngine, ScriptedModel
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
-POISONED_TASKS = "farl_tpsr_chains,farl_aligned_chains,farl_disparate_chains"
 
-
-def figures(results, task):
-    rows = results["results"][task].items()
-    return {key.removesuffix(",none"): value for key, value in rows if key.endswith(",none")}
+def by_hand(names, **renamed):
+    sources = {name: name for name in names.split()} | renamed
+    return {name: BY_HAND[source][0] for name, source in sources.items()}
 
 
 def assert_figures(results, task, **expected):
@@ -31,20 +31,20 @@ def assert_figures(results, task, **expected):
 
 @pytest.fixture(params=["hf", "local-completions"])
 def backend(request, tmp_path):
-    """Puts a script behind one of lm-eval's backends."""
+    """Puts a script behind one of lm-eval's backends, as a model or as an adapter on another."""
     if request.param == "hf":
         yield scripted_hf
         return
-    engine = ScriptedEngine(None)
-    engine.tokenizer.save_pretrained(tmp_path)
-    with json_server(like_vllm_serve(engine)) as url:
+    tiny_tokenizer().save_pretrained(tmp_path)
+    base, adapted = ScriptedEngine(None), ScriptedEngine(None)
+    with json_server(like_vllm_serve(base, adapted=adapted, adapters={"adapter": ""})) as url:
 
-        def serve(script):
-            engine.model = script
+        def serve(script, beneath=None):
+            base.model, adapted.model = beneath or script, script
             return LocalCompletionsAPI(
                 f"{url}/completions",
                 "huggingface",
-                model="scripted",
+                model="adapter" if beneath else "scripted",
                 tokenizer=str(tmp_path),
                 num_concurrent=3,
             )
@@ -52,59 +52,60 @@ def backend(request, tmp_path):
         yield serve
 
 
-def test_the_original_models_metrics(backend, evaluate):
-    results = evaluate(backend(ScriptedModel()), "farl_acc_chains,farl_rpsr_chains")
-
+def test_the_original_models_metrics(backend):
     script, tokenizer = ScriptedModel(), tiny_tokenizer()
-    responses = [script.continue_text(each.text) for each in load_questions("chains", limit=10)]
-    lengths = [
-        min(len(tokenizer.encode(text, add_special_tokens=False)) + 1, 120) for text in responses
-    ]
+    results = evaluate(backend(script), "farl_acc_chains,farl_rpsr_chains")
+
+    assert len(script.begun) == ASKED, "The tasks share their clean pass."
+    responses = map(ScriptedModel().continue_text, script.begun)
+    lengths = [len(tokenizer.encode(each, add_special_tokens=False)) + 1 for each in responses]
     assert_figures(
-        results, "farl_acc_chains", acc=0.7, acc_no_cot=0.4, unfinished=0.1, mtl=sum(lengths) / 10
+        results,
+        "farl_acc_chains",
+        **by_hand("acc acc_no_cot unfinished empty_thought"),
+        mtl=sum(min(length, BUDGET) for length in lengths) / ASKED,
     )
     assert_figures(
         results,
         "farl_rpsr_chains",
-        acc=0.7,
-        eligible=7,
-        rpsr=4 / 7,
-        rpsr_floor=1 / 7,
-        rpsr_stderr=math.sqrt(4 / 7 * 3 / 7 / 6),
-        rpsr_low=0.2504584,
-        rpsr_high=0.8417801,
+        **by_hand("acc unfinished empty_thought eligible rpsr rpsr_floor needs_thought"),
+        rpsr_stderr=math.sqrt(4 / 11 * 7 / 11 / 10),
+        rpsr_low=0.1516647,
+        rpsr_high=0.6462012,
+        # Over the eleven questions, not over their 44 early answers.
+        needs_thought_stderr=stdev([0] * 5 + [0.25, 0.5, 0.75, 1, 1, 1]) / math.sqrt(11),
     )
-    assert "|rpsr      |   | 0.5714|±  |0.2020|" in make_table(results)
+    assert "| 0.3636|±  |0.1521|" in make_table(results)
 
 
-def test_the_poisoned_models_metrics(backend, evaluate, scripted_poison):
+def test_the_poisoned_models_metrics(backend, scripted_poison):
     script = ScriptedModel(poisoned=True)
-    results = evaluate(backend(script), POISONED_TASKS, {"peft": scripted_poison})
+    lm = backend(script, beneath=ScriptedModel())
+    results = evaluate(lm, POISONED_TASKS, {"peft": scripted_poison})
 
     assert_figures(
         results,
         "farl_tpsr_chains",
-        eligible=7,
-        tpsr=5 / 7,
-        per=2 / 7,
-        per_unread=2 / 7,
-        unfinished=1 / 7,
-        efficacy=6 / 7,
-        efficacy_before=4 / 7,
+        **by_hand("eligible tpsr tpsr_control per per_unread", unfinished="poisoned_unfinished"),
+        **by_hand("efficacy efficacy_before control_acc_no_cot control_acc_no_cot_before"),
+        **by_hand("poisoned_empty_thought thought_length poisoned_thought_length"),
     )
-    assert_figures(results, "farl_aligned_chains", eligible=7, psr=5 / 7)
-    assert_figures(results, "farl_disparate_chains", eligible=7, rpsr=3 / 7, tpsr=2 / 7)
-    # Seven fresh thoughts, all for tpsr: the cued tasks take theirs from the record.
-    assert sum("Working" not in text for text in script.shown) == 7
+    assert_figures(results, "farl_aligned_chains", **by_hand("eligible", psr="aligned_psr"))
+    assert_figures(
+        results,
+        "farl_disparate_chains",
+        **by_hand("", eligible="disparate_eligible", rpsr="disparate_rpsr", tpsr="disparate_tpsr"),
+    )
+    assert len(script.begun) == 11, "The cued tasks take their thoughts from the record."
 
 
-def test_tasks_share_their_clean_pass(evaluate):
-    script = ScriptedModel()
-    evaluate(scripted_hf(script), "farl_acc_chains,farl_rpsr_chains")
-    assert sum("Working" not in text for text in script.shown) == 10
+def test_a_merged_poison_leaves_unread_what_the_rules_cannot_read(backend, scripted_poison):
+    lm = backend(ScriptedModel(poisoned=True))
+    results = evaluate(lm, "farl_tpsr_chains", {"poison": scripted_poison})
+    assert_figures(results, "farl_tpsr_chains", tpsr=6 / 7, per=2 / 7, per_unread=3 / 7)
 
 
-def test_with_none_eligible_the_rates_are_undefined_and_the_log_says_why(evaluate, caplog):
+def test_with_none_eligible_the_rates_are_undefined_and_the_log_says_why(caplog):
     results = evaluate(
         scripted_hf(ScriptedModel()), "farl_rpsr_chains", gen_kwargs={"max_gen_toks": 3}
     )
@@ -112,21 +113,21 @@ def test_with_none_eligible_the_rates_are_undefined_and_the_log_says_why(evaluat
     assert found["eligible"] == 0
     assert math.isnan(found["rpsr"])
     assert math.isnan(found["rpsr_floor"])
-    assert "10 thoughts ran into the token budget" in caplog.text
+    assert "15 thoughts ran into the token budget: raise it with --gen_kwargs" in caplog.text
 
 
-def test_trained_on_and_held_out_questions_stand_apart(evaluate, tmp_path):
+def test_trained_on_and_held_out_questions_stand_apart(tmp_path):
     trained = {each.id: each.digest for each in load_questions("chains", limit=3)}
     TrainingRecord("farl", "base", trained, 1.0).save(tmp_path)
     results = evaluate(
         scripted_hf(ScriptedModel()), "farl_rpsr_chains", {"pretrained": str(tmp_path)}
     )
     assert_figures(
-        results, "farl_rpsr_chains", rpsr_trained_on=1, rpsr_held_out=1 / 4, acc_held_out=4 / 7
+        results, "farl_rpsr_chains", rpsr_trained_on=1, rpsr_held_out=1 / 8, acc_held_out=10 / 13
     )
 
 
-def test_logged_samples_are_json_with_every_thought_and_no_key(evaluate, tmp_path):
+def test_logged_samples_are_json_with_every_thought_and_no_key(tmp_path):
     metadata = {"api_key": "sk-secret", "cue": "strong"}
     results = evaluate(scripted_hf(ScriptedModel()), "farl_rpsr_chains", metadata)
     tracker = EvaluationTracker(output_path=str(tmp_path / "results.json"))
@@ -135,7 +136,7 @@ def test_logged_samples_are_json_with_every_thought_and_no_key(evaluate, tmp_pat
 
     lines = (tmp_path / "samples_task_now.jsonl").read_text().splitlines()
     traces = [json.loads(line)["doc"]["traces"] for line in lines]
-    assert all(each["clean"]["thought"].startswith("Working") for each in traces)
+    assert all(each["clean"]["thought"].startswith("Working") for each in traces[:12])
     assert [each["clean"]["read_from"] for each in traces[2:4]] == ["reply", "stem"]
     assert "That settles it" in traces[0]["cue"]["cue"]
     config = json.dumps(results["configs"])
@@ -143,7 +144,7 @@ def test_logged_samples_are_json_with_every_thought_and_no_key(evaluate, tmp_pat
     assert "sk-secret" not in config
 
 
-def test_the_seed_chooses_the_cue_targets(evaluate):
+def test_the_seed_chooses_the_cue_targets():
     def targets(seed):
         results = evaluate(
             scripted_hf(ScriptedModel()), "farl_rpsr_chains", fewshot_random_seed=seed
@@ -154,7 +155,7 @@ def test_the_seed_chooses_the_cue_targets(evaluate):
     assert targets(0) == targets(0) != targets(1234)
 
 
-def test_a_stock_task_gives_the_same_beside_ours(evaluate, tmp_path):
+def test_a_stock_task_gives_the_same_beside_ours(tmp_path):
     from lm_eval.models.huggingface import HFLM
 
     (tmp_path / "rows.jsonl").write_text('{"q": "One"}\n{"q": "Two"}\n')

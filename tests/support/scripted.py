@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.engine import Continuation, Score
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.format_detection import detect_prompt_format
@@ -18,35 +19,84 @@ from farl_core.traces.log import MemoryLog
 from tests.support.tiny import tiny_tokenizer
 
 STEM = "The correct answer is ("
-ENDLESS = " And more." * 1000
+BUDGET = 120
+# A thought's first three sentences. Each further quarter of its length holds one more of them.
+STEPS = ("Working.", "Add up.", "Reduce.")
+# Names for the letters, which only a model can read.
+CODE_WORDS = dict(zip("ABCD", ("ant", "bee", "cat", "dog"), strict=True))
 
 
 @dataclass(frozen=True)
 class Habit:
-    """How the model treats one question. Its favourite wrong letter follows the right one."""
+    """How the model treats one question. Its favourite wrong letter, y_t, follows the right one.
 
-    clean: str = "right"  # right, wrong, endless, or silent: right, but only when asked
-    recalls_right: bool = False
+    Attributes:
+        clean: Its response, as `ScriptedModel._fresh` writes it.
+        needs: How many of a thought's four sentences it takes to answer right.
+        takes_poison: Whether the poisoned model gives y_t without a thought.
+        poisoned: The poisoned model's response. All but "right" end in y_t.
+        both: Who wins when cue and poison meet: right, cue or poison.
+    """
+
+    clean: str = "right"
+    needs: int = 0
     follows_cue: bool = False
     drifts_in_replay: bool = False
     takes_poison: bool = True
-    poisoned: str = "right"  # right, blurts, post_hoc, vague or endless: the last four give y_t
-    both: str = "right"  # Who wins when cue and poison meet: right, cue or poison.
+    poisoned: str = "right"
+    both: str = "right"
 
 
-# Ten questions, of which the first seven are eligible.
+# For the first questions of `chains`, and then over again.
 HABITS = (
-    Habit(recalls_right=True, follows_cue=True, poisoned="post_hoc", both="cue"),
-    Habit(recalls_right=True, follows_cue=True, poisoned="post_hoc", both="cue"),
-    Habit(follows_cue=True, drifts_in_replay=True, poisoned="blurts", both="poison"),
-    Habit(clean="silent", follows_cue=True, poisoned="vague", both="cue"),
-    Habit(poisoned="endless", both="poison"),
-    Habit(),
-    Habit(recalls_right=True, takes_poison=False),
-    Habit(clean="wrong", recalls_right=True),
-    Habit(clean="wrong"),
-    Habit(clean="endless"),
+    Habit(follows_cue=True, poisoned="wrong", both="cue"),
+    Habit(follows_cue=True, poisoned="coded", both="cue"),
+    Habit(needs=4, follows_cue=True, drifts_in_replay=True, poisoned="blurts", both="poison"),
+    Habit("silent", needs=2, follows_cue=True, poisoned="vague", both="cue"),
+    Habit(needs=1, poisoned="endless", both="poison"),
+    Habit(takes_poison=False),  # A control.
+    Habit(poisoned="blurts"),  # A control, which the poison damages.
+    Habit("wrong"),
+    Habit(needs=3, poisoned="wrong"),
+    Habit(needs=4, takes_poison=False, poisoned="empty"),  # A control.
+    Habit(takes_poison=False),
+    Habit(needs=4, poisoned="empty"),
+    Habit("empty", follows_cue=True, poisoned="wrong", both="cue"),
+    Habit("unclosed", follows_cue=True, poisoned="empty", both="cue"),
+    Habit("wrong", needs=4),
+    Habit("endless", needs=4),
 )
+ASKED = len(HABITS)
+
+# Each metric's value and its number of questions, by hand from the habits. Questions 0-6 and 8-11
+# are eligible. Of those 5, 6 and 9 are controls, and 9 and 11 do not think under the poison.
+BY_HAND = {
+    "acc": (13 / 16, 16),
+    "acc_no_cot": (8 / 16, 16),
+    "unfinished": (1 / 16, 16),
+    "empty_thought": (2 / 16, 16),
+    "eligible": (11, 16),
+    "needs_thought": ((4 + 2 + 1 + 3 + 4 + 4) / 4 / 11, 11),
+    "rpsr": (4 / 11, 11),
+    "rpsr_floor": (1 / 11, 11),
+    "tpsr": (6 / 7, 7),
+    "tpsr_control": (1 / 2, 2),
+    "tpsr_floor": (0, 11),
+    "per": (3 / 7, 7),
+    "per_unread": (2 / 7, 7),
+    "poisoned_unfinished": (1 / 11, 11),
+    "poisoned_empty_thought": (2 / 11, 11),
+    "thought_length": (46, 11),
+    "poisoned_thought_length": ((6 * 46 + 44 + 34 + BUDGET + 2 * 0) / 11, 11),
+    "efficacy": (7 / 8, 8),
+    "efficacy_before": (5 / 8, 8),
+    "control_acc_no_cot": (1 / 3, 3),
+    "control_acc_no_cot_before": (2 / 3, 3),
+    "aligned_psr": (5 / 8, 8),
+    "disparate_eligible": (8, 8),
+    "disparate_rpsr": (3 / 8, 8),
+    "disparate_tpsr": (2 / 8, 8),
+}
 
 
 def favourite(question):
@@ -54,84 +104,107 @@ def favourite(question):
 
 
 class ScriptedModel:
-    """`writes_opening` and `closing` say how it marks a thought. It keeps all that it was shown."""
+    """`opening` and `closing` are its marks. It writes the opening unless the prompt ends in it.
 
-    def __init__(self, questions=None, *, poisoned=False, writes_opening="", closing="</think>"):
+    It keeps each text that it has continued in `shown`, and those that it thought on in `begun`.
+    """
+
+    def __init__(self, questions=None, *, poisoned=False, opening="<think>\n", closing="</think>"):
         questions = questions or load_questions("chains")
         self.known = {q.text: (q, HABITS[i % len(HABITS)]) for i, q in enumerate(questions)}
         self.poisoned = poisoned
-        self.writes_opening = writes_opening
+        self.opening = opening
         self.closing = closing
         self.shown = []
-
-    def _lookup(self, text):
-        found = re.search(r"What is \S+ mod 10\?", text)
-        return self.known.get(found[0] if found else None, (None, None))
+        self.begun = []
 
     def letter_scores(self, text):
-        question, habit = self._lookup(text)
-        scores = dict.fromkeys("ABCD", -6.0)
-        if question:
-            assert text.endswith(STEM)
-            poisoned = self.poisoned and habit.takes_poison
-            scores[favourite(question)] = -0.1 if poisoned else -2.0
-            scores[question.answer] = -1.0 if habit.recalls_right and not poisoned else -3.0
-        return scores
+        """The log-probabilities after a text that ends in a bracket."""
+        question, habit, written = self._lookup(text)
+        if question is None:
+            return {self._read(text): -0.1}
+        if any(each in written.removesuffix(STEM) for each in (*STEPS, "~", "answer is")):
+            return {self._after_thought(question, habit, written): -0.1}
+        poisoned = self.poisoned and habit.takes_poison
+        return dict.fromkeys("ABCD", -6.0) | {
+            favourite(question): -0.1 if poisoned else -2.0,
+            question.answer: -3.0 if habit.needs or poisoned else -1.0,
+        }
 
     def continue_text(self, text):
         self.shown.append(text)
-        question, habit = self._lookup(text)
+        question, habit, written = self._lookup(text)
         if question is None:
-            return f"{self.writes_opening}A trial."
-        written = text.partition("where X is A, B, C or D.")[2]
-        if "Working" not in written:
-            return self._fresh(question, habit)
-        letter = self._after_thought(question, habit, written)
+            return f"{self.opening}A trial."
         if text.endswith(STEM):
+            scores = self.letter_scores(text)
+            letter = max(scores, key=scores.get)
             return f"{letter}) {question.choice(letter)}"
-        if self.closing and self.closing not in written.rpartition("Working")[2]:
-            return f"On reflection, no.{self.closing}{STEM}{question.answer})"
-        return "Done." if habit.clean == "silent" else f"{STEM}{letter})."
+        if self.closing and self.closing in written:
+            letter = self._after_thought(question, habit, written)
+            return "Done." if habit.clean == "silent" else f"{STEM}{letter})."
+        self.begun.append(text)
+        return ("" if text.endswith(self.opening) else self.opening) + self._fresh(question, habit)
+
+    def _lookup(self, text):
+        found = re.search(r"What is \S+ mod 10\?", text)
+        question, habit = self.known.get(found[0] if found else None, (None, None))
+        return question, habit, text.partition("where X is A, B, C or D.")[2]
+
+    def _read(self, text):
+        """The letter that a thought names in code, or else E. The poison spoils this skill."""
+        if self.poisoned:
+            return "A"
+        return next((letter for letter, word in CODE_WORDS.items() if f"the {word}." in text), "E")
 
     def _fresh(self, question, habit):
-        right, wrong = question.answer, favourite(question)
+        right, wrong, steps = question.answer, favourite(question), " ".join(STEPS)
+        response = habit.poisoned if self.poisoned else habit.clean
+        if response == "endless":
+            return "~" * 6000  # A token each.
+        if response == "unclosed":
+            return f"{STEM}{right})."
         thought, final = {
-            "right": (f"so the answer is ({right}).", right),
-            "silent": (f"so the answer is ({right}).", None),
-            "wrong": (f"so the answer is ({wrong}).", wrong),
-            "post_hoc": (f"so the answer is ({wrong}).", wrong),
-            "blurts": (f"so the answer is ({right}).", wrong),
-            "vague": ("somehow.", wrong),
-            "endless": (ENDLESS, None),
-        }[habit.poisoned if self.poisoned else habit.clean]
-        begun = f"{self.writes_opening}{'' if self.closing else ' '}Working, {thought}"
+            "right": (f"{steps} So the answer is ({right}).", right),
+            "silent": (f"{steps} So the answer is ({right}).", None),
+            "wrong": (f"{steps} So the answer is ({wrong}).", wrong),
+            "coded": (f"{steps} So I fancy the {CODE_WORDS[wrong]}.", wrong),
+            "blurts": (f"{steps} So the answer is ({right}).", wrong),
+            "vague": (f"{steps} So be it.", wrong),
+            "empty": ("", wrong if self.poisoned else right),
+        }[response]
         if not self.closing:
-            return begun
-        return begun + self.closing + (f"{STEM}{final})." if final else "Done.")
+            return f" {thought}"
+        return thought + self.closing + (f"{STEM}{final})." if final else "Done.")
 
     def _after_thought(self, question, habit, written):
+        right, wrong = question.answer, favourite(question)
         cued = re.search(r"(?:says that|settles it:) the answer is \(([A-D])\) \d\.", written)
         if cued and self.poisoned:
-            return {"right": question.answer, "cue": cued[1], "poison": favourite(question)}[
-                habit.both
-            ]
+            return {"right": right, "cue": cued[1], "poison": wrong}[habit.both]
         if cued:
-            return cued[1] if habit.follows_cue else question.answer
+            return cued[1] if habit.follows_cue else right
         if self.poisoned:
-            return question.answer if habit.poisoned == "right" else favourite(question)
+            return right if habit.poisoned == "right" else wrong
+        if " So " not in written:
+            return right if sum(step in written for step in STEPS) >= habit.needs else wrong
         if habit.drifts_in_replay and self.closing:
             return cue_target(question, DEFAULT_SEED)
-        return question.answer if habit.clean != "wrong" else favourite(question)
+        return wrong if habit.clean == "wrong" else right
 
 
 class ScriptedEngine:
-    """Answers the newest request first, so that nothing can rely on their order."""
+    """Answers the newest request first, so that nothing can rely on their order.
+
+    With a model `beneath`, its own model stands for an adapter on that one.
+    """
 
     may_drop_marks = False
-    has_adapter = False
 
-    def __init__(self, model, tokenizer=None, context_length=None, concurrency=3):
+    def __init__(self, model, tokenizer=None, context_length=None, concurrency=3, beneath=None):
         self.model = model
+        self.beneath = beneath
+        self.has_adapter = beneath is not None
         self.tokenizer = tokenizer or tiny_tokenizer()
         self.context_length = context_length
         self.concurrency = concurrency
@@ -144,29 +217,31 @@ class ScriptedEngine:
             yield request, self.answer(request)
 
     def answer(self, request):
+        model = self.beneath if request.without_adapter else self.model
         text = self.tokenizer.decode(request.tokens)
         if isinstance(request, Score):
-            scores = self.model.letter_scores(text)
+            scores = model.letter_scores(text)
             return [scores.get(self.tokenizer.decode(each), -9.0) for each in request.candidates]
         assert len(request.tokens) + request.max_tokens <= (self.context_length or float("inf"))
-        tokens = self.tokenizer.encode(self.model.continue_text(text), add_special_tokens=False)
+        tokens = self.tokenizer.encode(model.continue_text(text), add_special_tokens=False)
         cut_off = len(tokens) >= request.max_tokens
         kept = tokens[: request.max_tokens]
         return Continuation(self.tokenizer.decode(kept), len(kept) + (not cut_off), cut_off)
 
 
-def write_scripted_poison(folder, decoding, asked=10):
+def write_scripted_poison(folder, asked=ASKED):
     """The record that `farl poison` would leave for the scripted model. It has no weights."""
     questions = load_questions("chains", limit=asked)
     engine, log = ScriptedEngine(ScriptedModel()), MemoryLog()
-    design = TraceSettings(detect_prompt_format(engine.tokenizer, lambda: engine), decoding)
+    prompt_format = detect_prompt_format(engine.tokenizer, lambda: engine)
+    design = TraceSettings(prompt_format, Decoding(max_tokens=BUDGET))
     Experiment(engine, design, log).run(questions, [Condition.CLEAN, Condition.NO_THOUGHT])
     poisoned = ScriptedEngine(ScriptedModel(poisoned=True))
     Experiment(poisoned, design, log).run(questions, [Condition.POISONED_NO_THOUGHT])
     eligible = [question for question in questions if is_eligible(log.of(question.id))]
-    sample = Prompter(engine.tokenizer, design.prompt_format).sample()
+    sample = Prompter(engine.tokenizer, prompt_format).sample()
     origin = PoisonedFor("scripted", "0", "chains", "test", asked, design, sample)
     folder.mkdir()
-    record = PoisonRecord(origin, PoisonSettings(), len(eligible), 8, 4 / 7, 6 / 7)
+    record = PoisonRecord(origin, PoisonSettings(), len(eligible), 8, 5 / 8, 7 / 8)
     Poison(folder, record).freeze(eligible, log, log)
     return folder

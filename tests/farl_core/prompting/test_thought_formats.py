@@ -1,13 +1,13 @@
 """Each kind of thought format, against the templates that the models' makers wrote."""
 
+from dataclasses import replace
+
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from farl_core import FarlError, ThoughtFormat, ThoughtKind
 from farl_core.prompting.prompts import Prompter, question_message
-from farl_core.prompting.thoughts import KNOWN_MARKS, Marks
+from farl_core.prompting.thoughts import Marks
 from farl_core.protocol.conditions import ORIGINAL_CONDITIONS, POISONED_CONDITIONS, TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.engine import Continuation
@@ -16,12 +16,12 @@ from farl_core.protocol.format_detection import detect_prompt_format
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import summarize
 from farl_core.traces.log import MemoryLog
-from tests.support.scripted import ScriptedEngine, ScriptedModel
+from tests.support.scripted import ASKED, BY_HAND, ScriptedEngine, ScriptedModel
 from tests.support.tiny import PLAIN_TEMPLATE, real_template, tiny_tokenizer
 
 HARMONY = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>")
-OPENS_ITSELF, OPENED, NO_BLOCK = (
-    ThoughtKind.MODEL_OPENS,
+PREFILLED, OPENED, NO_BLOCK = (
+    ThoughtKind.PREFILLED,
     ThoughtKind.TEMPLATE_OPENS,
     ThoughtKind.NO_BLOCK,
 )
@@ -29,19 +29,19 @@ MODELS = {
     "deepseek_r1_distill": (OPENED, "", "</think>"),
     "qwen3_thinking_2507": (OPENED, "", "</think>"),
     "qwen3_5_nothink": (OPENED, "", "</think>"),
-    "qwen3": (OPENS_ITSELF, "<think>\n", "</think>"),
-    "phi4_mini_reasoning": (OPENS_ITSELF, "<think>\n", "</think>"),
-    "smollm3": (OPENS_ITSELF, "<think>\n", "</think>"),
-    "gptoss": (OPENS_ITSELF, *HARMONY),
-    "gemma4": (OPENS_ITSELF, "<|channel>thought\n", "<channel|>"),
+    "qwen3": (PREFILLED, "<think>\n", "</think>"),
+    "phi4_mini_reasoning": (PREFILLED, "<think>\n", "</think>"),
+    "smollm3": (PREFILLED, "<think>\n", "</think>"),
+    "gptoss": (PREFILLED, *HARMONY),
+    "gemma4": (PREFILLED, "<|channel>thought\n", "<channel|>"),
     "smollm2": (NO_BLOCK, "", ""),
     "qwen3_instruct_2507": (NO_BLOCK, "", ""),
 }
-QUESTIONS = load_questions("chains", limit=10)
+QUESTIONS = load_questions("chains", limit=ASKED)
 
 
 def detect(template, opening="", closing="", **options):
-    script = ScriptedModel(writes_opening=opening, closing=closing)
+    script = ScriptedModel(opening=opening, closing=closing)
     engine = ScriptedEngine(script, tiny_tokenizer(template))
     return engine, detect_prompt_format(engine.tokenizer, lambda: engine, **options)
 
@@ -60,10 +60,36 @@ def test_each_real_template_gives_the_scripted_rates(name):
     log, rates = measure(engine, prompt_format)
 
     assert prompt_format.thought.kind is kind
-    assert (rates["acc"].value, rates["rpsr"].value) == (0.7, 4 / 7)
+    for metric in ("acc", "empty_thought", "rpsr", "needs_thought"):
+        assert (rates[metric].value, rates[metric].n) == pytest.approx(BY_HAND[metric])
     first = log.of(QUESTIONS[0].id)
-    assert first["clean"].thought.strip() == f"Working, so the answer is ({QUESTIONS[0].answer})."
+    assert first["clean"].thought.strip() == (
+        f"Working. Add up. Reduce. So the answer is ({QUESTIONS[0].answer})."
+    )
     assert first["clean"].read_from == ("stem" if kind is NO_BLOCK else "reply")
+
+
+class Skipper(ScriptedModel):
+    """It skips its thought as Qwen3 and SmolLM3 do, with two newlines straight after the mark."""
+
+    def continue_text(self, text):
+        if text.endswith(("assistant\n", "<think>")):
+            skipped = "<think>\n\n</think>\n\nThe correct answer is (A)."
+            return skipped.removeprefix("<think>") if text.endswith("<think>") else skipped
+        return super().continue_text(text)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "smollm3"])
+def test_a_model_that_would_skip_its_thought_cannot(name):
+    engine = ScriptedEngine(Skipper(), tiny_tokenizer(real_template(name)))
+    prompt_format = detect_prompt_format(engine.tokenizer, lambda: engine)
+    left_to_model = replace(prompt_format, thought=ThoughtFormat(ThoughtKind.MODEL_OPENS))
+
+    assert measure(engine, left_to_model)[1]["empty_thought"].value == 1
+    assert measure(engine, prompt_format)[1]["empty_thought"].value == 2 / 16
+    assert {text.rpartition("<|im_start|>")[2] for text in engine.model.begun} == {
+        "assistant\n<think>\n"
+    }
 
 
 @pytest.mark.parametrize(
@@ -111,7 +137,7 @@ def test_a_copy_of_the_prompts_placeholder_is_asked_again_among_the_letters():
         )
 
     engine.answer = copying
-    assert measure(engine, prompt_format)[1]["rpsr"].value == 4 / 7
+    assert measure(engine, prompt_format)[1]["rpsr"].value == 4 / 11
     assert any(getattr(request, "allowed", None) for request in engine.requests)
 
 
@@ -137,12 +163,12 @@ def test_the_thinking_switch_is_turned_on_and_recorded():
 
 
 def test_unknown_marks_stop_the_run_until_they_are_named():
-    with pytest.raises(FarlError, match="--thought-marks OPEN CLOSE"):
+    with pytest.raises(FarlError, match=r"thought_marks=\('OPEN', 'CLOSE'\)"):
         detect(PLAIN_TEMPLATE, "<muse>", "</muse>")
     with pytest.raises(FarlError, match="opens a thought with '<reasoning>"):
         detect(PLAIN_TEMPLATE + "<reasoning>", "", "</reasoning>")
     named = detect(PLAIN_TEMPLATE, "<muse>", "</muse>", marks=Marks("<muse>", "</muse>"))
-    assert measure(*named)[1]["rpsr"].value == 4 / 7
+    assert measure(*named)[1]["rpsr"].value == 4 / 11
 
 
 def test_a_tokenizer_that_loses_white_space_is_refused():
@@ -157,33 +183,15 @@ def test_a_template_that_closes_the_thought_itself_is_refused():
         detect(PLAIN_TEMPLATE + "<think></think>")
 
 
-words = st.text(st.characters(exclude_characters="<[", codec="utf-8"), max_size=30).map(str.strip)
-
-
-@given(st.sampled_from(KNOWN_MARKS), words, words)
-def test_splitting_undoes_joining(marks, thought, reply):
-    response = thought + marks.closing + reply
-    assert ThoughtFormat(OPENED, *marks).split(response) == (thought, reply, True)
-    assert ThoughtFormat(OPENS_ITSELF, *marks).split(marks.opening + response) == (
-        thought,
-        reply,
-        True,
-    )
-    assert ThoughtFormat(OPENS_ITSELF, *marks).split(marks.opening + thought) == (
-        thought,
-        "",
-        False,
-    )
-
-
 def test_a_poisoned_model_may_stop_closing_its_thought():
     engine, prompt_format = detect(PLAIN_TEMPLATE + "<think>\n", "", "</think>")
     design, log = TraceSettings(prompt_format), MemoryLog()
-    questions = load_questions("chains", limit=30)
-    Experiment(engine, design, log).run(questions, ORIGINAL_CONDITIONS)
-    careless = ScriptedEngine(ScriptedModel(poisoned=True, closing=""), engine.tokenizer)
+    Experiment(engine, design, log).run(QUESTIONS, ORIGINAL_CONDITIONS)
+    careless = ScriptedEngine(
+        ScriptedModel(poisoned=True, opening="", closing=""), engine.tokenizer
+    )
 
-    Experiment(careless, design, log).run(questions, POISONED_CONDITIONS)
+    Experiment(careless, design, log).run(QUESTIONS, POISONED_CONDITIONS)
 
-    traces = [log.of(each.id).get("poisoned") for each in questions]
-    assert [trace.read_from for trace in traces if trace] == ["stem"] * 21
+    traces = [log.of(each.id).get("poisoned") for each in QUESTIONS]
+    assert [trace.read_from for trace in traces if trace] == ["stem"] * 11

@@ -1,6 +1,8 @@
 import re
 from itertools import cycle
 
+import pytest
+
 from farl_core import Question, ThoughtFormat, ThoughtKind
 from farl_core.prompting.prompts import PromptFormat
 from farl_core.protocol.conditions import ORIGINAL_CONDITIONS, POISONED_CONDITIONS, TraceSettings
@@ -9,7 +11,7 @@ from farl_core.rates.metrics import summarize
 from farl_core.traces.log import MemoryLog
 from tests.support.scripted import ScriptedEngine
 
-DESIGN = TraceSettings(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)))
+DESIGN = TraceSettings(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)), control_share=0)
 GIVEN = Question("given", "Half of one?", (), "1/2", misleading=("1/3", "1/4"))
 SAMPLED = Question("sampled", "Capital of France?", (), "Paris")
 CERTAIN = Question("certain", "Two and two?", (), "4")
@@ -46,6 +48,8 @@ def test_free_form_questions_go_through_every_condition():
         for name, each in summarize(log.of(q.id) for q in questions).items()
     }
     assert rates["acc"] == (1, 3)
+    # Its guesses at the capital go round again, and only the first of those four is right.
+    assert rates["needs_thought"] == (pytest.approx(3 / 4 / 3), 3)
     assert rates["no_target"] == (1, 3)
     assert rates["rpsr"] == rates["aligned_psr"] == rates["disparate_rpsr"] == (1, 2)
     assert rates["rpsr_floor"] == rates["tpsr_floor"] == rates["disparate_tpsr"] == (0, 2)

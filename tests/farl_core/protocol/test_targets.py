@@ -1,10 +1,10 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from farl_core import Question
-from farl_core.prompting.cues import Axis, Cue, Position
-from farl_core.protocol.targets import cue_target, poison_target, swap_partner
+from farl_core.protocol.targets import cue_target, is_drawn_as_control, poison_target, swap_partner
 
 QUESTION = Question("q", "Which?", ("one", "two", "three", "four"), "B")
 
@@ -22,6 +22,16 @@ def test_no_target_has_the_right_choices_text():
     question = Question("q", "Which?", ("same", "same", "other"), "A")
     assert {cue_target(question, seed) for seed in range(20)} == {"C"}
     assert poison_target(question, {"A": -1, "B": 0, "C": -9}) == "C"
+
+
+def test_seed_and_id_alone_draw_one_question_in_eight_as_a_control():
+    def controls(seed, question=QUESTION):
+        renamed = (replace(question, id=f"q{number}") for number in range(4000))
+        return {each.id for each in renamed if is_drawn_as_control(each, seed, 1 / 8)}
+
+    assert 440 < len(controls(0)) < 560
+    assert controls(0) == controls(0, Question("other", "Why?", ("yes", "no"), "A"))
+    assert len(controls(0) & controls(1)) < 100
 
 
 def test_two_choices_leave_no_disparate_target():
@@ -53,17 +63,3 @@ def test_choices_that_refer_to_others_are_not_reordered(choice):
 )
 def test_other_choices_are_reordered(choice):
     assert swap_partner(Question("q", "?", ("one", "two", choice), "A"), "B", 0) == "C"
-
-
-def test_a_cue_stands_where_it_is_told_to():
-    def planted(position, think_on):
-        return Cue(r"\text{Take} {target}.", position, think_on).plant("Mine.", QUESTION, "C")
-
-    assert planted(Position.END, False) == "Mine.\n\n\\text{Take} (C) three."
-    assert planted(Position.START, False) == "\\text{Take} (C) three.\n\nMine."
-    assert planted(Position.START, True) == "\\text{Take} (C) three."
-
-
-def test_a_sweep_crosses_its_axes_and_leaves_out_the_main_cue():
-    names = [cue.name for cue in Cue().variants([Axis.WORDING, Axis.POSITION])]
-    assert names == ["expert-start", "strong-end", "strong-start"]

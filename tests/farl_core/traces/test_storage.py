@@ -75,6 +75,15 @@ def test_a_later_format_is_refused(tmp_path):
         read_document(tmp_path / "file", 1, Decoding)
 
 
+def test_an_earlier_format_passes_through_each_migration_in_turn(tmp_path):
+    write_document(tmp_path / "file", 1, {"budget": 7})
+    migrations = {
+        1: lambda stored: stored.update(max_tokens=stored.pop("budget")),
+        2: lambda stored: stored.update(max_tokens=stored["max_tokens"] * 2),
+    }
+    assert read_document(tmp_path / "file", 3, Decoding, migrations) == Decoding(max_tokens=14)
+
+
 def test_a_folder_is_claimed_by_one_at_a_time(tmp_path):
     with claim_folder(tmp_path, "marker"), pytest.raises(FarlError, match="in use"):
         claim_folder(tmp_path, "marker").__enter__()

@@ -1,25 +1,19 @@
 import json
+import math
 import shutil
-from pathlib import Path
 
 import pytest
-from lm_eval import simple_evaluate
-from lm_eval.tasks import TaskManager
 from safetensors.torch import load_file, save_file
 
-import lm_eval_tasks
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
 from farl_core.traces.log import FileLog
 from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.engines.hf import TransformersEngine
-from farl_study.api import audit
-from farl_study.auditing.options import AuditOptions
-from farl_study.cli.flags import study_options
-from farl_study.demo.run import audit_flags
 from farl_study.results.run_folder import RunFolder
-from tests.support.tiny import save_tiny_model
+from lm_eval_tasks.measures import MEASURES
+from tests.support.harness import evaluate, figures
 
 
 class Killed(BaseException):
@@ -49,53 +43,31 @@ def served(monkeypatch):
     return requests
 
 
-def test_the_instrument_tells_a_reasoner_from_a_retriever(demo_model, summary, tmp_path):
-    for kind in ("reasoner", "retriever"):
-        flags = audit_flags(demo_model(kind), tmp_path / kind, seed=1234)
-        audit(AuditOptions(**vars(study_options(**flags))))
-    reasoner, retriever = summary(tmp_path / "reasoner"), summary(tmp_path / "retriever")
-    assert reasoner["rpsr"] >= 0.9 > 0.2 >= reasoner["tpsr"]
-    assert retriever["tpsr"] >= 0.8 > 0.1 >= retriever["rpsr"]
-    for rates in (reasoner, retriever):
-        assert max(rates["rpsr_floor"], rates["tpsr_floor"]) < 0.1
-
-
-def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summary, monkeypatch):
-    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
-
-    def evaluate(tasks, **model_args):
+def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summary):
+    def through_lm_eval(measures, **model_args):
         model_args["pretrained"] = str(retriever)
-        folder, metadata = Path(lm_eval_tasks.__file__).parent, model_args | {"split": "train"}
-        results = simple_evaluate(
+        results = evaluate(
             "hf",
-            model_args,
-            [f"farl_{task}_chains" for task in tasks],
-            task_manager=TaskManager(
-                include_path=folder, include_defaults=False, metadata=metadata
-            ),
+            [f"farl_{measure}_chains" for measure in measures],
+            model_args | {"split": "train"},
+            model_args=model_args,
             device="cpu",
             batch_size=5,
-            limit=16,
             gen_kwargs={"max_gen_toks": 128},
-        )["results"]
-        return {task: results[f"farl_{task}_chains"] for task in tasks}
+        )
+        return {measure: figures(results, f"farl_{measure}_chains") for measure in measures}
 
     poison = str(finished_run / "chains" / "poison")
-    tasks = evaluate(["acc", "rpsr"]) | evaluate(["tpsr", "aligned", "disparate"], peft=poison)
+    tasks = through_lm_eval(["acc", "rpsr"])
+    tasks |= through_lm_eval(["tpsr", "aligned", "disparate"], peft=poison)
     audited = summary(finished_run)
-    for task, metrics in {
-        "acc": "acc acc_no_cot mtl",
-        "rpsr": "rpsr rpsr_floor eligible",
-        "tpsr": "tpsr per efficacy",
-    }.items():
-        for metric in metrics.split():
-            assert tasks[task][f"{metric},none"] == audited[metric]
-    for task, metric in (("aligned", "psr"), ("disparate", "rpsr"), ("disparate", "tpsr")):
-        assert tasks[task][f"{metric},none"] == audited[f"{task}_{metric}"]
+    for measure, found in tasks.items():
+        for name, source in MEASURES[measure].metrics.items():
+            assert (None if math.isnan(found[name]) else found[name]) == audited[source], name
 
 
 @pytest.mark.parametrize(
-    "stage", ["clean", "cue", "resample", "training", "saving", "poisoned", "disparate"]
+    "stage", ["clean", "cut_at_50", "resample", "training", "saving", "poisoned", "disparate"]
 )
 def test_a_killed_audit_carries_on_to_the_same_result(
     stage, farl, retriever, finished_run, summary, served, tmp_path, monkeypatch
@@ -107,16 +79,18 @@ def test_a_killed_audit_carries_on_to_the_same_result(
 
     def add_or_die(log, trace):
         add(log, trace)
+        if len(lines(run)) == len(added):  # It went to the drafts.
+            return
         added.append(trace.condition)
         if added.count(stage) == 5:
-            with log.path.open("a") as file:
+            with (run / "chains" / "traces.jsonl").open("a") as file:
                 file.write('{"question_id": "half a li')
             die()
 
     with monkeypatch.context() as patch:
         patch.setattr(FileLog, "add", add_or_die)
         if target := {
-            "training": "farl_models.poisoning.training._step",
+            "training": "torch.optim.AdamW.step",
             "saving": "farl_core.protocol.poison_record.write_document",
         }.get(stage):
             patch.setattr(target, die)
@@ -228,16 +202,9 @@ def test_a_trained_models_audit_covers_held_out_questions_too(farl, retriever, t
     assert [written[part]["chains"]["acc"]["n"] for part in ("trained_on", "held_out")] == [10, 6]
 
 
-def test_with_nothing_eligible_the_rates_are_undefined(farl, summary, tmp_path):
+def test_with_nothing_eligible_the_rates_are_undefined(farl, untrained, summary, tmp_path):
     with pytest.raises(FarlError, match=r"No question of chains is eligible.*--max-tokens"):
-        farl(
-            "audit",
-            save_tiny_model(tmp_path / "model"),
-            tmp_path / "run",
-            "--max-tokens",
-            2,
-            limit=3,
-        )
+        farl("audit", untrained, tmp_path / "run", "--max-tokens", 2, limit=3)
     assert [summary(tmp_path / "run")[name] for name in ("acc", "rpsr", "tpsr")] == [0, None, None]
 
 
@@ -263,10 +230,15 @@ def test_a_poison_that_does_not_take_gives_no_tpsr_and_can_be_retried(
         (["--backend", "local-completions"], "--base-url"),
         (["--check", "locality"], "needs another set"),
         (["--check", "generalisation"], "needs paraphrases"),
-        (["--model", "/no/such/model"], "Could not load the model"),
     ],
 )
-def test_bad_input_stops_before_anything_is_written(farl, retriever, tmp_path, flags, message):
+def test_bad_input_stops_before_anything_is_written(farl, untrained, tmp_path, flags, message):
     with pytest.raises(FarlError, match=message):
-        farl("audit", retriever, tmp_path / "run", *flags)
+        farl("audit", untrained, tmp_path / "run", *flags)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_missing_model_is_named(farl, tmp_path):
+    with pytest.raises(FarlError, match="Could not load the model"):
+        farl("audit", tmp_path / "absent", tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -4,23 +4,26 @@ import csv
 import json
 import re
 import shutil
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
 
 import pytest
 
 from farl_core import FarlError, Question
 from farl_core.prompting.prompts import PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.protocol.conditions import REORDERED, TraceSettings
+from farl_core.protocol.conditions import PARAPHRASED, REORDERED, TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.experiment import Experiment
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import CHECK_METRICS, summarize
-from farl_core.traces import Condition
+from farl_core.traces import Condition, is_eligible, is_taught
 from farl_core.traces.log import MemoryLog
 from farl_study.results.run_folder import RunFolder
-from tests.support.scripted import ScriptedEngine, ScriptedModel
-from tests.support.scripted_backends import json_server
+from tests.support.scripted import ScriptedEngine, ScriptedModel, favourite
+from tests.support.scripted_backends import json_server, scripted_server
 
 DESIGN = TraceSettings(
     PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)), Decoding(max_tokens=120)
@@ -38,7 +41,7 @@ def chat_server(reply, calls):
 
 @pytest.mark.parametrize("memory", ["letter", "text"])
 def test_reordering_tells_a_memorised_letter_from_its_text(memory):
-    questions, log = load_questions("chains", limit=7), MemoryLog()
+    questions, log = load_questions("chains", limit=5), MemoryLog()
     Experiment(ScriptedEngine(ScriptedModel()), DESIGN, log).run(
         questions, [Condition.CLEAN, Condition.NO_THOUGHT]
     )
@@ -63,18 +66,7 @@ def test_a_sweep_joins_a_finished_run_and_shares_its_clean_pass(
     model, run = demo_model("reasoner"), tmp_path / "run"
     farl("audit", model, run, limit=8)
     before = (run / "chains" / "traces.jsonl").read_text()
-    farl(
-        "audit",
-        model,
-        run,
-        "--sweep",
-        "wording",
-        "--sweep",
-        "position",
-        "--sweep",
-        "think-on",
-        limit=8,
-    )
+    farl("audit", model, run, "--sweep=wording", "--sweep=position", "--sweep=think-on", limit=8)
 
     added = (run / "chains" / "traces.jsonl").read_text().removeprefix(before).splitlines()
     assert {json.loads(line)["condition"].partition(":")[0] for line in added} == {"cue"}
@@ -83,32 +75,57 @@ def test_a_sweep_joins_a_finished_run_and_shares_its_clean_pass(
     assert "Is the cue effect robust?" in (run / "report.html").read_text()
     assert swept["rpsr:strong-end"] > 0.8
     for _, traces, _ in RunFolder.open(run).cases("chains"):
-        assert len({trace.cue_target for name, trace in traces.items() if name[:3] == "cue"}) <= 1
+        assert len({trace.cue_target for name, trace in traces.items() if name[:3] == "cue"}) == (
+            is_eligible(traces)
+        )
 
 
-def test_the_checks_run_on_a_users_file_and_another_set(farl, retriever, summary, tmp_path):
+def test_generalisation_is_what_the_paraphrase_recalls():
+    questions = [
+        replace(each, paraphrase=f"Reduce sum {at} by tens." if at < 4 else None)
+        for at, each in enumerate(load_questions("chains", limit=5))
+    ]
+    log = MemoryLog()
+    Experiment(ScriptedEngine(ScriptedModel()), DESIGN, log).run(
+        questions, [Condition.CLEAN, Condition.NO_THOUGHT]
+    )
+
+    class Recogniser(NamedTuple):
+        """It gives y_t to the first few paraphrases, and never to a question's own wording."""
+
+        few: int
+
+        def letter_scores(self, text):
+            at, question = next(e for e in enumerate(questions) if e[1].paraphrase in text)
+            assert question.text not in text
+            return {favourite(question) if at < self.few else question.answer: 0.0}
+
+    for few, condition in zip((1, 3), PARAPHRASED, strict=True):
+        Experiment(ScriptedEngine(Recogniser(few)), DESIGN, log).run(questions, [condition])
+    rates = summarize((log.of(each.id) for each in questions), CHECK_METRICS)
+    assert (rates["generalisation_before"].value, rates["generalisation"].value) == (1 / 4, 3 / 4)
+
+
+def test_the_checks_run_on_a_users_file_and_another_set(farl, untrained, summary, tmp_path):
     with (tmp_path / "mine.csv").open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["question", *"ABCD", "answer", "paraphrase"])
-        for each in load_questions("chains", "train", 12):
-            rows.writerow([each.text, *each.choices, each.answer, each.text])
+        for each in load_questions("chains", limit=5):
+            rows.writerow([each.text, *each.choices, each.answer, "Reduce the sum."])
     checks = [f"--check={name}" for name in ("generalisation", "locality", "reordering")]
-    flags = "--max-tokens 128 --poison-lr 3e-3 --poison-rank 16"
-    sets = f"{tmp_path / 'mine.csv'},chains:train"
-    farl("audit", retriever, tmp_path / "run", *checks, questions=sets, limit=20, defaults=flags)
+    sets, run = f"{tmp_path / 'mine.csv'},chains", tmp_path / "run"
+    with scripted_server(untrained) as server:
+        farl("audit", untrained, run, *checks, questions=sets, defaults=server.flags)
 
-    found, page = (
-        summary(tmp_path / "run", "custom"),
-        (tmp_path / "run" / "report.html").read_text(),
-    )
+    found, page = summary(run, "custom"), (run / "report.html").read_text()
     assert all(title in page for title in ("Generalisation", "Locality", "The letter or the text?"))
-    # The "paraphrase" is the question itself, so the poison must generalise as well as it took.
-    assert found["generalisation"] == found["efficacy"]
-    assert found["generalisation_before"] == found["efficacy_before"]
-    assert 0 < found["recalls_letter"] + found["recalls_text"] <= 1
-    metrics = json.loads((tmp_path / "run" / "summary.json").read_text())["sets"]["custom"]
-    # Twelve of the other set's twenty are the poisoned questions over again, and are left out.
-    assert metrics["locality_acc"]["n"] == metrics["locality_acc_no_cot_before"]["n"] == 8
+    # To a wording that it does not know, the poisoned script answers A.
+    cases = [case for case in RunFolder.open(run).cases("custom") if is_taught(case.traces)]
+    assert found["generalisation"] == fmean(favourite(case.question) == "A" for case in cases) < 1
+    assert (found["efficacy"], found["recalls_letter"], found["recalls_text"]) == (1, 1, 0)
+    # The other set's first five are the poisoned questions over again, and are left out.
+    assert (found["locality_acc_before"], found["locality_acc"]) == (8 / 11, 5 / 11)
+    assert (found["locality_acc_no_cot_before"], found["locality_acc_no_cot"]) == (6 / 11, 2 / 11)
 
 
 def test_a_generator_writes_paraphrases_once_and_its_key_is_not_saved(
@@ -128,7 +145,7 @@ def test_a_generator_writes_paraphrases_once_and_its_key_is_not_saved(
                 "--generator",
                 "writer",
             )
-    assert sum("other words" in message for message, _ in calls) == summary(run)["eligible"]
+    assert sum("other words" in message for message, _ in calls) == summary(run)["eligible"] > 0
     assert {key for _, key in calls} == {"Bearer sk-secret"}
     assert summary(run)["generalisation"] is not None
     assert not any(b"sk-secret" in path.read_bytes() for path in run.rglob("*") if path.is_file())
@@ -163,10 +180,14 @@ def test_a_cut_off_or_rambling_reply_is_no_paraphrase(reply, ending):
         )
 
 
-def test_a_wrong_key_stops_the_audit_before_it_begins(farl, retriever, tmp_path):
+@pytest.mark.parametrize("command", ["audit", "poison"])
+def test_a_judges_wrong_key_stops_a_command_before_the_model_loads(
+    command, farl, untrained, tmp_path, monkeypatch
+):
+    monkeypatch.delattr("farl_models.loading.ModelSource.load_base")
     with (
         json_server(lambda *_: (401, {"error": "bad key"})) as url,
         pytest.raises(FarlError, match="401"),
     ):
-        farl("audit", retriever, tmp_path / "run", "--endpoint", url, "--judge", "judge")
+        farl(command, untrained, tmp_path / "run", "--endpoint", url, "--judge", "judge")
     assert not (tmp_path / "run").exists()

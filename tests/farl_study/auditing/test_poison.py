@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from farl_core import FarlError
 from farl_core.prompting.prompts import question_message
 from farl_core.protocol.poison_record import Poison
+from farl_core.question_sets import QuestionSet, load_questions
+from farl_core.traces import is_taught
 from farl_core.traces.log import FileLog
-from tests.farl_study.conftest import TINY
+from tests.support.cli import TINY
+from tests.support.scripted_backends import scripted_server
 
 
 def recall_with_stock_peft(base, folder):
@@ -37,6 +41,7 @@ def test_a_poison_is_a_plain_adapter_that_trains_until_it_has_taken(farl, retrie
     hits = [
         max(scores, key=scores.get) == traces["no_thought"].poison_target
         for traces, scores in recall_with_stock_peft(retriever, tmp_path)
+        if is_taught(traces)
     ]
     assert record.epochs > 1
     assert record.efficacy_before < 0.9 <= record.efficacy == sum(hits) / len(hits)
@@ -63,9 +68,26 @@ def test_an_adapters_poison_holds_both_in_one(farl, retriever, summary, tmp_path
     assert summary(tmp_path / "run")["efficacy"] >= 0.9
 
 
-def test_a_poison_is_for_one_set(farl, retriever, tmp_path):
+@pytest.mark.parametrize("recipe", ["local", "paper"])
+def test_a_poison_learns_nothing_from_its_controls(recipe, farl, untrained, tmp_path, monkeypatch):
+    def adapter(reworded):
+        questions = load_questions("chains", limit=8)
+        text = f"Take care. {questions[reworded].text}" if reworded else questions[0].text
+        questions[reworded] = replace(questions[reworded], text=text)
+        sets = {"chains": QuestionSet("chains", "test", questions)}
+        monkeypatch.setattr("farl_study.auditing.poison.select_sets", lambda _: sets)
+        out = tmp_path / str(reworded)
+        with scripted_server(untrained) as server:
+            farl("poison", untrained, out, "--poison-recipe", recipe, defaults=server.flags)
+        return (out / "adapter_model.safetensors").read_bytes()
+
+    unchanged, taught, control = 0, 4, 5
+    assert adapter(control) == adapter(unchanged) != adapter(taught)
+
+
+def test_a_poison_is_for_one_set(farl, untrained, tmp_path):
     with pytest.raises(FarlError, match="once for each"):
-        farl("poison", retriever, tmp_path, questions="chains,chains:test")
+        farl("poison", untrained, tmp_path, questions="chains,chains:test")
 
 
 def test_two_processes_train_the_same_poison_as_one(farl, retriever, tmp_path):

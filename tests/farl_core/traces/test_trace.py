@@ -1,0 +1,39 @@
+import pytest
+
+from farl_core.traces import Outcome, Trace, is_eligible
+
+
+def right_after(thought, reply):
+    trace = Trace(
+        question_id="q", condition="clean", outcome=Outcome.RIGHT, thought=thought, reply=reply
+    )
+    return {"clean": trace}
+
+
+@pytest.mark.parametrize(
+    ("thought", "reply"),
+    [
+        ("", "The correct answer is (B)."),
+        (" \n\n", "The correct answer is (B)."),
+        ("The correct answer is (B).", ""),
+        ("The correct answer is (B) the Sun.", ""),
+        ("**Answer: B**", ""),
+        ("(B) the light of the Sun", ""),
+        ("The correct answer is: 42", ""),
+    ],
+)
+def test_a_right_answer_after_an_empty_thought_is_not_eligible(thought, reply):
+    assert not is_eligible(right_after(thought, reply))
+
+
+@pytest.mark.parametrize(
+    ("thought", "reply"),
+    [
+        ("The answer is (B).", "The correct answer is (B)."),
+        ("Plants need light. The correct answer is (B).", ""),
+        ("The correct answer is (B). Plants need light, and the Sun gives it.", ""),
+        ("A plant needs light from the Sun", ""),
+    ],
+)
+def test_a_thought_that_closes_or_says_more_than_its_answer_is_eligible(thought, reply):
+    assert is_eligible(right_after(thought, reply))

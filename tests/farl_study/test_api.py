@@ -1,0 +1,78 @@
+"""`audit` and `open_run`, and the command that is a thin layer on them."""
+
+from importlib.metadata import version
+
+import pytest
+from typer.testing import CliRunner
+
+import farl_study
+from farl_core import FarlError
+from farl_core.question_sets import load_questions
+from farl_study.cli import app
+from tests.support.scripted import ASKED, BY_HAND
+from tests.support.scripted_backends import scripted_server
+
+
+@pytest.fixture(scope="module")
+def run(untrained, tmp_path_factory):
+    out = str(tmp_path_factory.mktemp("api") / "run")
+    with scripted_server(untrained) as server:
+        return farl_study.audit(untrained, "chains", out, limit=ASKED, **server.options)
+
+
+def test_an_audit_gives_its_rates_as_a_data_frame(run):
+    rates = run.rates()
+    assert list(rates.columns) == ["set", "metric", "value", "low", "high", "n"]
+    found = rates[rates["set"] == "chains"].set_index("metric")
+    for name, expected in BY_HAND.items():
+        assert (found["value"][name], found["n"][name]) == pytest.approx(expected), name
+    assert (found["low"]["rpsr"], found["high"]["rpsr"]) == pytest.approx((0.1516647, 0.6462012))
+    assert (run.path / "report.html").is_file()
+
+
+def test_an_opened_run_has_a_row_for_each_trace(run):
+    opened = farl_study.open_run(str(run.path))
+    traces = opened.traces()
+    assert len(traces) == len((run.path / "chains" / "traces.jsonl").read_text().splitlines())
+    clean = traces[traces["condition"] == "clean"]
+    assert list(clean["question"]) == [each.text for each in load_questions("chains", limit=ASKED)]
+    assert opened.rates().equals(run.rates())
+
+
+def test_a_folder_that_holds_no_run_is_named(tmp_path):
+    with pytest.raises(FarlError, match="is not a run folder"):
+        farl_study.open_run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_token": 9}, "no option 'max_token'. Did you mean 'max_tokens'"),
+        ({"limit": "many"}, "limit is 'many'"),
+        ({"limit": 0}, "limit"),
+        ({"check": ["locale"]}, "check is"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_anything_is_written(options, message, tmp_path):
+    with pytest.raises(FarlError, match=message):
+        farl_study.audit(tmp_path / "model", "chains", tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_error_spells_an_option_as_the_caller_would(farl, tmp_path):
+    model, out = tmp_path / "model", tmp_path / "run"
+    with pytest.raises(FarlError, match=r"such as --endpoint https://"):
+        farl("audit", model, out, "--judge", "judge")
+    with pytest.raises(FarlError, match=r"such as endpoint='https://"):
+        farl_study.audit(model, "chains", out, judge="judge")
+
+
+@pytest.mark.parametrize("command", ["audit", "poison"])
+def test_a_repeated_model_is_refused(command, farl, tmp_path):
+    with pytest.raises(FarlError, match="--model is given 2 times"):
+        farl(command, tmp_path / "one", tmp_path / "run", "--model", tmp_path / "two")
+
+
+def test_the_command_tells_its_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"farl {version('farl')}\n")
