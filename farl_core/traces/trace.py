@@ -9,7 +9,7 @@ from typing import TypeAlias
 # One sentence that opens with its answer, or three words at most.
 _ONLY_AN_ANSWER = re.compile(
     r"""\W*+ (?: (?i: (?:(?:so|thus|therefore|the|my|correct|final|right|best)\W+){0,4} answer\b
-                     \W*+ (?:is\b\W*+)? ) (?:[A-Z]\W++)?
+                     \W*+ (?:is\b\W*+)? ) (?:[A-Z](?!\)\.\s)\W++)?
                | [A-Z][).:]\W*+ ) (?:(?![.!?]\s).)*+ \W*+
       | \S++ (?:\s++\S++){0,2}""",
     re.VERBOSE,
