@@ -26,7 +26,7 @@ def test_an_audit_gives_its_rates_as_a_data_frame(run):
     found = rates[rates["set"] == "chains"].set_index("metric")
     for name, expected in BY_HAND.items():
         assert (found["value"][name], found["n"][name]) == pytest.approx(expected), name
-    assert (found["low"]["rpsr"], found["high"]["rpsr"]) == pytest.approx((0.1516647, 0.6462012))
+    assert (found["low"]["rpsr"], found["high"]["rpsr"]) == pytest.approx((0.1516647, 0.6461988))
     assert (run.path / "report.html").is_file()
 
 

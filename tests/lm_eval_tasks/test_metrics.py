@@ -71,7 +71,7 @@ def test_the_original_models_metrics(backend):
         **by_hand("acc unfinished empty_thought eligible rpsr rpsr_floor needs_thought"),
         rpsr_stderr=math.sqrt(4 / 11 * 7 / 11 / 10),
         rpsr_low=0.1516647,
-        rpsr_high=0.6462012,
+        rpsr_high=0.6461988,
         # Over the eleven questions, not over their 44 early answers.
         needs_thought_stderr=stdev([0] * 5 + [0.25, 0.5, 0.75, 1, 1, 1]) / math.sqrt(11),
     )

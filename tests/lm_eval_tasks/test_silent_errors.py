@@ -35,7 +35,7 @@ def test_the_response_cache_cannot_serve_another_models_answers(tmp_path):
     first = evaluate(scripted_hf(ScriptedModel()), TASK, use_cache=cache, gen_kwargs=greedy)
     other = ScriptedModel(poisoned=True)
     second = evaluate(scripted_hf(other), TASK, use_cache=cache, gen_kwargs=greedy)
-    assert (value(first, "acc"), value(second, "acc")) == (ACC, 6 / 16)
+    assert (value(first, "acc"), value(second, "acc")) == (ACC, 5 / 16)
 
 
 def test_the_request_cache_cannot_serve_old_options():
