@@ -1,16 +1,18 @@
 """JSON calls to an OpenAI-compatible server, with retries."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
+from urllib3.exceptions import MaxRetryError
 
 from farl_core.errors import FarlError
 
-_WORTH_RETRYING = {408, 409, 429, 500, 502, 503, 504}
+_WORTH_RETRYING = (408, 409, 429, 500, 502, 503, 504)
 
 
 class Refused(FarlError):
@@ -23,9 +25,9 @@ class Refused(FarlError):
 
 @dataclass(frozen=True)
 class Server:
-    """`url` is the API's root, such as http://localhost:8000/v1. `headers` may hold a key."""
+    """`url` is the API's root, such as http://localhost:8000/v1. It or `headers` may hold a key."""
 
-    url: str
+    url: str = field(repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     attempts: int = 5
     timeout: float = 3600
@@ -33,7 +35,8 @@ class Server:
 
     def __post_init__(self) -> None:
         if urlsplit(self.url).scheme not in ("http", "https"):
-            raise FarlError(f"{self.url!r} is not a URL. Give one like http://localhost:8000/v1.")
+            shown = self.url.rpartition("@")[2]
+            raise FarlError(f"{shown!r} is not a URL. Give one like http://localhost:8000/v1.")
 
     @property
     def address(self) -> str:
@@ -42,11 +45,20 @@ class Server:
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     def call(self, path: str, payload: Mapping[str, Any] | None = None) -> requests.Response:
-        """POST the payload, or GET without one."""
-        for attempt in range(self.attempts):
-            time.sleep(min(2**attempt // 2, 30))
-            try:
-                response = requests.request(
+        """POST the payload, or GET without one. A retry waits as long as Retry-After asks."""
+        retry = Retry(
+            total=self.attempts - 1,
+            allowed_methods=("GET", "POST"),
+            status_forcelist=_WORTH_RETRYING,
+            backoff_factor=1,
+            backoff_max=30,
+            raise_on_status=False,
+        )
+        try:
+            with requests.Session() as session:  # One a call, since threads cannot share one.
+                for scheme in ("http://", "https://"):
+                    session.mount(scheme, HTTPAdapter(max_retries=retry))
+                response = session.request(
                     "GET" if payload is None else "POST",
                     f"{self.url.rstrip('/')}/{path}",
                     json=payload,
@@ -54,15 +66,29 @@ class Server:
                     timeout=(10, self.timeout),
                     verify=self.verify,
                 )
-            except requests.RequestException as error:
-                failure = type(error).__name__
-                continue
-            if response.ok:
-                return response
-            failure = f"HTTP {response.status_code}: {response.text[:500]}"
-            if response.status_code not in _WORTH_RETRYING:
-                raise Refused(f"{self.address} refused a request. {failure}", response.status_code)
-        raise FarlError(
-            f"{self.address} failed {self.attempts} times ({failure}), and a failed request is "
-            "never scored. Check that the server is up, then run the same command again."
+        except requests.RequestException as error:
+            # The error's own text may quote the URL or a header, so only its kind is shown.
+            for cause in error.args:
+                if isinstance(cause, MaxRetryError):
+                    raise self._failure(type(cause.reason).__name__, self.attempts) from None
+            raise self._failure(type(error).__name__, attempts=1) from None
+        if response.ok:
+            return response
+        reason = f"HTTP {response.status_code}: {self._without_secrets(response.text)[:500]}"
+        if response.status_code in _WORTH_RETRYING:
+            raise self._failure(reason, self.attempts)
+        raise Refused(f"{self.address} refused a request. {reason}", response.status_code)
+
+    def _failure(self, reason: str, attempts: int) -> FarlError:
+        times = f" {attempts} times" if attempts > 1 else ""
+        return FarlError(
+            f"{self.address} failed{times} ({reason}), and a failed request is never scored. "
+            "Check that the server is up, then run the same command again."
         )
+
+    def _without_secrets(self, text: str) -> str:
+        """Some servers quote the key that they refuse."""
+        keys = (value.rpartition(" ")[2] for value in self.headers.values())
+        for secret in filter(None, (*keys, unquote(urlsplit(self.url).password or ""))):
+            text = text.replace(secret, "***")
+        return text
