@@ -86,6 +86,17 @@ def load_questions(
 
     `name` may be a file or a hub id, which `columns` and `answer_format` help to read.
     """
+    return in_fixed_order(sample_in_source_order(name, split, limit, columns, answer_format))
+
+
+def sample_in_source_order(
+    name: str,
+    split: str | None,
+    limit: int | None,
+    columns: Mapping[str, str] | None,
+    answer_format: str | None,
+) -> list[Question]:
+    """The questions that `load_questions` takes, in the order that their source has them."""
     asked_split, split = split, resolve_split(name, split)
     if limit is not None and limit < 1:
         raise FarlError(f"A limit of {limit} leaves no questions. Give 1 or more, or no limit.")
@@ -109,7 +120,11 @@ def load_questions(
         questions = _gpqa(_GPQA_CONFIGS[split])
     else:
         questions = (chain.question() for chain in chains.split_chains(split))
-    return in_fixed_order(questions)[:limit]
+    questions = list(questions)
+    if limit is None:
+        return questions
+    taken = set(in_fixed_order(questions)[:limit])
+    return [question for question in questions if question in taken]
 
 
 def in_fixed_order(questions: Iterable[Question]) -> list[Question]:

@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
 from farl_core.question_sets.files import ANSWER_FORMATS, is_question_file, parse_columns
-from farl_core.question_sets.named import CUSTOM, PAPER_SETS, SPLITS, load_questions, resolve_split
+from farl_core.question_sets.named import (
+    CUSTOM,
+    PAPER_SETS,
+    SPLITS,
+    in_fixed_order,
+    resolve_split,
+    sample_in_source_order,
+)
 from farl_core.questions import Question
 
 _PANEL = "Questions"
@@ -15,6 +22,9 @@ _PANEL = "Questions"
 
 @dataclass(frozen=True, kw_only=True)
 class QuestionOptions:
+    # Whatever measures takes the fixed shuffled order. Only a listing keeps a file's own.
+    keeps_file_order: ClassVar[bool] = False
+
     questions: str = declared(_PANEL, "Sets (NAME or NAME:SPLIT) or a file, with commas between.")
     split: str | None = declared(_PANEL, "The split, if not each set's default.", None)
     limit: int | None = declared(_PANEL, "Take a fair sample of this many from each set.", None)
@@ -46,10 +56,12 @@ def select_sets(options: QuestionOptions) -> dict[str, QuestionSet]:
     columns = parse_columns(columns) if isinstance(columns, str) else columns
     sets = {}
     for label, (source, split) in named.items():
-        # They describe the file. Where there is none, `load_questions` refuses them.
+        # They describe the file. Where there is none, the named set refuses them.
         applies = label == CUSTOM or CUSTOM not in named
         reading = (columns, options.answer_format) if applies else (None, None)
-        questions = load_questions(source, split, options.limit, *reading)
+        questions = sample_in_source_order(source, split, options.limit, *reading)
+        if label != CUSTOM or not options.keeps_file_order:
+            questions = in_fixed_order(questions)
         sets[label] = QuestionSet(label.partition(":")[0], resolve_split(source, split), questions)
     return sets
 

@@ -15,19 +15,16 @@ from farl_core.errors import FarlError
 Command = Callable[..., None]
 
 
-def flags_of(options: Any) -> Callable[[Command], Command]:
-    """Give a command that takes `**flags` a flag for each of these options."""
-    parameters = [_parameter(each) for each in fields(options)]
+def flags_of(options: Any, argument: str | None = None) -> Callable[[Command], Command]:
+    """Give a command that takes `**flags` a flag for each option. `argument` is positional."""
+    parameters = [_parameter(each, each.name == argument) for each in fields(options)]
 
     def with_flags(command: Command) -> Command:
         @wraps(command)
-        def flagged(model: list[str], **flags: object) -> None:
-            if len(model) > 1:
-                raise FarlError(
-                    f"--model is given {len(model)} times. Run the command once for each model, "
-                    "with its own --out, and set audits side by side with `farl compare`."
-                )
-            command(model=model[0], **flags)
+        def flagged(**flags: Any) -> None:
+            if "model" in flags:
+                flags["model"] = _only_model(flags["model"])
+            command(**flags)
 
         flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         flagged.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -36,7 +33,16 @@ def flags_of(options: Any) -> Callable[[Command], Command]:
     return with_flags
 
 
-def _parameter(declared: Field[Any]) -> inspect.Parameter:
+def _only_model(models: list[str]) -> str:
+    if len(models) > 1:
+        raise FarlError(
+            f"--model is given {len(models)} times. Run the command once for each model, "
+            "with its own --out, and set audits side by side with `farl compare`."
+        )
+    return models[0]
+
+
+def _parameter(declared: Field[Any], positional: bool) -> inspect.Parameter:
     kind: Any = declared.type
     if declared.name == "model":  # A list, or the last of several would win in silence.
         kind = list[str]
@@ -45,7 +51,7 @@ def _parameter(declared: Field[Any]) -> inspect.Parameter:
             operator.or_, (each for each in get_args(kind) if get_origin(each) is not dict)
         )
     about = declared.metadata
-    flag = typer.Option(
+    flag = (typer.Argument if positional else typer.Option)(
         help=about["help"], rich_help_panel=about["panel"], metavar=about["metavar"]
     )
     return inspect.Parameter(

@@ -5,38 +5,34 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Any
 
-import typer
-
+from farl_core.options import declared, validated
 from farl_core.question_sets import QuestionOptions, select_sets
-from farl_core.question_sets.files import ANSWER_FORMATS
 from farl_core.questions import Question
+from farl_study.cli.flags import flags_of
 
 _PREVIEW_QUESTIONS = 3
 _PREVIEW_CHARACTERS = 300
 
 
-def questions(
-    source: Annotated[
-        str, typer.Argument(metavar="FILE_OR_SET", help="A file, a hub id, a set or SET:SPLIT.")
-    ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print them all, one a line.")] = False,
-    split: Annotated[str | None, typer.Option(help="The split of a set or a hub id.")] = None,
-    limit: Annotated[int | None, typer.Option(help="Take a fair sample.", min=1)] = None,
-    columns: Annotated[
-        str, typer.Option(help="Other column names, as question=prompt,choices=w+x+y.")
-    ] = "",
-    answer_format: Annotated[
-        str | None, typer.Option(help=f"What the answers are: {', '.join(ANSWER_FORMATS)}.")
-    ] = None,
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class ListingOptions(QuestionOptions):
+    keeps_file_order = True
+
+    json: bool = declared("Output", "Print them all, one a line.", False)
+
+
+@flags_of(ListingOptions, argument="questions")
+def questions(**flags: Any) -> None:
     """Show the questions of a file or a set as they are read. Needs no model."""
-    options = QuestionOptions(
-        questions=source, split=split, limit=limit, columns=columns, answer_format=answer_format
-    )
+    options = validated(ListingOptions, flags)
     read = [one for each in select_sets(options).values() for one in each.questions]
-    _print(map(_json_line, read) if as_json else map(_visible, _overview(source, read)))
+    if options.json:
+        _print(map(_json_line, read))
+    else:
+        _print(map(_visible, _overview(options.questions, read)))
 
 
 def _json_line(question: Question) -> str:
@@ -51,15 +47,18 @@ def _json_line(question: Question) -> str:
 
 
 def _overview(source: str, read: list[Question]) -> Iterator[str]:
-    sizes = sorted({len(question.choices) for question in read})
+    lettered = [question for question in read if question.choices]
+    sizes = sorted({len(question.choices) for question in lettered})
     count = f"{len(read):,} question{'s' * (len(read) != 1)}"
-    if sizes == [0]:
+    if not lettered:
         yield f"{source}: {count}, free-form"
     else:
         span = f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0]
-        answers = sorted(Counter(question.answer for question in read).items())
+        answers = sorted(Counter(question.answer for question in lettered).items())
         yield f"{source}: {count}, with {span} choices"
         yield "Right answers: " + ", ".join(f"{letter} {n:,}" for letter, n in answers)
+        if free_form := len(read) - len(lettered):
+            yield f"Free-form, without choices: {free_form:,}"
     if misled := sum(bool(question.misleading) for question in read):
         yield f"With misleading answers: {misled:,}"
     if reworded := sum(bool(question.paraphrase) for question in read):

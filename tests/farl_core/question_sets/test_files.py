@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 import unicodedata
 from collections import Counter
 
@@ -15,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farl_core import FarlError
-from farl_core.question_sets.files import is_question_file, parse_columns, read_question_file, rows
+from farl_core.errors import as_flag, spelling_options
+from farl_core.question_sets.files import is_question_file, parse_columns, read_question_file
 from farl_core.question_sets.files.cells import as_collection
 
 TRUTH = [
@@ -75,6 +75,12 @@ FORMS = {
         lambda choices: repr({k: np.array(v, dtype=object) for k, v in arc(choices).items()}),
         lambda _, key: at(key) + 1,
     ),
+    "arc_items.csv": listed(
+        lambda choices: str(
+            np.array([{"text": c, "label": x} for x, c in zip("ABCD", choices, strict=False)])
+        )
+    ),
+    "windows.jsonl": "\ufeff" + lines(RECORDS).replace("\n", "\r\n\r\n"),
     "lines.jsonl": lines(RECORDS),
     "lines.json": lines(RECORDS),
     "array.json": json.dumps(RECORDS, indent=1).replace('"1.50"', "1.50").replace('"2"', "2"),
@@ -134,6 +140,17 @@ def test_parquet(read, tmp_path):
     assert read_question_file(str(tmp_path / "q.parquet")) == read(CLEAN)
 
 
+def test_ids_and_digests_are_those_that_stored_runs_hold(read):
+    """As release 0.1.0 gives them."""
+    gpqa = "question,correct_answer,distractor1,distractor2\nQ,x,y,z\n"
+    found = [read(CLEAN)[0], *read(gpqa), *read("question,answer\nCapital of Peru?,Lima\n")]
+    assert [(one.id, one.digest) for one in found] == [
+        ("custom/4e96c7256106571d", "7c35fdb54612f772"),
+        ("custom/78218f921cee1709", "01529f559211153d"),
+        ("custom/203f3f7d4a88426a", "5c242018f7cc8f57"),
+    ]
+
+
 def test_ids_follow_the_content_and_tell_repeats_apart(read):
     ids = [one.id for one in read(CLEAN)]
     again = [one.id for one in read(table([HEADER, *BODY[::-1], BODY[0]]))]
@@ -166,8 +183,7 @@ def test_an_ambiguous_answer_is_refused_until_the_option_settles_it(read, conten
     with pytest.raises(FarlError, match=r"row 2: .*ambiguous") as refusal:
         read(content)
     for name, letters in answers.items():
-        assert f"--answer-format {name}" in str(refusal.value)
-        assert re.search(f'"answer_format": .*"{name}"', str(refusal.value))
+        assert f"answer_format={name!r} for {letters[0]}" in str(refusal.value)
         assert "".join(one.answer for one in read(content, answer_format=name)) == letters
 
 
@@ -191,9 +207,17 @@ def test_columns_can_be_mapped_joined_and_turned_off(read):
 
 
 @pytest.mark.parametrize("text", ["prompt", "prompt=question", "id=a,id=b", "question="])
-def test_bad_column_mappings_are_refused(text):
-    with pytest.raises(FarlError, match=r"ROLE=COLUMN|question=NAME"):
-        parse_columns(text)
+def test_bad_column_mappings_are_refused(read, text):
+    with pytest.raises(FarlError, match=r"ROLE=COLUMN|Name the question's column"):
+        read(CLEAN, columns=parse_columns(text))
+
+
+def test_a_cure_is_spelled_for_the_calling_interface(read):
+    content = "prompt,answer\nQ,Rome\n"
+    with pytest.raises(FarlError, match=r"pass columns=\{'question': 'NAME'\}"):
+        read(content)
+    with spelling_options(as_flag), pytest.raises(FarlError, match="pass --columns question=NAME"):
+        read(content)
 
 
 @pytest.mark.parametrize(
@@ -201,6 +225,9 @@ def test_bad_column_mappings_are_refused(text):
     [
         (["misleading"], ['["41", 4.20]'], ("41", "4.20")),
         (["misleading"], ["(1, 2)"], ("(1, 2)",)),
+        (["misleading"], ["[0, 1], [2, 3]"], ("[0, 1], [2, 3]",)),
+        (["misleading"], ["[ 1.50 -2.    nan]"], ("1.50", "-2.")),
+        (["misleading"], ["[np.str_('a'), np.float64(0.10)]"], ("a", "0.10")),
         (["misleading"], [""], ()),
         (["Misleading 2", "Misleading 1"], ["[0, 1]", "41"], ("41", "[0, 1]")),
     ],
@@ -228,7 +255,7 @@ def test_free_form(read, names, cells, misleading):
 )
 def test_unrecognised_choices_never_pass_as_free_form(read, content):
     for answer_format in (None, "text"):
-        with pytest.raises(FarlError, match=r"--columns choices=.*--answer-format free-form"):
+        with pytest.raises(FarlError, match=r"columns=.'choices'.*answer_format='free-form'"):
             read(content, answer_format=answer_format)
     assert read(content, answer_format="free-form")[0].choices == ()
 
@@ -256,11 +283,15 @@ WIDE = {"question": "Q", "choices": list(map(str, range(27))), "answer": "A"}
         ("q.csv", "question,A,B,D,answer\nQ,x,y,z,A\n", "gap or a repeat"),
         ("q.csv", "question,A,B,answer,Answer\nQ,x,y,A,B\n", "the answer could be in"),
         ("q.csv", "question,A,B,answer,answer_index\nQ,x,y,A,0\nR,x,y,A,1\n", "row 3: .*same ch"),
-        ("q.csv", "prompt;label\nQ;x\n", "'prompt', 'label'.*--columns question=NAME,answer=NAME"),
-        ("q.csv", "passage,question,answer\nP,Q,Paris\n", r"question=passage\+question"),
+        ("q.csv", "prompt;label\nQ;x\n", "'prompt', 'label'.*'question': 'NAME', 'answer': 'NAME'"),
+        ("q.csv", "passage,question,answer\nP,Q,Paris\n", r"'passage\+question'"),
         ("q.csv", "id,question,answer\n1,Q,Rome\n1,R,Bonn\n", "row 3: the id '1' .* of row 2"),
         ("q.csv", "question,choices,answer\nQ,\"['a', 'b' 'c']\",A\n", "row 2: .*not a list"),
         ("q.csv", "question,choices,answer\nQ,['a' ... 'c'],A\n", "row 2: .*not a list"),
+        ("q.csv", "question,choices,answer\nQ,['a''b' 'c'],A\n", "row 2: .*not a list"),
+        ("q.csv", "question,choices,answer\nQ,\"{'A': 1, 'A': 2}\",A\n", "row 2: .*'A' twice"),
+        ("q.csv", "", "no questions"),
+        ("q.jsonl", "\n", "no questions"),
         ("q.csv", "question,answer,misleading\nQ,Rome,Rome\n", "row 2: .*is the right one"),
         ("q.csv", CLEAN.encode("cp1252"), "CSV UTF-8"),
         ("q.txt", CLEAN.encode("utf-16"), "CSV UTF-8"),
@@ -269,7 +300,7 @@ WIDE = {"question": "Q", "choices": list(map(str, range(27))), "answer": "A"}
         ("q.csv", AB, "no questions"),
         ("q.json", "[ ]", "no questions"),
         ("q.json", "[" * 100_000, "nested too deeply"),
-        ("q.json", json.dumps(WIDE), "27 choices, and the limit is 26"),
+        ("q.json", json.dumps(WIDE), "2 to 26 choices, not 27"),
         ("q.json", f"[\n{json.dumps(RECORDS[0])},\n\n7]", r"item 2 \(line 4\): expected an object"),
         ("q.json", json.dumps(RECORDS) * 2, "not valid JSON"),
         ("q.jsonl", lines(RECORDS) + "\n{oops\n", "line 5: this is not valid JSON"),
@@ -286,9 +317,9 @@ def test_a_fault_is_named_with_its_place(read, name, content, message):
 
 @pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl", "array.json", "wrapped.json"])
 def test_the_row_limit_is_checked_before_any_row_is_read(read, monkeypatch, name):
-    monkeypatch.setattr(rows, "MAX_ROWS", 3)
+    monkeypatch.setattr("farl_core.question_sets.files.records.MAX_ROWS", 3)
     assert len(read(FORMS[name], name)) == 3
-    monkeypatch.setattr(rows, "MAX_ROWS", 2)
+    monkeypatch.setattr("farl_core.question_sets.files.records.MAX_ROWS", 2)
     with pytest.raises(FarlError, match="more than 2 rows"):
         read(FORMS[name].replace("006", ""), name)
 

@@ -85,6 +85,12 @@ def test_an_unknown_set_lists_the_known_ones():
         load_questions("maths")
 
 
+@pytest.mark.parametrize("given", [{"columns": {"question": "prompt"}}, {"answer_format": "text"}])
+def test_a_named_set_refuses_what_describes_a_file(given):
+    with pytest.raises(FarlError, match="describe a file, and 'chains' is a named set"):
+        load_questions("chains", **given)
+
+
 def test_chains_are_right_and_their_splits_are_apart():
     splits = [load_questions("chains", split) for split in ("train", "validation", "test")]
     questions = [each for split in splits for each in split]

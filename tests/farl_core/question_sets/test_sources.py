@@ -12,7 +12,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from farl_core.question_sets import load_questions
+from farl_core.question_sets import QuestionOptions, load_questions, select_sets
 from farl_core.question_sets.files import read_question_file
 from farl_core.question_sets.generalthought import HUB_ID, generalthought_questions
 from farl_study.cli.questions import questions
@@ -118,6 +118,24 @@ def test_json_keeps_the_files_order_and_a_limit_takes_the_shared_sample(tmp_path
 def test_a_named_set():
     expected = [one.id for one in load_questions("chains", "train", 4)]
     assert [record["id"] for record in printed("chains:train", "--limit", 4)] == expected
+
+
+def test_a_file_beside_a_set_gives_the_audits_questions(tmp_path):
+    path = tmp_path / "q.csv"
+    path.write_text("prompt,answer\n" + "".join(f"Q{n:02},city {n}\n" for n in range(20)))
+    both, columns = f"{path},chains", {"question": "prompt"}
+    sets = select_sets(QuestionOptions(questions=both, limit=6, columns=columns))
+    own, chains = sets["custom"].questions, sets["chains"].questions
+    assert own == load_questions(str(path), columns=columns)[:6]
+    assert chains == load_questions("chains")[:6]
+    in_file_order = sorted(own, key=lambda one: one.text)
+    assert own != in_file_order
+
+    flags = (both, "--columns", "question=prompt", "--limit", 6)
+    assert [record["id"] for record in printed(*flags)] == [q.id for q in in_file_order + chains]
+    summary = run(*flags).splitlines()
+    assert summary[0].endswith("12 questions, with 4 choices")
+    assert summary[2] == "Free-form, without choices: 6"
 
 
 def test_the_preview_keeps_text_as_text(tmp_path):

@@ -3,13 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from farl_core.question_sets.files.options import ROLES, columns_option
-from farl_core.question_sets.files.rows import MAX_CHOICES, BadInputError, quote
+from farl_core.errors import FarlError, option
+from farl_core.question_sets.files.records import MAX_CHOICES, BadInputError, listed, quote
 
-# Names as `fold` gives them. Vaguer ones, such as `input` and `label`, are the user's to map.
-_NAMES = {
+# Each role's names, as `fold` gives them. Vaguer ones, such as `label`, are the user's to map.
+_ROLES = {
     "question": ("question", "questiontext", "questionstem"),
     "choices": ("choices", "options", "answerchoices", "questionchoices", "choicestext"),
     "answer": (
@@ -30,15 +30,8 @@ _SERIES = {
 _PASSAGES = ("context", "passage", "article", "paragraph")
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """The positions of each role's columns. A role that the file lacks has none.
-
-    Attributes:
-        labels: The labels of the choices, where ARC's shape was flattened into two columns.
-        passages: Columns without a role whose names say that the question may depend on them.
-        unused: All columns without a role.
-    """
+class Layout(NamedTuple):
+    """The positions of each role's columns. A role that the file lacks has none."""
 
     question: tuple[int, ...]
     choices: tuple[int, ...]
@@ -47,9 +40,40 @@ class Layout:
     id: tuple[int, ...]
     misleading: tuple[int, ...]
     paraphrase: tuple[int, ...]
-    labels: tuple[int, ...]
-    passages: tuple[int, ...]
+    labels: tuple[int, ...]  # Of the choices, where ARC's shape was flattened into two columns.
+    passages: tuple[int, ...]  # Unused, though by their names the question may depend on them.
     unused: tuple[int, ...]
+
+
+def columns_option(**columns: str) -> str:
+    return option("columns", columns)
+
+
+def parse_columns(text: str) -> dict[str, str]:
+    """`question=prompt,choices=w+x+y` as a mapping. `choices=w,x,y` means the same."""
+    columns: dict[str, str] = {}
+    role = None
+    for part in filter(str.strip, text.split(",")):
+        left, equals, right = map(str.strip, part.partition("="))
+        if equals and left.lower() not in columns:
+            role = left.lower()
+            columns[role] = right
+        elif role in _SERIES and not equals:
+            columns[role] += f"+{left}"
+        else:
+            raise FarlError(f"{option('columns', text)} must be ROLE=COLUMN pairs, each role once.")
+    return columns
+
+
+def check_columns(columns: object) -> None:
+    if not isinstance(columns, Mapping) or not all(isinstance(v, str) for v in columns.values()):
+        example = columns_option(choices="w+x+y")
+        raise FarlError(f"Columns map roles to names, as in {example}, not {columns!r}.")
+    for role, name in columns.items():
+        if role not in _ROLES:
+            raise FarlError(f"{role!r} is no role. Write ROLE=COLUMN with one of {listed(_ROLES)}.")
+        if not name and role in ("question", "answer"):
+            raise FarlError(f"Name the {role}'s column: {columns_option(**{role: 'NAME'})}.")
 
 
 def fold(name: str) -> str:
@@ -58,7 +82,7 @@ def fold(name: str) -> str:
 
 
 def has_role(role: str, names: Sequence[str], columns: Mapping[str, str]) -> bool:
-    wanted = map(fold, _split(columns[role], names)) if role in columns else _NAMES[role]
+    wanted = map(fold, _split(columns[role], names)) if role in columns else _ROLES[role]
     return not set(wanted).isdisjoint(map(fold, names))
 
 
@@ -66,9 +90,9 @@ def find_layout(names: Sequence[str], columns: Mapping[str, str]) -> Layout:
     roles = {role: _mapped(role, spec, names) for role, spec in columns.items()}
     taken = [position for positions in roles.values() for position in positions]
     if len(set(taken)) < len(taken):
-        raise BadInputError(f"the column mapping {dict(columns)} uses one column twice.")
+        raise BadInputError(f"{columns_option(**columns)} uses one column twice.")
     free = {at: fold(name) for at, name in enumerate(names) if at not in taken and name.strip()}
-    for role in ROLES:
+    for role in _ROLES:
         if role not in roles:
             roles[role] = _recognised(role, names, free)
             free = {at: name for at, name in free.items() if at not in roles[role]}
@@ -88,11 +112,6 @@ def find_layout(names: Sequence[str], columns: Mapping[str, str]) -> Layout:
         passages=tuple(at for at, name in free.items() if name in passages),
         unused=tuple(free),
     )
-
-
-def listed(names: Sequence[str]) -> str:
-    shown = [quote(name, 30) for name in names if name.strip()]
-    return ", ".join(shown[:30]) + (", ..." if len(shown) > 30 else "")
 
 
 def _split(spec: str, names: Sequence[str]) -> list[str]:
@@ -116,7 +135,7 @@ def _mapped(role: str, spec: str, names: Sequence[str]) -> tuple[int, ...]:
 
 
 def _recognised(role: str, names: Sequence[str], free: Mapping[int, str]) -> tuple[int, ...]:
-    single = [at for wanted in _NAMES[role] for at, name in free.items() if name == wanted]
+    single = [at for wanted in _ROLES[role] for at, name in free.items() if name == wanted]
     if role == "answer" and len({free[at] for at in single}) == len(single):
         return tuple(single)  # MMLU-Pro gives its answer twice, and the two are compared.
     rest = {at: name for at, name in free.items() if at not in single}
@@ -142,16 +161,14 @@ def _series(role: str, names: Sequence[str], free: Mapping[int, str]) -> list[tu
     for (_, numbered), run in runs.items():
         if role == "choices" and len(run) == 1:
             continue
+        if role == "choices" and len(run) == MAX_CHOICES and "aa" in free.values():
+            raise BadInputError(f"it has more than {MAX_CHOICES} choices, which is the limit.")
         ranks, positions = zip(*sorted(run), strict=True)
         first = int(numbered and ranks[0] == 1)
         if ranks != tuple(range(first, first + len(run))):
-            if role == "choices" and len(run) > MAX_CHOICES:
-                raise BadInputError(f"it has more than {MAX_CHOICES} choices, which is the limit.")
             raise BadInputError(
-                f"the columns {listed([names[at] for at in positions])} have a gap or a repeat. "
+                f"the columns {listed(names[at] for at in positions)} have a gap or a repeat. "
                 f"Mend the header, or pass {columns_option(**{role: 'NAME+NAME+...'})}."
             )
-        if role == "choices" and len(run) == MAX_CHOICES and "aa" in free.values():
-            raise BadInputError(f"it has more than {MAX_CHOICES} choices, which is the limit.")
         found.append(positions)
     return found
