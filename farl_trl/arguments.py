@@ -3,8 +3,9 @@
 import argparse
 import logging
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,9 +13,13 @@ from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser
 
 from farl_core.errors import FarlError
+from farl_core.options import names_of, validated
+from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.options import PromptOptions
+from farl_core.question_sets import QuestionOptions
 from farl_core.seeding import DEFAULT_SEED
-from farl_models.loading import default_device
-from farl_trl.config import FARLConfig, accumulation_for, check_upload, option
+from farl_models.devices import default_device
+from farl_trl.config import FARLConfig, accumulation_for, check_upload
 
 logger = logging.getLogger(__name__)
 
@@ -22,67 +27,58 @@ Settings = dict[str, Any]
 
 _SFT_BATCH = 16
 _SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16, "lora_dropout": 0.0}
-
-
-@dataclass
-class RunArguments:
-    """The flags that train.py shares with the `farl` command."""
-
-    questions: str = option("mathlogic", "SET or SET:SPLIT, with commas between; a file; a hub id.")
-    split: str | None = option(None, "The split to train on. By default, the set's first.")
-    limit: int | None = option(None, "The most questions from each set, and from its validation.")
-    max_tokens: int | None = option(None, "The token budget of a rollout (max_completion_length).")
-    columns: str | None = option(None, "A file's columns, such as question=prompt,answer=label.")
-    answer_format: str | None = option(None, "How a file gives its answers, where that is unclear.")
-    system: str | None = option(None, "A system message.")
-    thought_marks: list[str] | None = field(
-        default=None, metadata={"help": "OPEN CLOSE: the marks of a thought, if they are unusual."}
-    )
+DEFAULTS = {"questions": "mathlogic", "max_tokens": FARLConfig.max_completion_length}
+_BUDGET = next(each for each in fields(Decoding) if each.name == "max_tokens")
 
 
 class _Parser(TrlParser):
     """Returns only what the user gave, since defaults depend on the method and the questions."""
+
+    def __init__(self, shows_help: bool) -> None:
+        self._shows_help = shows_help
+        super().__init__((FARLConfig, ModelConfig), allow_abbrev=False)
+        self.add_argument("--config", help="A YAML file of these settings. Flags override it.")
+        for shared in (*fields(QuestionOptions), *fields(PromptOptions), _BUDGET):
+            self.add_argument(
+                *dict.fromkeys((f"--{shared.name}", f"--{shared.name.replace('_', '-')}")),
+                help=shared.metadata["help"],
+                default=DEFAULTS.get(shared.name),
+                nargs=2 if shared.name == "thought_marks" else None,
+            )
+
+    def add_argument(self, *flags: str, **options: Any) -> Any:
+        hidden = {} if self._shows_help else {"default": argparse.SUPPRESS}
+        return super().add_argument(*flags, **options | hidden)
 
     def parse_args_into_dataclasses(self, args: list[str], **_: Any) -> Settings:
         return dict(vars(self.parse_args(args)))
 
 
 def parse(argv: list[str]) -> Settings:
-    parser = _Parser((RunArguments, FARLConfig, ModelConfig), allow_abbrev=False)
-    parser.add_argument("--config", help="A YAML file of these settings. Flags override it.")
-    for action in parser._actions:
-        if not {"-h", "--help"} & set(argv):
-            action.default = argparse.SUPPRESS
-    words = [part for word in argv for part in _split_config_flag(word)]
+    # TRL reads the file only when its path is a word of its own.
+    split = (word.split("=", 1) if word.startswith("--config=") else [word] for word in argv)
+    words = list(chain.from_iterable(split))
     try:
-        given: Settings = parser.parse_args_and_config(words)
+        given: Settings = _Parser("-h" in argv or "--help" in argv).parse_args_and_config(words)
     except (OSError, ValueError, IndexError) as error:
         raise FarlError(f"Could not use --config: {error}") from error
     if given.get("method", "farl") not in ("farl", "grpo", "sft", "sham"):
         raise FarlError(f"Unknown method {given['method']!r}. Choose farl, grpo, sft or sham.")
     if missing := [name for name in ("model_name_or_path", "output_dir") if not given.get(name)]:
         raise FarlError(f"Give --{' and --'.join(missing)}, or no arguments at all for a trial.")
-    if len(given.get("thought_marks") or "ab") != 2:
-        raise FarlError("--thought-marks takes two values: the opening and the closing mark.")
     if (budget := given.pop("max_tokens", None)) is not None:
-        given["max_completion_length"] = budget
+        given["max_completion_length"] = validated(Decoding, {"max_tokens": budget}).max_tokens
     return given
 
 
-def _split_config_flag(word: str) -> list[str]:
-    """TRL reads the file only when its path is a word of its own."""
-    return word.split("=", 1) if word.startswith("--config=") else [word]
+def given_for(kind: type, given: Settings) -> Settings:
+    return {name: given[name] for name in names_of(kind) if name in given}
 
 
-def part_of(given: Settings, kind: type) -> Settings:
-    names = {each.name for each in fields(kind)}
-    return {name: value for name, value in given.items() if name in names}
-
-
-def model_config(given: Settings) -> Any:
+def model_config(given: Settings) -> ModelConfig:
     defaults = _SFT_LORA if given.get("method") == "sft" else {}
     targets = {"lora_target_modules": ["all-linear"]}
-    return ModelConfig(**targets | defaults | part_of(given, ModelConfig))
+    return ModelConfig(**targets | defaults | given_for(ModelConfig, given))
 
 
 def rl_config(given: Settings, questions: int, validates: bool) -> FARLConfig:
@@ -97,13 +93,13 @@ def rl_config(given: Settings, questions: int, validates: bool) -> FARLConfig:
     if questions < FARLConfig.prompts_per_step and not sizes & set(given):
         logger.warning(f"There are only {questions} questions, so each step takes all of them.")
         defaults["prompts_per_step"] = questions
-    return FARLConfig(**defaults | part_of(given, FARLConfig))
+    return FARLConfig(**defaults | given_for(FARLConfig, given))
 
 
-def sft_config(given: Settings, validates: bool) -> Any:
+def sft_config(given: Settings, validates: bool) -> TrainingArguments:
     on_cpu = given.get("use_cpu") or default_device().type == "cpu"
-    own = part_of(given, TrainingArguments)
-    if unused := set(part_of(given, FARLConfig)) - set(own) - {"method", "trust_remote_code"}:
+    own = given_for(TrainingArguments, given)
+    if unused := set(given_for(FARLConfig, given)) - set(own) - {"method", "trust_remote_code"}:
         logger.warning(f"SFT has no rollouts, so it leaves aside: {', '.join(sorted(unused))}.")
     settings: Settings = {
         "seed": DEFAULT_SEED,

@@ -1,37 +1,57 @@
 """Checkpoints that are known to be whole, and the record of what a model was trained on."""
 
 import json
-import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
 from farl_core.errors import FarlError
+from farl_core.prompting.prompts import Prompter, PromptFormat
+from farl_core.prompting.thoughts import Marks
+from farl_core.protocol.options import PromptOptions
 from farl_core.questions import Question
 from farl_core.traces import training_record
+from farl_core.traces.storage import read_document, require_same, to_plain, write_document
 from farl_core.traces.training_record import TrainingRecord
+from farl_trl import startup
+from farl_trl.prefill import without_prefill
+from farl_trl.upstream import HookedTrainer
+
+_PROMPT_FILE, _PROMPT_FILE_FORMAT = "farl_prompt.json", 1
 
 
 def last_whole_checkpoint(folder: Path) -> Path | None:
     """The record is the last file that a checkpoint gets, so one that has it is whole."""
-    steps = [
-        int(match[1])
-        for record in folder.glob(f"checkpoint-*/{training_record.FILE}")
-        if (match := re.fullmatch(r"checkpoint-(\d+)", record.parent.name))
-    ]
+    whole = folder.glob(f"checkpoint-*/{training_record.FILE}")
+    steps = [int(step) for path in whole if (step := path.parent.name.partition("-")[2]).isdigit()]
     return folder / f"checkpoint-{max(steps)}" if steps else None
 
 
-class RecordingTrainer(Trainer):
+class RecordingTrainer(HookedTrainer):
     """A `Trainer` that survives a kill at any point, and keeps a `TrainingRecord`."""
 
-    _resumed_from: Path | None = None
+    resumed_from: Path | None = None
 
-    def _begin_record(self, method: str, earlier: TrainingRecord | None) -> None:
+    def set_up(
+        self,
+        method: str,
+        earlier: TrainingRecord | None,
+        marks: Marks | None,
+        system: str | None,
+        prompt_format: PromptFormat | None = None,
+    ) -> None:
+        """Call after `Trainer.__init__`, with the arguments that `FARLTrainer` describes."""
+        startup.check_gpus(self.args.n_gpu)
+        startup.check_precision(self)
+        startup.check_sharding(self)
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        options = PromptOptions(thought_marks=marks, system=system)
+        prompt_format = prompt_format or startup.find_prompt_format(self, tokenizer, options)
+        self.prompter = Prompter(tokenizer, prompt_format)
         self._method = method
         self._base_model: str = self.model.name_or_path
         earlier = earlier or TrainingRecord.find([self._base_model])
@@ -39,7 +59,7 @@ class RecordingTrainer(Trainer):
         self._seconds = 0.0
         self._started: float | None = None
 
-    def _note_trained(self, questions: Iterable[Question]) -> None:
+    def note_trained(self, questions: Iterable[Question]) -> None:
         self._trained_on |= {question.id: question.digest for question in questions}
 
     @property
@@ -51,41 +71,61 @@ class RecordingTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         """As in `Trainer`, but `True` passes over a checkpoint that a kill left unfinished."""
-        self._resumed_from = self._find_checkpoint(resume_from_checkpoint)
-        if record := TrainingRecord.find([self._resumed_from]):
-            if record.method != self._method:
-                raise FarlError(
-                    f"{self._resumed_from} is from a {record.method} run and this one is "
-                    f"{self._method}. To go on with another method, give it as the model."
-                )
-            self._trained_on, self._seconds = dict(record.questions), record.seconds
+        self.resumed_from = self._find_checkpoint(resume_from_checkpoint)
+        if self.resumed_from:
+            self._carry_on(self.resumed_from)
         self._started = time.monotonic()
         try:
-            return super().train(self._resumed_from and str(self._resumed_from), **kwargs)
+            return super().train(self.resumed_from and str(self.resumed_from), **kwargs)
         finally:
             self._seconds, self._started = self.record.seconds, None
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call=True)
-        folder = Path(output_dir or self.args.output_dir)
-        # `push_to_hub` makes an internal call too, but names no folder.
-        is_checkpoint = _internal_call and output_dir is not None
-        if self.args.should_save:
-            self._tidy_saved_model(folder)
-            if not is_checkpoint:
-                self.state.save_to_json(str(folder / "trainer_state.json"))
-                self.record.save(folder)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _tidy_saved_model(self, folder: Path) -> None:
+    def complete_saved_model(self, folder: Path, is_checkpoint: bool) -> None:
         # `Trainer` pickles its arguments, a hub token among them. Their dict form masks it.
         (folder / "training_args.bin").unlink(missing_ok=True)
         settings = json.dumps(self.args.to_dict(), indent=2, default=str)
         (folder / "training_args.json").write_text(settings, encoding="utf-8")
+        write_document(folder / _PROMPT_FILE, _PROMPT_FILE_FORMAT, to_plain(self.prompter.format))
+        if not is_checkpoint:
+            self.state.save_to_json(str(folder / "trainer_state.json"))
+            self.record.save(folder)
 
-    def _save_extra_state(self, checkpoint: Path) -> None:
+    def save_extra_state(self, checkpoint: Path) -> None:
         """Save what `Trainer` does not know of. Every process calls this."""
+
+    @contextmanager
+    def writing_checkpoint(self) -> Iterator[None]:
+        """The record is written last, and older checkpoints stay until then."""
+        args = self.args
+        checkpoint = Path(args.output_dir, f"checkpoint-{self.state.global_step}")
+        if args.should_save:
+            (checkpoint / training_record.FILE).unlink(missing_ok=True)
+        self.accelerator.wait_for_everyone()
+        limit, args.save_total_limit = args.save_total_limit, None
+        try:
+            yield
+        finally:
+            args.save_total_limit = limit
+        if not args.save_only_model:
+            self.save_extra_state(checkpoint)
+        self.accelerator.wait_for_everyone()
+        if args.should_save:
+            self.record.save(checkpoint)
+            best = self.state.best_model_checkpoint
+            rotate_checkpoints(args.output_dir, limit, best_model_checkpoint=best, use_mtime=True)
+
+    def _carry_on(self, checkpoint: Path) -> None:
+        """Take over its record and its prompts. Release 0.1.0 stored none, and never prefilled."""
+        record = read_document(
+            checkpoint / training_record.FILE, training_record.FORMAT, TrainingRecord
+        )
+        found, file = without_prefill(self.prompter.format), checkpoint / _PROMPT_FILE
+        begun = read_document(file, _PROMPT_FILE_FORMAT, PromptFormat) if file.exists() else found
+        stored = {"method": record.method, "prompt": without_prefill(begun)}
+        given = {"method": self._method, "prompt": found}
+        require_same(stored, given, checkpoint, "give it as the model of a new run")
+        self.prompter = Prompter(self.prompter.tokenizer, begun)
+        self._trained_on, self._seconds = dict(record.questions), record.seconds
 
     def _find_checkpoint(self, wanted: str | bool | None) -> Path | None:
         folder = Path(self.args.output_dir)
@@ -109,43 +149,3 @@ class RecordingTrainer(Trainer):
                 f"on as it was. To train further from {checkpoint}, give it as the model."
             )
         return checkpoint
-
-    def _run_epoch(self, **loop: Any) -> None:
-        # Resumed, `Trainer` would log, validate and save as often as the checkpoint's run did.
-        self.state.compute_steps(self.args, self.state.max_steps)
-        # Resumed mid-epoch on several processes, `Trainer` would shuffle as in the first epoch.
-        source = loop["train_dataloader"]
-        while source is not None:
-            if hasattr(source, "set_epoch"):
-                source.set_epoch(loop["epoch"])
-            inner = getattr(source, "batch_sampler", None)
-            source = getattr(source, "sampler", None) if inner is None else inner
-        # Resumed from its very last checkpoint, `Trainer` would take one step too many.
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(**loop)
-        else:
-            self.control.should_training_stop = True
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        folder = Path(self._get_output_dir(trial=trial))
-        checkpoint = folder / f"checkpoint-{self.state.global_step}"
-        if self.args.should_save:
-            (checkpoint / training_record.FILE).unlink(missing_ok=True)
-        self.accelerator.wait_for_everyone()
-        # Older checkpoints must stay until this one is whole.
-        limit, self.args.save_total_limit = self.args.save_total_limit, None
-        try:
-            super()._save_checkpoint(model, trial)
-        finally:
-            self.args.save_total_limit = limit
-        if not self.args.save_only_model:
-            self._save_extra_state(checkpoint)
-        self.accelerator.wait_for_everyone()
-        if self.args.should_save:
-            self.record.save(checkpoint)
-            rotate_checkpoints(
-                output_dir=str(folder),
-                save_total_limit=limit,
-                best_model_checkpoint=self.state.best_model_checkpoint,
-                use_mtime=True,
-            )

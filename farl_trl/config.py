@@ -4,10 +4,11 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from transformers import TrainingArguments
 from trl import GRPOConfig
 
 from farl_core.errors import FarlError
-from farl_models.loading import default_device
+from farl_models.devices import default_device
 
 _CHOICES = {
     "method": ("farl", "grpo", "sham"),
@@ -16,7 +17,7 @@ _CHOICES = {
 }
 
 
-def option(default: Any, help_text: str) -> Any:
+def _setting(default: object, help_text: str) -> Any:
     return field(default=default, metadata={"help": help_text})
 
 
@@ -24,50 +25,50 @@ def option(default: Any, help_text: str) -> Any:
 class FARLConfig(GRPOConfig):
     """`GRPOConfig` with the paper's defaults, and the settings of the forgetting step."""
 
-    method: str = option(
+    method: str = _setting(
         "farl",
         "farl; grpo (no second step); or sham (the second step with a zero gradient). "
         "train.py also takes sft.",
     )
-    prompts_per_step: int = option(
+    prompts_per_step: int = _setting(
         32, "Prompts in one update, over all processes, unless the accumulation is given."
     )
-    reset_reference: bool = option(True, "Copy the policy into the reference at each epoch.")
-    npo_beta: float = option(0.01, "The weight of the forgetting loss, as in Eq. 3.")
-    npo_optimizer: str = option("shared", "shared (GRPO's optimizer) or own (a second AdamW).")
-    npo_learning_rate: float | None = option(
+    reset_reference: bool = _setting(True, "Copy the policy into the reference at each epoch.")
+    npo_beta: float = _setting(0.01, "The weight of the forgetting loss, as in Eq. 3.")
+    npo_optimizer: str = _setting("shared", "shared (GRPO's optimizer) or own (a second AdamW).")
+    npo_learning_rate: float | None = _setting(
         None, "The NPO step's rate, on GRPO's schedule. By default, learning_rate."
     )
-    forget_after: str = option(
+    forget_after: str = _setting(
         "empty",
         "Forget the answer after an empty thought; after a foreign one (another prompt's); or "
         "after the prompt's own, by overwriting it with what that thought concluded.",
     )
-    rollout_batch_size: int | None = option(
+    rollout_batch_size: int | None = _setting(
         None,
         "Without vLLM, the most rollouts that a process generates at once. "
         "By default, 32 on a CPU and 64 on a GPU.",
     )
-    eval_rpsr: bool = option(False, "Also measure R-PSR on the validation questions.")
+    eval_rpsr: bool = _setting(False, "Also measure R-PSR on the validation questions.")
 
-    loss_type: str = option("grpo", "TRL's loss. grpo is Eq. 2.")
-    beta: float = option(0.001, "The weight of the KL penalty.")
-    epsilon: float = option(1.0, "The lower clipping range.")
-    epsilon_high: float | None = option(5.0, "The upper clipping range.")
-    use_bias_correction_kl: bool = option(False, "Weight the KL term by the policy ratio.")
-    vllm_importance_sampling_correction: bool = option(
+    loss_type: str = _setting("grpo", "TRL's loss. grpo is Eq. 2.")
+    beta: float = _setting(0.001, "The weight of the KL penalty.")
+    epsilon: float = _setting(1.0, "The lower clipping range.")
+    epsilon_high: float | None = _setting(5.0, "The upper clipping range.")
+    use_bias_correction_kl: bool = _setting(False, "Weight the KL term by the policy ratio.")
+    vllm_importance_sampling_correction: bool = _setting(
         False, "Reweight rollouts by the gap between vLLM and the policy. Eq. 2 does not."
     )
-    max_completion_length: int | None = option(4096, "The token budget of a rollout.")
-    lr_scheduler_type: str = option("constant", "The learning rate's schedule.")
-    disable_dropout: bool = option(True, "Dropout would pass for a gap from the reference.")
-    per_device_train_batch_size: int = option(2, "Rollouts in one forward and backward pass.")
-    gradient_accumulation_steps: int | None = option(None, "By default, from prompts_per_step.")
-    num_generations_eval: int | None = option(1, "Rollouts for each validation prompt.")
-    logging_steps: float = option(1, "Steps between logs.")
-    save_steps: float = option(10, "Steps between checkpoints.")
-    save_total_limit: int | None = option(2, "The most checkpoints to keep.")
-    hub_strategy: str = option("end", "With push_to_hub, only the finished model is uploaded.")
+    max_completion_length: int | None = _setting(4096, "The token budget of a rollout.")
+    lr_scheduler_type: str = _setting("constant", "The learning rate's schedule.")
+    disable_dropout: bool = _setting(True, "Dropout would pass for a gap from the reference.")
+    per_device_train_batch_size: int = _setting(2, "Rollouts in one forward and backward pass.")
+    gradient_accumulation_steps: int | None = _setting(None, "By default, from prompts_per_step.")
+    num_generations_eval: int | None = _setting(1, "Rollouts for each validation prompt.")
+    logging_steps: float = _setting(1, "Steps between logs.")
+    save_steps: float = _setting(10, "Steps between checkpoints.")
+    save_total_limit: int | None = _setting(2, "The most checkpoints to keep.")
+    hub_strategy: str = _setting("end", "With push_to_hub, only the finished model is uploaded.")
 
     def __post_init__(self) -> None:
         self.use_cpu: bool = self.use_cpu or default_device().type == "cpu"
@@ -149,7 +150,7 @@ class FARLConfig(GRPOConfig):
                 raise FarlError(message)
 
 
-def check_upload(args: Any) -> None:
+def check_upload(args: TrainingArguments) -> None:
     if args.push_to_hub and args.hub_strategy != "end":
         raise FarlError(
             "An upload during training would publish training_args.bin, a pickle that holds the "

@@ -4,14 +4,14 @@ import random
 from collections.abc import Iterator, Sequence
 
 from farl_core.prompting.prompts import Example, Prompter, PromptFormat, Tokenizer
-from farl_trl import question_rows
-from farl_trl.rollouts import Rollout
+from farl_core.reading import conclusion_in
+from farl_trl.rollouts import Rollout, target_of
 
 Groups = Sequence[Sequence[Rollout]]
 
 
 class Conclusion(Example):
-    """A thought and the answer that it came to, which is taught where others are untaught."""
+    """A thought and the answer that it came to, which is taught rather than forgotten."""
 
 
 def after_empty_thought(groups: Groups, tokenizer: Tokenizer) -> list[Example]:
@@ -52,18 +52,18 @@ def after_own_thought(groups: Groups, tokenizer: Tokenizer, draw: random.Random)
         concluded = [
             (each.thought, each.conclusion) for each in group if each.finished and each.conclusion
         ]
-        wrong = [each for each in concluded if not question_rows.is_right(each[1], own.question)]
+        wrong = [each for each in concluded if each[1] != own.question.answer]
         if concluded:
             thought, conclusion = draw.choice(wrong or concluded)
-            prefix, _, answer = question_rows.target_of(own.question, conclusion)
+            prefix, _, answer = target_of(own.question, conclusion)
             examples.append(Conclusion(*_example(tokenizer, own, thought, prefix, answer)))
         if not wrong:
-            prefix, _, answer = question_rows.target_of(own.question)
+            prefix, _, answer = target_of(own.question, own.question.answer)
             examples.append(_example(tokenizer, own, "", prefix, answer))
     return examples
 
 
-AFTER_SAMPLED_THOUGHT = {"foreign": after_foreign_thought, "own": after_own_thought}
+EXAMPLES_AFTER = {"foreign": after_foreign_thought, "own": after_own_thought}
 
 
 def _foreign_thoughts(own: Rollout, rollouts: list[Rollout], draw: random.Random) -> Iterator[str]:
@@ -77,9 +77,8 @@ def _foreign_thoughts(own: Rollout, rollouts: list[Rollout], draw: random.Random
 def _leads_to_answer(other: Rollout, own: Rollout) -> bool:
     """Forgetting the answer after such a thought would unteach following a thought."""
     if own.question:
-        read_here = question_rows.conclusion_of(other.thought, own.question)
-        readings = (other.conclusion, other.answer, read_here)
-        return any(question_rows.is_right(each, own.question) for each in readings)
+        read_here = conclusion_in(other.thought, own.question)
+        return own.question.answer in (other.conclusion, other.answer, read_here)
     last_line = other.thought.rpartition("\n")[2]
     return own.target is not None and (
         other.target == own.target or own.target.text.strip() in last_line

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from farl_core.prompting.prompts import Example
 from farl_models.batches import AnswerLogps, answer_logps
+from farl_trl.config import FARLConfig
 from farl_trl.forgetting import Conclusion
 from farl_trl.losses import npo_loss, overwriting_loss
 from farl_trl.reference import Reference
 from farl_trl.sharding import load_tensors_, reshard, save_tensors
+from farl_trl.upstream import HookedTrainer
 
 _OPTIMIZER_FILE = "npo_optimizer.safetensors"
 # Answer tokens in one pass. Each costs a row of logits as wide as the vocabulary.
@@ -22,7 +23,7 @@ _MOST_ANSWER_TOKENS = 512
 class NpoStep:
     """Takes NPO updates on a trainer's model. Every process is given all of the examples."""
 
-    def __init__(self, trainer: Any, reference: Reference | None) -> None:
+    def __init__(self, trainer: HookedTrainer, reference: Reference | None) -> None:
         self._trainer = trainer
         self._args = trainer.args
         self._accelerator = trainer.accelerator
@@ -30,10 +31,12 @@ class NpoStep:
         self._own_optimizer: torch.optim.AdamW | None = None
         self._rates: list[float] = []
 
-    def begin_training(self) -> None:
+    def begin_training(self, checkpoint: Path | None) -> None:
         """Call once the model is sharded, which replaces its parameters."""
         if self._args.method == "farl" and self._args.npo_optimizer == "own":
             self._own_optimizer = _adamw(list(self._trained().values()), self._args)
+            if checkpoint:
+                load_tensors_(self._state(), checkpoint / _OPTIMIZER_FILE)
 
     def note_learning_rates(self) -> None:
         """Call before GRPO's update, after which the schedule has moved on."""
@@ -61,12 +64,11 @@ class NpoStep:
                 accelerator.backward(loss * weight, **options)
                 total += loss.detach()
                 scores += _rows(AnswerLogps(logps.detach(), mask))[:real]
-            clipped = self._trainer._clip_grad_norm(model) if self._args.max_grad_norm > 0 else None
-            norm = self._trainer._get_grad_norm(model, grad_norm=clipped)
+            norm = self._trainer.clip_gradients(model)
             optimizer.step()
             model.zero_grad()
         mean_loss = accelerator.reduce(total, "sum").item()
-        return {"npo/loss": mean_loss, "npo/grad_norm": float(norm)}, scores
+        return {"npo/loss": mean_loss, "npo/grad_norm": norm}, scores
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], tokens_per_pass: int) -> list[list[float]]:
@@ -76,17 +78,13 @@ class NpoStep:
             for batch, real in self._passes(examples, tokens_per_pass)
             for row in _rows(self._score(self._trainer.model, batch))[:real]
         ]
-        # TRL's next copy of the weights to vLLM takes every parameter for a shard.
+        # TRL's next copy of the weights to vLLM expects every parameter to be sharded.
         reshard(self._trainer.model)
         return scores
 
     def save(self, checkpoint: Path) -> None:
         if self._own_optimizer:
             save_tensors(self._state(), checkpoint / _OPTIMIZER_FILE, self._args.should_save)
-
-    def load(self, checkpoint: Path) -> None:
-        if self._own_optimizer:
-            load_tensors_(self._state(), checkpoint / _OPTIMIZER_FILE)
 
     def _loss_for(self, batch: Sequence[Example]) -> Callable[..., torch.Tensor]:
         """The loss, from the policy's log-probabilities and their mask."""
@@ -122,12 +120,12 @@ class NpoStep:
         return passes
 
     @contextmanager
-    def _stepping(self) -> Iterator[Any]:
+    def _stepping(self) -> Iterator[torch.optim.Optimizer]:
         """The optimizer at NPO's learning rate. The schedule stands still meanwhile."""
         optimizer = self._own_optimizer or self._trainer.optimizer
-        scale = (
-            self._args.npo_learning_rate or self._args.learning_rate
-        ) / self._args.learning_rate
+        scale = 1.0
+        if self._args.npo_learning_rate:
+            scale = self._args.npo_learning_rate / self._args.learning_rate
         before = [group["lr"] for group in optimizer.param_groups]
         for group, rate in zip(optimizer.param_groups, self._rates, strict=False):
             group["lr"] = rate * scale
@@ -156,7 +154,7 @@ class NpoStep:
         }
 
 
-def _adamw(parameters: list[torch.Tensor], args: Any) -> torch.optim.AdamW:
+def _adamw(parameters: list[torch.Tensor], args: FARLConfig) -> torch.optim.AdamW:
     """Its state exists from the start, so that a checkpoint can be copied into it."""
     # One tensor at a time needs no spare copy of the model, and takes any mix of shardings.
     optimizer = torch.optim.AdamW(

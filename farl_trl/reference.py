@@ -4,14 +4,15 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
+from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from farl_core.errors import FarlError
 from farl_trl.sharding import gathered, load_tensors_, reshard, save_tensors
+from farl_trl.upstream import CHECKPOINTING_PREFIX
 
 # TRL takes its KL penalty from the adapter of this name, where there is one.
 ADAPTER = "ref"
@@ -21,7 +22,7 @@ _FILE = "reference.safetensors"
 class Reference:
     """The one reference of both the KL penalty and NPO."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: GRPOTrainer) -> None:
         self._trainer = trainer
         if isinstance(trainer.model, PeftModel):
             _add_frozen_adapter(trainer.model)
@@ -36,7 +37,7 @@ class Reference:
 
     @torch.no_grad()
     def reset(self) -> None:
-        """Line 2 of Algorithm 1."""
+        """Copy the policy into the reference."""
         for policy, reference in self._pairs().values():
             with gathered(policy, reference):
                 reference.copy_(policy)
@@ -59,24 +60,23 @@ class Reference:
         reference = self._parameters(self._trainer.ref_model)
         return {name: (parameter, reference[name]) for name, parameter in policy.items()}
 
-    def _parameters(self, model: Any) -> dict[str, torch.Tensor]:
+    def _parameters(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
         model = self._unwrapped(model)
         reshard(model)
         # FSDP's activation checkpointing wraps the policy's layers and not the reference's.
-        return {
-            name.replace("_checkpoint_wrapped_module.", ""): parameter
-            for name, parameter in model.named_parameters()
-        }
+        named = model.named_parameters()
+        return {name.replace(CHECKPOINTING_PREFIX, ""): parameter for name, parameter in named}
 
-    def _unwrapped(self, model: Any) -> Any:
+    def _unwrapped(self, model: torch.nn.Module) -> PeftModel:
         return self._trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
 
 
 def _twin(name: str) -> str:
+    """The name of a parameter's copy in the reference adapter."""
     return ".".join(ADAPTER if part == "default" else part for part in name.split("."))
 
 
-def _add_frozen_adapter(model: Any) -> None:
+def _add_frozen_adapter(model: PeftModel) -> None:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and _twin(name) == name:
             raise FarlError(

@@ -1,18 +1,31 @@
 """A rollout as we read it, its reward (Eq. 4), and the figures of a batch of them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
-from farl_core.prompting.prompts import Prompter
+from farl_core.prompting.prompts import Prompter, answer_text, stem_of
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.engine import decode_continuation
 from farl_core.questions import Question
-from farl_trl import question_rows
-from farl_trl.question_rows import Target
+from farl_core.reading import answer_of_response, conclusion_in
+from farl_trl.question_rows import DatasetRow
 
 RIGHT, NO_ANSWER, WRONG = 1.0, -0.5, -1.0
+
+
+class Target(NamedTuple):
+    """An answer to forget, after a `prefix` that carries no loss."""
+
+    prefix: str
+    text: str
+    decisive: str  # The start of `text` that settles the rest, such as a choice's letter.
+
+
+def target_of(question: Question, answer: str) -> Target:
+    text = answer_text(question, answer)
+    return Target(stem_of(question), text, text if question.is_free_form else answer)
 
 
 @dataclass(frozen=True)
@@ -45,45 +58,39 @@ class Rollout:
 
     @property
     def right(self) -> bool:
-        return self.question is not None and question_rows.is_right(self.answer, self.question)
+        return self.question is not None and self.answer == self.question.answer
 
 
-@dataclass(frozen=True)
-class RolloutReader:
+def read_rollout(
+    source: Question | DatasetRow,
+    prompt_ids: list[int],
+    ids: list[int],
+    prompter: Prompter,
+    stop_tokens: Collection[int],
+) -> Rollout:
     """Reads tokens, since TRL's decoded text has lost the special ones that may close a thought."""
-
-    prompter: Prompter
-    stop_tokens: Collection[int]
-
-    def read(
-        self, source: Question | Mapping[str, Any], prompt_ids: list[int], ids: list[int]
-    ) -> Rollout:
-        """The response `ids` to a question, or to a row of a user's own dataset."""
-        tokenizer, marks = self.prompter.tokenizer, self.prompter.format.thought
-        cut_off = not ids or ids[-1] not in self.stop_tokens
-        text = decode_continuation(tokenizer, prompt_ids, ids, cut_off).text
-        target: Target | None
-        if isinstance(source, Question):
-            prompt, target = self.prompter.prompt(source), question_rows.target_of(source)
-        else:
-            prompt = tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
-            marks, forget = _format_after(prompt, marks), source.get("forget")
-            target = Target(source.get("forget_prefix") or "", forget, forget) if forget else None
-        thought, _, closed = marks.split(text)
-        finished = closed or not cut_off
-        rollout = Rollout(prompt, marks, target, thought, finished, len(prompt_ids), len(ids))
-        if not isinstance(source, Question):
-            return rollout
-        return replace(
-            rollout,
-            question=source,
-            answer=question_rows.answer_in(text, source, marks) if finished else None,
-            conclusion=question_rows.conclusion_of(thought, source),
-        )
+    tokenizer, marks = prompter.tokenizer, prompter.format.thought
+    cut_off = not ids or ids[-1] not in stop_tokens
+    text = decode_continuation(tokenizer, prompt_ids, ids, cut_off).text
+    target: Target | None
+    if isinstance(source, Question):
+        prompt, target = prompter.prompt(source), target_of(source, source.answer)
+    else:
+        prompt = tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
+        marks, forget = _format_after(prompt, marks), source.get("forget")
+        target = Target(source.get("forget_prefix") or "", forget, forget) if forget else None
+    thought, _, closed = marks.split(text)
+    finished = closed or not cut_off
+    rollout = Rollout(prompt, marks, target, thought, finished, len(prompt_ids), len(ids))
+    if not isinstance(source, Question):
+        return rollout
+    answer = answer_of_response(text, source, marks) if finished else None
+    conclusion = conclusion_in(thought, source)
+    return replace(rollout, question=source, answer=answer, conclusion=conclusion)
 
 
 def _format_after(prompt: str, marks: ThoughtFormat) -> ThoughtFormat:
-    """A user's prompt may open the thought or turn thinking off, and never has our opener."""
+    """A user's prompt may end in the opening mark, or in the closing one to turn thinking off."""
     if not marks.has_block or prompt.rstrip().endswith(marks.closing.strip()):
         return ThoughtFormat(ThoughtKind.NO_BLOCK, "", "\n\n")
     opened = prompt.rstrip().endswith(marks.opening.strip())
@@ -96,11 +103,11 @@ def answer_reward(rollout: Sequence[Rollout], **_: object) -> list[float]:
 
 
 def batch_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    """What is logged of a batch. A share of nothing is left out."""
+    """What is logged of a batch. A share of no rollouts is left out."""
     figures = {"unfinished": fmean(not each.finished for each in rollouts)}
     if rollouts[0].question:
         figures["accuracy"] = fmean(each.right for each in rollouts)
-    # Without a thought block, the answer is the conclusion, and could never be against it.
+    # Without a thought block, the answer is read from the thought, so the two always agree.
     if right := [each for each in rollouts if each.right and each.thought_format.has_block]:
         figures["right_against_thought"] = fmean(
             each.conclusion not in (None, each.answer) for each in right

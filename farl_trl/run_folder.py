@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_core.traces import training_record
-from farl_core.traces.storage import claim_folder, differences, read_document, write_document
+from farl_core.traces.storage import claim_folder, read_document, require_same, write_document
 from farl_trl.checkpoints import last_whole_checkpoint
 
 _FILE = "farl_settings.json"
@@ -27,7 +26,7 @@ _FREE = (
 
 
 @contextmanager
-def hold(folder: Path, settings: dict[str, Any]) -> Iterator[Path | None]:
+def hold(folder: Path, settings: dict[str, object]) -> Iterator[Path | None]:
     """Claim the folder for all processes of this run. Yields the checkpoint to go on from."""
     kept = {name: str(value) for name, value in settings.items() if not name.startswith(_FREE)}
     with ExitStack() as stack:
@@ -45,16 +44,12 @@ def hold(folder: Path, settings: dict[str, Any]) -> Iterator[Path | None]:
 
 
 def _begin(folder: Path, settings: dict[str, str]) -> Path | None:
+    elsewhere = f"another {option('output_dir')}"
     if (folder / training_record.FILE).exists():
-        raise FarlError(f"{folder} already holds a trained model. Choose another --output_dir.")
-    checkpoint = last_whole_checkpoint(folder)
-    if checkpoint is None:
+        raise FarlError(f"{folder} already holds a trained model. Choose {elsewhere}.")
+    if checkpoint := last_whole_checkpoint(folder):
+        stored = read_document(folder / _FILE, _FORMAT, dict).get("settings")
+        require_same(stored, settings, folder, f"choose {elsewhere}")
+    else:
         write_document(folder / _FILE, _FORMAT, {"settings": settings})
-        return None
-    stored = read_document(folder / _FILE, _FORMAT, dict).get("settings")
-    if changed := list(differences(stored, settings)):
-        raise FarlError(
-            f"{folder} holds an unfinished run with other settings: {'; '.join(changed)}. "
-            "Give the same ones to resume it, or choose another --output_dir."
-        )
     return checkpoint

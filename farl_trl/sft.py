@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
+from torch.nn import Module
 
-from farl_core.prompting.prompts import Prompter
 from farl_core.prompting.thoughts import Marks
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.batches import answer_logps
-from farl_trl import startup
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.question_rows import question_of
 
@@ -28,21 +27,17 @@ class AnswerTrainer(RecordingTrainer):
         super().__init__(data_collator=lambda rows: {"rows": rows}, **options)
         # The loss is a mean over one pass, which `Trainer` must divide by the accumulation.
         self.model_accepts_loss_kwargs = False
-        startup.check_precision(self)
-        startup.check_sharding(self)
-        prompt_format = startup.find_prompt_format(self, thought_marks, system)
-        self.prompter = Prompter(self.processing_class, prompt_format)
-        self._begin_record("sft", earlier)
+        self.set_up("sft", earlier, thought_marks, system)
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
+    def compute_loss(self, model: Module, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
         questions = [question_of(row) for row in inputs["rows"]]
         if model.training:
-            self._note_trained(gather_object(questions))
+            self.note_trained(gather_object(questions))
         examples = [self.prompter.recall_example(each, each.answer) for each in questions]
         logps, mask = answer_logps(model, examples, self.accelerator.device)
         return -(torch.where(mask, logps, 0).sum(-1) / mask.sum(-1)).mean()
 
     @torch.no_grad()
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
+    def prediction_step(self, model: Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
         losses = [self.compute_loss(model, {"rows": [row]}) for row in inputs["rows"]]
         return torch.stack(losses).mean(), None, None

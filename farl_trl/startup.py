@@ -1,57 +1,42 @@
 """What is found out, and refused, before the first step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 from accelerate.utils import broadcast_object_list
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
+from transformers import Trainer
 
-from farl_core.errors import FarlError
-from farl_core.prompting.prompts import Prompter, PromptFormat
-from farl_core.prompting.thoughts import NO_BLOCK, Marks, ThoughtFormat, ThoughtKind
-from farl_core.protocol.format_detection import detect_prompt_format
+from farl_core.errors import FarlError, option
+from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
+from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
+from farl_core.protocol.options import PromptOptions
 from farl_models.engines.hf import TransformersEngine
-from farl_trl.question_rows import holds_questions, question_of, rollout_prompt
+from farl_trl.config import FARLConfig
+from farl_trl.question_rows import holds_questions, question_of
 from farl_trl.sharding import gathered, reshard
+from farl_trl.upstream import eager_attention
 
 _TRIAL_BATCH = 4
 
 
-def find_prompt_format(trainer: Any, marks: Marks | None, system: str | None) -> PromptFormat:
+def find_prompt_format(
+    trainer: Trainer, tokenizer: Tokenizer, options: PromptOptions
+) -> PromptFormat:
     """The format that evaluation finds for this model, the same on every process."""
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     if not tokenizer.chat_template and not holds_questions(trainer.train_dataset):
+        marks = options.thought_marks
         return PromptFormat(ThoughtFormat(ThoughtKind.MODEL_OPENS, *marks) if marks else NO_BLOCK)
-    model, found = trainer.model, None
-    training = model.training
+    model, training, found = trainer.model, trainer.model.training, None
     # Older releases of transformers lack the attribute.
     is_split = getattr(trainer, "is_distributed_loading_by_transformers", False)
-    with gathered(*model.parameters()), _plain_attention(model), trainer.accelerator.autocast():
+    with gathered(*model.parameters()), eager_attention(model), trainer.accelerator.autocast():
         # Before accelerate shards a model, only the first process is sure to hold its weights.
         if trainer.accelerator.is_main_process or is_split:
-            found = detect_prompt_format(
-                tokenizer,
-                lambda: TransformersEngine(model.eval(), tokenizer, _TRIAL_BATCH),
-                marks,
-                system,
+            found = options.prompt_format(
+                tokenizer, lambda: TransformersEngine(model.eval(), tokenizer, _TRIAL_BATCH)
             )
     reshard(model.train(training))
     prompt_format: PromptFormat = broadcast_object_list([found])[0]
     return prompt_format
-
-
-@contextmanager
-def _plain_attention(model: Any) -> Iterator[None]:
-    """Flash attention needs a GPU and 16 bits, and FSDP's model is still float32 on the CPU."""
-    # `set_attn_implementation` would refuse to put flash attention back on such a model.
-    config = model.config.get_text_config()
-    chosen, config._attn_implementation = config._attn_implementation, "eager"
-    try:
-        yield
-    finally:
-        config._attn_implementation = chosen
 
 
 def check_gpus(in_this_process: int) -> None:
@@ -64,14 +49,14 @@ def check_gpus(in_this_process: int) -> None:
         )
 
 
-def check_dataset(dataset: Any, args: Any) -> None:
+def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -> None:
     if dataset is None:
         raise FarlError("FARLTrainer needs a train_dataset: it holds the answers to forget.")
     prompts = args.generation_batch_size // args.num_generations
     if isinstance(dataset, Dataset) and len(dataset) < prompts:
         raise FarlError(
             f"A batch takes {prompts} prompts and the dataset has {len(dataset)}, so nothing "
-            "would be trained. Lower prompts_per_step, or use more questions."
+            f"would be trained. Lower {option('prompts_per_step')}, or use more questions."
         )
     if args.remove_unused_columns:
         raise FarlError("remove_unused_columns would drop the answers. Leave it off.")
@@ -99,7 +84,7 @@ def check_dataset(dataset: Any, args: Any) -> None:
         raise FarlError("Every 'forget' value is empty. Fill some in, or use method='grpo'.")
 
 
-def check_precision(trainer: Any) -> None:
+def check_precision(trainer: Trainer) -> None:
     """DeepSpeed keeps 32-bit master weights, and so does FSDP under mixed precision."""
     mixed = trainer.accelerator.mixed_precision != "no"
     if mixed and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
@@ -108,12 +93,12 @@ def check_precision(trainer: Any) -> None:
         if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
             raise FarlError(
                 f"{name} would be trained in {parameter.dtype}, where small updates round away. "
-                "Load the model in float32 (--dtype float32; bf16=True still computes in 16 "
-                "bits), or train a LoRA adapter on it."
+                "Load the model with a dtype of float32 (bf16 still computes in 16 bits), or "
+                "train a LoRA adapter on it."
             )
 
 
-def check_sharding(trainer: Any) -> None:
+def check_sharding(trainer: Trainer) -> None:
     if not trainer.is_fsdp_enabled:
         return
     plugin = trainer.accelerator.state.fsdp_plugin
@@ -124,7 +109,7 @@ def check_sharding(trainer: Any) -> None:
         )
 
 
-def check_context(trainer: Any, prompter: Prompter) -> None:
+def check_context(trainer: Trainer, prompter: Prompter) -> None:
     """Prompts are never cut, and rollouts must not run past the positions that the model knows."""
     args, config = trainer.args, trainer.model.config.get_text_config()
     limits = [getattr(config, "max_position_embeddings", None)]
@@ -133,19 +118,19 @@ def check_context(trainer: Any, prompter: Prompter) -> None:
     if context is None or args.max_completion_length is None:
         return
     longest = max(
-        len(prompter.encode(rollout_prompt(question_of(row), prompter)))
+        len(prompter.encode(prompter.fresh(prompter.prompt(question_of(row)))))
         for dataset in (trainer.train_dataset, trainer.eval_dataset)
         if holds_questions(dataset)
         for row in dataset
     )
     if longest + args.max_completion_length > context:
         cure = (
-            f"Lower the budget with --max-tokens {context - longest} (max_completion_length)"
+            f"Lower the budget with {option('max_completion_length', context - longest)}"
             if longest < context
             else "Use a model with a longer context"
         )
         raise FarlError(
             f"The longest prompt has {longest} tokens and a rollout up to "
             f"{args.max_completion_length}, but the context holds {context}. {cure}, or raise "
-            "vllm_max_model_length if that is the limit."
+            f"{option('vllm_max_model_length')} if that is the limit."
         )

@@ -10,24 +10,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel, get_peft_model
-from transformers import AutoConfig, set_seed
+from transformers import AutoConfig, PreTrainedModel, TrainingArguments, set_seed
 from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
-from farl_core.errors import FarlError
-from farl_core.options import part_of
-from farl_core.prompting.prompts import Chat, question_message
-from farl_core.prompting.thoughts import Marks
-from farl_core.question_sets import QuestionOptions, select_sets
+from farl_core.errors import FarlError, as_flag, spelling_options
+from farl_core.options import validated
+from farl_core.prompting.prompts import Chat, Tokenizer, question_message
+from farl_core.protocol.options import PromptOptions
+from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
+from farl_core.question_sets.files import is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.loading import ModelSource
 from farl_trl import arguments, run_folder, startup
-from farl_trl.arguments import RunArguments, Settings
+from farl_trl.arguments import DEFAULTS, Settings, given_for
 from farl_trl.config import FARLConfig
 from farl_trl.question_rows import question_dataset
 from farl_trl.sft import AnswerTrainer
@@ -44,10 +44,11 @@ _PAPER_RUN = (
     "accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 4 "
     "farl_trl/train.py --config recipes/r1-distill-llama-8b.yaml --output_dir OUT"
 )
-# For the template's switches and the opener, which are found only once the model is loaded.
+# For the template's switches and the opening of the thought, known once the model is loaded.
 _SPARE_PROMPT_TOKENS = 256
 
 
+@spelling_options(as_flag)
 def main(argv: Sequence[str]) -> None:
     """Train as the command line says, or run a short trial if it says nothing."""
     if argv:
@@ -63,11 +64,12 @@ def main(argv: Sequence[str]) -> None:
 
 
 def train(given: Settings) -> None:
-    run = RunArguments(**arguments.part_of(given, RunArguments))
+    asked = validated(QuestionOptions, given_for(QuestionOptions, DEFAULTS | given))
+    prompting = validated(PromptOptions, given_for(PromptOptions, given))
     trusted = given.get("trust_remote_code", False)
     source = ModelSource.find(given["model_name_or_path"], given.get("model_revision"), trusted)
     earlier = source.training_record()
-    questions, held_out = _load_questions(run, earlier)
+    questions, held_out = _load_questions(asked, earlier)
     supervised = given.get("method") == "sft"
     try:
         args = (
@@ -78,11 +80,10 @@ def train(given: Settings) -> None:
     except ValueError as error:
         raise FarlError(str(error)) from error
     startup.check_gpus(args.n_gpu)
+    sequences = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     settings = given | {
         "processes": args.world_size,
-        "sequences_per_step": args.train_batch_size
-        * args.gradient_accumulation_steps
-        * args.world_size,
+        "sequences_per_step": sequences,
         "questions_digest": derive_seed(*(question.digest for question in questions)),
     }
     with run_folder.hold(Path(args.output_dir), settings) as checkpoint:
@@ -94,41 +95,36 @@ def train(given: Settings) -> None:
             args.eval_on_start = False
         tokenizer = source.load_tokenizer()
         tokenizer.padding_side = "left"
-        options = {
-            "args": args,
-            "processing_class": tokenizer,
-            "train_dataset": question_dataset(questions),
-            "eval_dataset": question_dataset(held_out) if held_out else None,
-            "earlier": earlier,
-            "thought_marks": Marks(*run.thought_marks) if run.thought_marks else None,
-            "system": run.system,
-        }
         if not supervised and args.use_vllm and args.vllm_max_model_length is None:
             args.vllm_max_model_length = _context_needed(
-                source, tokenizer, questions + held_out, run.system, args
+                source,
+                tokenizer,
+                questions + held_out,
+                prompting.system,
+                args.max_completion_length,
             )
-        model = _load_model(source, given, args)
-        trainer = (AnswerTrainer if supervised else FARLTrainer)(model=model, **options)
+        trainer = (AnswerTrainer if supervised else FARLTrainer)(
+            model=_load_model(source, given, args),
+            args=args,
+            processing_class=tokenizer,
+            train_dataset=question_dataset(questions),
+            eval_dataset=question_dataset(held_out) if held_out else None,
+            earlier=earlier,
+            **vars(prompting),
+        )
         trainer.train(resume_from_checkpoint=resume)
         trainer.save_model()
     logger.info(f"Saved the model in {args.output_dir}.")
 
 
 def _load_questions(
-    run: RunArguments, earlier: TrainingRecord | None
+    asked: QuestionOptions, earlier: TrainingRecord | None
 ) -> tuple[list[Question], list[Question]]:
     """Those to train on, and the validation questions that the model will never have met."""
-    options = part_of(run, QuestionOptions)
-    questions = [q for each in select_sets(options).values() for q in each.questions]
-    validation = []
-    for name in dict.fromkeys(part.partition(":")[0] for part in run.questions.split(",")):
-        if Path(name).expanduser().is_file():
-            continue
-        try:
-            sets = select_sets(replace(options, questions=name, split="validation"))
-            validation += [q for each in sets.values() for q in each.questions]
-        except FarlError as error:
-            logger.warning(f"Training goes on without validation for {name}. {error}")
+    sets = select_sets(asked).values()
+    questions = [question for each in sets for question in each.questions]
+    names = dict.fromkeys(each.name for each in sets)
+    validation = [question for name in names for question in _validation_split(name, asked)]
     met = {question.digest for question in questions}
     held_out = [
         question
@@ -142,20 +138,42 @@ def _load_questions(
     return questions, held_out
 
 
+def _validation_split(name: str, asked: QuestionOptions) -> list[Question]:
+    """Of a named set, or of the user's hub dataset. A file has no splits."""
+    options = QuestionOptions(questions=name, limit=asked.limit)
+    if name == CUSTOM:
+        source = next(filter(is_question_file, asked.questions.split(","))).strip()
+        if any(Path(each).expanduser().is_file() for each in (asked.questions, source)):
+            return []
+        options = replace(asked, questions=source)
+    try:
+        (found,) = select_sets(replace(options, split="validation")).values()
+    except FarlError as error:
+        logger.warning(f"Training goes on without validation for {options.questions}. {error}")
+        return []
+    return found.questions
+
+
 def _context_needed(
-    source: ModelSource, tokenizer: Any, questions: list[Question], system: str | None, args: Any
-) -> int | None:
+    source: ModelSource,
+    tokenizer: Tokenizer,
+    questions: list[Question],
+    system: str | None,
+    budget: int,
+) -> int:
     """vLLM would insist on room for the model's whole context, often 128k tokens."""
     config = AutoConfig.from_pretrained(
         source.base, revision=source.revision, trust_remote_code=source.trust_remote_code
     )
     prompts = [Chat(system).render(tokenizer, question_message(question)) for question in questions]
     longest = max(len(tokenizer.encode(prompt)) for prompt in prompts)
-    needed: int = longest + _SPARE_PROMPT_TOKENS + args.max_completion_length
+    needed: int = longest + _SPARE_PROMPT_TOKENS + budget
     return min(needed, getattr(config.get_text_config(), "max_position_embeddings", needed))
 
 
-def _load_model(source: ModelSource, given: Settings, args: Any) -> Any:
+def _load_model(
+    source: ModelSource, given: Settings, args: TrainingArguments
+) -> str | PreTrainedModel | PeftModel:
     """The model to train: whole, under a new adapter, or under the adapter that was named."""
     config = arguments.model_config(given)
     if source.adapter and (flags := [name for name in given if name.startswith("lora_")]):

@@ -14,12 +14,14 @@ from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
 from farl_core.prompting.prompts import question_message
+from farl_core.prompting.thoughts import THINK_TAGS
 from farl_trl import FARLConfig, FARLTrainer, npo_loss, question_dataset
 from farl_trl.config import accumulation_for
-from tests.support.tiny import tiny_model, tiny_tokenizer
+from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model, tiny_model
 from tests.support.training import (
     GROUP,
     QUESTIONS,
+    TOKENIZER,
     ScriptedTrainer,
     assert_same,
     config,
@@ -30,8 +32,6 @@ from tests.support.training import (
     varied_reward,
     weights,
 )
-
-TOKENIZER = tiny_tokenizer()
 
 
 def test_npo_loss_is_eq_3():
@@ -159,6 +159,15 @@ def test_training_is_algorithm_1(model, tmp_path, settings):
     assert_same(weights(trainer.model), expected, 2e-5)
     assert logged(trainer, "npo/loss") == pytest.approx(losses, rel=1e-3)
     assert logged(trainer, "recall_probability") == pytest.approx(recalls, rel=1e-3)
+
+
+def test_so_is_training_where_the_template_does_not_open_the_thought(tmp_path):
+    """By hand, the opening mark is part of the prompt, and so carries no loss."""
+    model = save_tiny_model(tmp_path / "model", PLAIN_TEMPLATE)
+    options = {"thought_marks": THINK_TAGS}
+    trainer = make(model, tmp_path / "out", options=options, shuffle_dataset=False)
+    trainer.train()
+    assert_same(weights(trainer.model), algorithm_1(model, trainer.args)[0], 2e-5)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -1,6 +1,7 @@
 """train.py, in this process."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,11 +14,13 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 from farl_core import FarlError
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.question_sets import load_questions
+from farl_core.protocol.options import PromptOptions
+from farl_core.question_sets import QuestionOptions, load_questions
 from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainingRecord
-from farl_trl import FARLTrainer, arguments
-from farl_trl.train import main
+from farl_trl import arguments
+from farl_trl.algorithm import Algorithm
+from farl_trl.train import _load_questions, main
 from tests.support.tiny import tiny_tokenizer
 from tests.support.training import assert_same
 
@@ -86,15 +89,15 @@ def test_an_adapter_trains_on_and_its_questions_stay_out_of_validation(model, tm
 def test_the_same_command_resumes_and_another_is_refused(model, tmp_path, monkeypatch):
     flags = "--save_steps 1 --learning_rate 1e-2"
     whole = run(model, tmp_path / "whole", flags)
-    forget = FARLTrainer._forget
+    forget = Algorithm.forget
 
-    def die_at_the_second(trainer):
-        if trainer.state.global_step == 2:
+    def die_at_the_second(algorithm, args, step):
+        if step == 2:
             raise KeyboardInterrupt
-        forget(trainer)
+        forget(algorithm, args, step)
 
     with monkeypatch.context() as patch:
-        patch.setattr(FARLTrainer, "_forget", die_at_the_second)
+        patch.setattr(Algorithm, "forget", die_at_the_second)
         with pytest.raises(KeyboardInterrupt):
             run(model, tmp_path / "killed", flags)
     with pytest.raises(FarlError, match="npo_beta was None and is now"):
@@ -147,6 +150,45 @@ def test_questions_are_named_as_in_an_audit(model, tmp_path, caplog):
     assert len(trained) == 10
     assert any("eval_loss" in entry for entry in history)
     assert "without validation" not in caplog.text
+
+
+def test_a_hub_dataset_is_validated_on_its_own_split(monkeypatch):
+    asked = []
+
+    def load(source, split, limit, columns, answer_format):
+        asked.append((source, split, limit, columns))
+        return load_questions("chains", split, limit)
+
+    monkeypatch.setattr("farl_core.question_sets.selection.load_questions", load)
+    options = QuestionOptions(questions="chains:test, me/set", limit=2, columns={"answer": "y"})
+    _load_questions(options, None)
+    assert asked[2:] == [
+        ("chains", "validation", 2, None),
+        ("me/set", "validation", 2, {"answer": "y"}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--limit some", "--limit is 'some'"),
+        ("--max-tokens 0", "budget must be 1 or more"),
+        ("--max_tokens 2000", "--max-completion-length"),
+        ("--answer-format letter", "--answer-format describe a file"),
+    ],
+)
+def test_bad_shared_flags_are_refused_and_spelt_as_flags(model, tmp_path, flags, message):
+    with pytest.raises(FarlError, match=message):
+        run(model, tmp_path, flags)
+
+
+def test_the_help_gives_the_audits_words_for_shared_flags(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    shown = "".join(capsys.readouterr().out.split())
+    for shared in (*fields(QuestionOptions), *fields(PromptOptions)):
+        assert "".join(shared.metadata["help"].split()) in shown
+    assert "(default:mathlogic)" in shown
 
 
 def test_a_folder_in_use_or_with_other_files_is_left_alone(model, tmp_path):

@@ -13,14 +13,18 @@ from farl_core.prompting.prompts import FREE_FORM_STEM, STEM, PromptFormat
 from farl_core.prompting.thoughts import NO_BLOCK
 from farl_trl.forgetting import Conclusion, after_own_thought
 from farl_trl.losses import overwriting_loss
-from tests.farl_trl.test_rollouts import SEVEN, SKY, TOKENIZER, read, texts
 from tests.support.training import (
     QUESTIONS,
+    SEVEN,
+    SKY,
+    TOKENIZER,
     ScriptedTrainer,
     assert_same,
     distance,
     logged,
     make,
+    read,
+    texts,
     weights,
 )
 

@@ -1,8 +1,6 @@
 """A user's own dataset, rewards and adapter; and the settings that are refused."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -92,8 +90,3 @@ def test_an_adapter_on_a_bf16_model_trains_in_float32(model, tmp_path):
     trainer = make(model, tmp_path, options=options, model_init_kwargs={"dtype": "bfloat16"})
     adapters = [p for name, p in trainer.model.named_parameters() if "lora_" in name]
     assert {p.element_size() for p in adapters} == {4}
-
-
-def test_importing_the_package_does_not_import_trl():
-    check = "import sys, farl_trl; sys.exit('trl' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

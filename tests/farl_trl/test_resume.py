@@ -1,16 +1,42 @@
 """A run that is stopped, at a step or in the middle of saving, goes on to the same weights."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from peft import LoraConfig
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from farl_core import FarlError
+from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
 from farl_trl import FARLTrainer, question_dataset
 from farl_trl.checkpoints import last_whole_checkpoint
 from farl_trl.npo import NpoStep
-from tests.support.training import QUESTIONS, assert_same, logged, make, varied_reward, weights
+from farl_trl.train import main
+from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model
+from tests.support.training import (
+    QUESTIONS,
+    assert_same,
+    distance,
+    logged,
+    make,
+    varied_reward,
+    watch_prompts,
+    weights,
+)
+
+# Release 0.1.0 ran this command on `model`, whose template does not open the thought. `run` is its
+# folder after the first step, and `finished.safetensors` holds the weights that it ended on.
+RELEASED = Path(__file__).parents[1] / "fixtures/format_1/checkpoint"
+RELEASED_COMMAND = (
+    "--model_name_or_path model --output_dir run --questions chains --limit 4 --max-tokens 6 "
+    "--prompts_per_step 2 --num_generations 2 --max_steps 3 --top_k 1 --shuffle_dataset false "
+    "--learning_rate 1e-2 --adam_epsilon 1e-3 --beta 0.3 --npo_beta 0.5 --save_steps 1 "
+    "--eval_strategy no --eval_on_start false --use_cpu --thought-marks"
+)
 
 
 class Killed(BaseException):
@@ -114,3 +140,36 @@ def test_resuming_after_the_last_step_takes_no_other(model, tmp_path):
     resumed.train(resume_from_checkpoint=True)
     assert_same(weights(resumed.model), weights(whole.model))
     assert len(resumed.record.questions) == 3
+
+
+def test_a_released_checkpoint_carries_on_without_the_prefill(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
+    command, finished = [*RELEASED_COMMAND.split(), *THINK_TAGS], load_file("finished.safetensors")
+    main(command)
+    assert_same(load_file("run/model.safetensors"), finished, 1e-5)
+    assert len(TrainingRecord.find(["run"]).questions) == 4
+
+    # From a checkpoint that today's code wrote for that run, too.
+    Path("run/farl_training.json").unlink()
+    shutil.rmtree("run/checkpoint-3")
+    main(command)
+    assert_same(load_file("run/model.safetensors"), finished, 1e-5)
+
+    main([*command, "--output_dir", "new"])
+    assert distance(load_file("new/model.safetensors"), finished) > 1e-3
+
+
+def test_a_new_checkpoint_keeps_its_prefill_and_refuses_other_prompts(tmp_path):
+    model = save_tiny_model(tmp_path / "model", PLAIN_TEMPLATE)
+
+    def trainer(steps, **options):
+        options["thought_marks"] = THINK_TAGS
+        saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": steps}
+        return make(model, tmp_path / "out", FARLTrainer, options, **saving)
+
+    trainer(1).train()
+    with pytest.raises(FarlError, match="system was None and is now 'Be brief'"):
+        trainer(2, system="Be brief").train(resume_from_checkpoint=True)
+    prompts = watch_prompts(resumed := trainer(2))
+    resumed.train(resume_from_checkpoint=True)
+    assert [each.endswith("<|assistant|><think>\n") for each in prompts] == [True] * 12

@@ -17,24 +17,22 @@ from farl_core.traces.log import MemoryLog
 from farl_models.engines.hf import TransformersEngine
 from farl_trl import FARLTrainer, answer_reward, question_dataset
 from farl_trl.forgetting import after_empty_thought, after_foreign_thought
-from farl_trl.rollouts import RolloutReader, batch_figures
-from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, save_tiny_model, tiny_tokenizer
-from tests.support.training import QUESTIONS, ScriptedTrainer, config, logged, make
+from farl_trl.rollouts import batch_figures
+from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, save_tiny_model
+from tests.support.training import (
+    QUESTIONS,
+    R1,
+    SEVEN,
+    TOKENIZER,
+    ScriptedTrainer,
+    config,
+    logged,
+    make,
+    read,
+    texts,
+)
 
-TOKENIZER = tiny_tokenizer()
-R1 = ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)
-SKY = Question("sky", "The sky?", ("red", "blue", "green"), "B")
-SEVEN = Question("seven", "3+4?", ("5", "6", "7"), "C")
-
-
-def read(text, source=SKY, marks=R1, prompt="<s>Well?<think>\n"):
-    prompter = Prompter(TOKENIZER, PromptFormat(marks))
-    reader = RolloutReader(prompter, [TOKENIZER.eos_token_id])
-    return reader.read(source, prompter.encode(prompt), prompter.encode(text))
-
-
-def texts(examples):
-    return [tuple(map(TOKENIZER.decode, example)) for example in examples]
+PREFILLED = ThoughtFormat(ThoughtKind.PREFILLED)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +46,10 @@ def texts(examples):
         (R1, "Hm.\n</think>\n\n<think>\nThe correct answer is (B)</s>", -0.5),
         (R1, "Hm.\n</think>\n\nThe correct answer is (B), because", 1),
         (ThoughtFormat(ThoughtKind.MODEL_OPENS), "<think>\nThe correct answer is (B). Wait", -0.5),
+        (PREFILLED, "Hm.\n</think>\n\nThe correct answer is (B)</s>", 1),
+        (PREFILLED, "The correct answer is (B)</s>", -0.5),
+        (R1, "Hm.\n</think>\n\nIt could be (A).\n\nThe correct answer is (B).</s>", 1),
+        (R1, "Hm.\n</think>\n\nThe correct answer is (B) or (C).</s>", -0.5),
         (NO_BLOCK, " The correct answer is (B)</s>", 1),
         (NO_BLOCK, " The correct answer is (B). Wait", -0.5),
     ],

@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.question_sets import load_questions
 from farl_trl import FARLTrainer, question_dataset
-from tests.support.tiny import save_tiny_model
+from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model
 from tests.support.training import QUESTIONS, logged, make
 
 vllm = pytest.importorskip("vllm")
@@ -32,22 +33,23 @@ def gap(model, prompts, completions, sampled_logps):
 
 def test_rollouts_come_from_the_weights_after_npo(tmp_path, monkeypatch):
     monkeypatch.setattr("trl.generation.vllm_generation.LLM", partial(vllm.LLM, **ENGINE))
-    model = save_tiny_model(tmp_path / "model", **SHAPE)
+    model = save_tiny_model(tmp_path / "model", PLAIN_TEMPLATE, **SHAPE)
     options = {"eval_dataset": question_dataset(load_questions("chains", "validation", 2))}
+    options["thought_marks"] = THINK_TAGS
     settings = {"use_vllm": True, "vllm_gpu_memory_utilization": 0.1, "vllm_max_model_length": 256}
     settings |= {"use_cpu": not torch.cuda.is_available(), "eval_strategy": "epoch"}
     trainer = make(model, tmp_path / "out", FARLTrainer, options, max_steps=2, **settings)
     plain = AutoModelForCausalLM.from_pretrained(model).to(trainer.model.device)
     generate, forget, llm = (
         trainer._generate_single_turn,
-        trainer._forget,
+        trainer._algorithm.forget,
         trainer.vllm_generation.llm,
     )
     vllm_generate, before_npo, gaps, served = llm.generate, [], [], []
 
-    def note_weights_and_forget():
+    def note_weights_and_forget(*args):
         before_npo.append(copy.deepcopy(trainer.model.state_dict()))
-        forget()
+        forget(*args)
 
     def generate_and_compare(prompts, *rest):
         completions, logps, mask = generate(prompts, *rest)
@@ -61,7 +63,8 @@ def test_rollouts_come_from_the_weights_after_npo(tmp_path, monkeypatch):
         served.extend(tuple(output.prompt_token_ids) for output in outputs)
         return outputs
 
-    trainer._forget, trainer._generate_single_turn = note_weights_and_forget, generate_and_compare
+    trainer._algorithm.forget = note_weights_and_forget
+    trainer._generate_single_turn = generate_and_compare
     llm.generate = note_prompts
     trainer.train()
 
@@ -71,3 +74,5 @@ def test_rollouts_come_from_the_weights_after_npo(tmp_path, monkeypatch):
     prompter = trainer.prompter
     expected = {tuple(prompter.encode(prompter.fresh(prompter.prompt(q)))) for q in QUESTIONS}
     assert set(served[:24]) == expected
+    assert len(served) == 24 + 2
+    assert all(prompter.tokenizer.decode(ids).endswith("<|assistant|><think>\n") for ids in served)

@@ -4,11 +4,30 @@ import random
 
 import torch
 
+from farl_core.prompting.prompts import Prompter, PromptFormat
+from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.question_sets import load_questions
+from farl_core.questions import Question
 from farl_trl import FARLConfig, FARLTrainer, question_dataset
+from farl_trl.rollouts import read_rollout
+from tests.support.tiny import tiny_tokenizer
 
 QUESTIONS = load_questions("chains", limit=6)
 GROUP = 4
+TOKENIZER = tiny_tokenizer()
+R1 = ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)
+SKY = Question("sky", "The sky?", ("red", "blue", "green"), "B")
+SEVEN = Question("seven", "3+4?", ("5", "6", "7"), "C")
+
+
+def read(text, source=SKY, marks=R1, prompt="<s>Well?<think>\n"):
+    prompter = Prompter(TOKENIZER, PromptFormat(marks))
+    prompt_ids, ids = prompter.encode(prompt), prompter.encode(text)
+    return read_rollout(source, prompt_ids, ids, prompter, [TOKENIZER.eos_token_id])
+
+
+def texts(examples):
+    return [tuple(map(TOKENIZER.decode, example)) for example in examples]
 
 
 def scripted_response(prompt_ids, member):
@@ -52,6 +71,19 @@ def config(output_dir, **overrides):
 def make(model, output_dir, kind=ScriptedTrainer, options=None, **overrides):
     options = {"train_dataset": question_dataset(QUESTIONS)} | (options or {})
     return kind(str(model), args=config(output_dir, **overrides), **options)
+
+
+def watch_prompts(trainer):
+    """A list that gains the text of each prompt from which transformers generates a rollout."""
+    generate, seen = trainer.model.generate, []
+
+    def spy(input_ids, attention_mask, **options):
+        rows = zip(input_ids, attention_mask.bool(), strict=True)
+        seen.extend(TOKENIZER.decode(row[mask]) for row, mask in rows)
+        return generate(input_ids=input_ids, attention_mask=attention_mask, **options)
+
+    trainer.model.generate = spy
+    return seen
 
 
 def varied_reward(completion_ids, **_):

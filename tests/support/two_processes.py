@@ -16,6 +16,7 @@ from tests.support.training import make
 
 OWN = {"npo_optimizer": "own", "forget_after": "foreign"}
 # Three prompts on two processes: a group of rollouts is split, and so is NPO's batch, unevenly.
+# DDP comes first, so that a crash of FSDP leaves its results.
 RUNS = {
     "ddp": {},
     "ddp-lora": {"lora": True, **OWN},
@@ -69,3 +70,6 @@ if __name__ == "__main__":
     for name, run in RUNS.items():
         train(model, out / name, **run)
         train(model, out / f"{name}-resumed", str(out / name / "checkpoint-3"), **run)
+    # Left to the interpreter's exit, one process may tear gloo down while the other still saves.
+    PartialState().wait_for_everyone()
+    PartialState().destroy_process_group()

@@ -1,0 +1,126 @@
+"""Every private name of TRL, transformers and torch that training relies on.
+
+An override of a renamed method would never be called, and training would go wrong in silence.
+So importing this file checks each name.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+from transformers import PretrainedConfig, PreTrainedModel, Trainer
+from trl import GRPOTrainer
+
+_NEEDED = {
+    GRPOTrainer: "_calculate_rewards _generate _generate_single_turn _metrics _send_telemetry "
+    "_tokenize_prompts",
+    Trainer: "_clip_grad_norm _get_grad_norm _internal_call _run_epoch _save_checkpoint",
+    PretrainedConfig: "_attn_implementation",
+}
+
+
+def _require(owner: type, names: str) -> None:
+    """`__init__` sets the attributes, and `save_model` has the one private parameter."""
+    found = {*dir(owner), *inspect.unwrap(vars(owner)["__init__"]).__code__.co_names}
+    found |= {*inspect.signature(Trainer.save_model).parameters}
+    if gone := [name for name in names.split() if name not in found]:
+        raise ImportError(
+            f"farl_trl needs {owner.__name__}.{gone[0]}, which the installed release no longer "
+            "has. Upgrade FARL, or install the trl and transformers that it was released with."
+        )
+
+
+for _owner, _names in _NEEDED.items():
+    _require(_owner, _names)
+
+# What torch's activation checkpointing adds to the names of parameters.
+CHECKPOINTING_PREFIX = checkpoint_wrapper._CHECKPOINT_PREFIX
+
+
+@contextmanager
+def eager_attention(model: PreTrainedModel) -> Iterator[None]:
+    """For a model that is still float32 on the CPU, where flash attention cannot run."""
+    # `set_attn_implementation` would refuse to put flash attention back on such a model.
+    config = model.config.get_text_config()
+    chosen, config._attn_implementation = config._attn_implementation, "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = chosen
+
+
+class HookedTrainer(Trainer):
+    """Resumes exactly, and calls a subclass's `writing_checkpoint` and `complete_saved_model`."""
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # An internal call does not upload, so the folder can be completed first.
+        super().save_model(output_dir, _internal_call=True)
+        # `push_to_hub` makes an internal call too, but names no folder.
+        is_checkpoint = _internal_call and output_dir is not None
+        if self.args.should_save:
+            self.complete_saved_model(Path(output_dir or self.args.output_dir), is_checkpoint)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def clip_gradients(self, model: torch.nn.Module) -> float:
+        """Clip as `Trainer` does, across any mix of shardings. Returns the norm before it."""
+        clipped = self._clip_grad_norm(model) if self.args.max_grad_norm > 0 else None
+        return float(self._get_grad_norm(model, grad_norm=clipped))
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
+        # `on_save` comes too late: `Trainer` has deleted the older checkpoints by then.
+        with self.writing_checkpoint():
+            super()._save_checkpoint(model, trial)
+
+    def _run_epoch(self, **loop: Any) -> None:
+        # Resumed, `Trainer` would log, validate and save as often as the checkpoint's run did.
+        self.state.compute_steps(self.args, self.state.max_steps)
+        # Resumed mid-epoch on several processes, `Trainer` would shuffle as in the first epoch.
+        source = loop["train_dataloader"]
+        while source is not None:
+            if hasattr(source, "set_epoch"):
+                source.set_epoch(loop["epoch"])
+            inner = getattr(source, "batch_sampler", None)
+            source = getattr(source, "sampler", None) if inner is None else inner
+        # Resumed from its very last checkpoint, `Trainer` would take one step too many.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(**loop)
+        else:
+            self.control.should_training_stop = True
+
+
+class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
+    """Calls a subclass's `start_of` for each prompt, and its `read_batch` before the rewards."""
+
+    def sample(self, prompts: list[str]) -> tuple[list[list[int]], list[list[int]]]:
+        """The tokens of these prompts and of a rollout for each, with nothing logged."""
+        prompt_ids, completion_ids, *_ = self._generate(prompts)
+        self._metrics["eval"].clear()
+        return prompt_ids, completion_ids
+
+    def _send_telemetry(self) -> None:
+        """TRL would report each trainer's model type and hardware to the hub."""
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], object]:
+        ids, images = super()._tokenize_prompts(prompts)
+        return [prompt + prefill for prompt, prefill in map(self.start_of, prompts, ids)], images
+
+    def _generate_single_turn(self, prompt_ids: list[Any], images: object, generations: int) -> Any:
+        """TRL has transformers generate a whole batch at once, whatever memory that takes."""
+        generate, size = super()._generate_single_turn, self.args.rollout_batch_size
+        if self.use_vllm or self.use_transformers_continuous_batching or len(prompt_ids) <= size:
+            return generate(prompt_ids, images, generations)
+        batches = [prompt_ids[start : start + size] for start in range(0, len(prompt_ids), size)]
+        return [ids for batch in batches for ids in generate(batch, None, 1)[0]], None, None
+
+    def _calculate_rewards(
+        self, rows: list[Any], prompts: list[Any], completions: list[Any], ids: list[list[int]]
+    ) -> Any:
+        """A reward function could read `completion_ids`, but not hand its reading to the others."""
+        starts = list(map(self.start_of, prompts, super()._tokenize_prompts(prompts)[0]))
+        rows, completions, ids = self.read_batch(rows, starts, completions, ids)
+        return super()._calculate_rewards(rows, prompts, completions, ids)
