@@ -1,4 +1,4 @@
-"""From `farl_core`'s metrics to the rows of lm-eval's table.
+"""From `farl_core`'s scores to the rows of lm-eval's table.
 
 Every question emits every key, with None where it does not count, because lm-eval drops a metric
 that one rank never emitted. It computes a standard error only for its own aggregations, so ours
@@ -6,55 +6,44 @@ travel as metrics named `<name>_stderr`, which replace its "N/A".
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from farl_core.rates import intervals
-from farl_core.rates.metrics import METRICS, Metric
-from farl_core.traces import Traces
+from farl_core.rates.metrics import METRICS
+from farl_core.rates.scores import Part, QuestionScores
 
 _WITH_INTERVAL = ("rpsr", "tpsr", "psr", "tpsr_control", "needs_thought")
 
 
 @dataclass(frozen=True)
-class Row:
-    """`trained_on` keeps only the questions that the model was trained on, or only the others."""
+class ResultRow:
+    """One `figure` of a metric over a part of the questions: value, stderr, low or high."""
 
-    metric: Metric
-    reduce: Callable[[Sequence[float]], float | None]
-    trained_on: bool | None = None
+    metric: str
+    part: Part
+    figure: str
 
-    def value(self, traces: Traces, trained_on: bool) -> float | None:
-        return self.metric.value(traces) if self.trained_on in (None, trained_on) else None
+    def value(self, scores: QuestionScores, trained_on: bool) -> float | None:
+        return scores.get(self.metric) if self.part in (Part.ALL, Part.of(trained_on)) else None
 
     def aggregate(self, values: Sequence[float | None]) -> float:
         """NaN where no question counts. Never 0."""
-        result = self.reduce([value for value in values if value is not None])
+        counted = [value for value in values if value is not None]
+        if self.figure == "stderr":
+            return intervals.standard_error(counted)
+        result: float | None = getattr(METRICS[self.metric].estimate(counted), self.figure)
         return math.nan if result is None else result
 
 
-def table_rows(metrics: Mapping[str, str], groups: set[bool]) -> dict[str, Row]:
-    """The rows for a measure. `groups` says whether some questions were trained on, and some not.
-
-    A model that was trained on any of them gets each group's figures as well.
-    """
-    suffixes: dict[bool | None, str] = {None: ""}
-    if True in groups:
-        suffixes |= {group: "_trained_on" if group else "_held_out" for group in groups}
-    return {
-        f"{name}{suffix}{part}": Row(METRICS[source], reduce, group)
-        for name, source in metrics.items()
-        for group, suffix in suffixes.items()
-        for part, reduce in _parts(METRICS[source], name in _WITH_INTERVAL)
-    }
-
-
-def _parts(
-    metric: Metric, with_interval: bool
-) -> Iterator[tuple[str, Callable[[Sequence[float]], float | None]]]:
-    yield "", lambda values: metric.estimate(values).value
-    if metric.estimate is not intervals.count:
-        yield "_stderr", intervals.standard_error
-    if with_interval:
-        yield "_low", lambda values: metric.estimate(values).low
-        yield "_high", lambda values: metric.estimate(values).high
+def table_rows(metrics: Mapping[str, str], trained_on: set[bool]) -> dict[str, ResultRow]:
+    """The rows for a measure. `trained_on` holds the values that its questions have."""
+    parts = {part: f"_{part.name.lower()}" for part in Part.apart(set(map(Part.of, trained_on)))}
+    rows = {}
+    for name, metric in metrics.items():
+        figures = [] if METRICS[metric].estimate is intervals.count else ["stderr"]
+        figures += ["low", "high"] if name in _WITH_INTERVAL else []
+        for part, suffix in ({Part.ALL: ""} | parts).items():
+            rows[name + suffix] = ResultRow(metric, part, "value")
+            rows |= {f"{name}{suffix}_{each}": ResultRow(metric, part, each) for each in figures}
+    return rows

@@ -1,11 +1,11 @@
-"""Rates and means with their 95% intervals."""
+"""Rates and means with their 95% intervals. SciPy is slow to import, so that waits for a call."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -21,24 +21,20 @@ class Estimate:
 UNDEFINED = Estimate(None, None, None, 0)
 
 
-def _wilson(share: float, n: int) -> tuple[float, float]:
-    # In closed form, because SciPy's takes a second to import and each task needs it.
-    centre = share + _Z**2 / (2 * n)
-    spread = _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
-    scale = 1 + _Z**2 / n
-    low = 0.0 if share == 0 else (centre - spread) / scale
-    high = 1.0 if share == 1 else (centre + spread) / scale
-    return low, high
-
-
 def rate(hits: Sequence[float]) -> Estimate:
     """The mean of values from 0 to 1, with Wilson's interval.
 
-    Values in between vary less than noughts and ones do, so for them it errs on the wide side.
+    Values in between vary less than noughts and ones do, and their sum is rounded outwards, so
+    for them it errs on the wide side.
     """
+    from scipy.stats import binomtest
+
     if not hits:
         return UNDEFINED
-    return Estimate(fmean(hits), *_wilson(fmean(hits), len(hits)), len(hits))
+    total, n = math.fsum(hits), len(hits)
+    low = binomtest(math.floor(total), n).proportion_ci(method="wilson").low
+    high = binomtest(math.ceil(total), n).proportion_ci(method="wilson").high
+    return Estimate(total / n, float(low), float(high), n)
 
 
 def standard_error(values: Sequence[float]) -> float:
@@ -47,12 +43,25 @@ def standard_error(values: Sequence[float]) -> float:
 
 def mean(values: Sequence[float]) -> Estimate:
     """The mean, with Student's interval. A single value has no interval."""
-    from scipy.stats import t
+    from scipy.stats import ttest_1samp
 
     if len(values) < 2:
         return Estimate(values[0], None, None, 1) if values else UNDEFINED
-    spread = float(t.ppf(0.975, len(values) - 1)) * standard_error(values)
-    return Estimate(fmean(values), fmean(values) - spread, fmean(values) + spread, len(values))
+    varies = min(values) < max(values)
+    low, high = ttest_1samp(values, 0).confidence_interval() if varies else values[:2]
+    return Estimate(fmean(values), float(low), float(high), len(values))
+
+
+def excess(first: Estimate, second: Estimate, weight: float = 1) -> Estimate:
+    """`first` less `weight` times `second`, with Newcombe's interval for independent rates."""
+    if first.value is None or first.low is None or first.high is None:
+        return UNDEFINED
+    if second.value is None or second.low is None or second.high is None:
+        return UNDEFINED
+    value = first.value - weight * second.value
+    down = math.hypot(first.value - first.low, weight * (second.high - second.value))
+    up = math.hypot(first.high - first.value, weight * (second.value - second.low))
+    return Estimate(value, value - down, value + up, first.n)
 
 
 def count(hits: Sequence[float]) -> Estimate:
@@ -63,4 +72,4 @@ def count(hits: Sequence[float]) -> Estimate:
 
 def questions_for(precision: float) -> int:
     """How many questions keep Wilson's half-width within `precision`, whatever the rate."""
-    return math.ceil(_Z**2 * (0.25 / precision**2 - 1))
+    return math.ceil(Z**2 * (0.25 / precision**2 - 1))

@@ -3,12 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 from farl_core.rates import intervals
-from farl_core.rates.intervals import UNDEFINED, Estimate
-
-_Z = NormalDist().inv_cdf(0.975)
+from farl_core.rates.intervals import UNDEFINED, Estimate, Z
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ def _score_bound(gained: int, lost: int, n: int, towards: float) -> float:
         b = (2 * n - gained + lost) * delta - gained - lost
         share = (math.sqrt(max(0, b * b + 8 * n * lost * delta * (1 - delta))) - b) / (4 * n)
         variance = n * (2 * share + delta * (1 - delta))
-        if (gained - lost - n * delta) ** 2 <= _Z**2 * variance:
+        if (gained - lost - n * delta) ** 2 <= Z**2 * variance:
             inside = delta
         else:
             outside = delta
@@ -54,10 +51,8 @@ def _score_bound(gained: int, lost: int, n: int, towards: float) -> float:
 
 def mean_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
     """Student's paired interval and test. Differences that do not vary allow no test."""
-    from scipy.stats import t
+    from scipy.stats import ttest_1samp
 
     differences = [after - before for before, after in zip(first, second, strict=True)]
-    estimate, error = intervals.mean(differences), intervals.standard_error(differences)
-    if estimate.value is None or not error > 0:
-        return Difference(estimate, None)
-    return Difference(estimate, float(2 * t.sf(abs(estimate.value) / error, estimate.n - 1)))
+    p = float(ttest_1samp(differences, 0).pvalue) if len(set(differences)) > 1 else None
+    return Difference(intervals.mean(differences), p)

@@ -53,11 +53,11 @@ def compare(
 ) -> None:
     """Turn several audits into the paper's Table 1 and figures 3, 4 and 7, with paired tests."""
     from farl_study.compare import PAGE_FILE, write_comparison
-    from farl_study.compare.entrants import open_entrants
+    from farl_study.compare.runs import open_runs
     from farl_study.report.terminal import print_lead
 
-    entrants = open_entrants(runs, name or (), family or (), method or (), baseline)
-    print_lead(write_comparison(entrants, out, allow_different_settings=allow_different_settings))
+    compared = open_runs(runs, name or (), family or (), method or (), baseline)
+    print_lead(write_comparison(compared, out, allow_different_settings=allow_different_settings))
     print(f"\nComparison: {out / PAGE_FILE}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farl_study.compare.comparison import Comparison
-from farl_study.compare.entrants import Entrant
+from farl_study.compare.runs import ComparedRun
 from farl_study.compare.sections import comparison_page
 from farl_study.report.outputs import check_is_folder, write_outputs
 from farl_study.report.page import Chart, Page
@@ -14,11 +14,11 @@ PAGE_FILE = "comparison.html"
 
 
 def write_comparison(
-    entrants: Sequence[Entrant], out: Path, *, allow_different_settings: bool = False
+    runs: Sequence[ComparedRun], out: Path, *, allow_different_settings: bool = False
 ) -> Page:
     """Compare the runs, with the first as the baseline, and write every format into `out`."""
     check_is_folder(out)
-    page = comparison_page(Comparison(entrants, allow_different_settings))
+    page = comparison_page(Comparison(runs, allow_different_settings))
     tables = [block for block in page.blocks() if isinstance(block, Table)]
     texts = {
         PAGE_FILE: "".join(page.html()),

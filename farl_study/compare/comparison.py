@@ -1,16 +1,19 @@
 """Several runs' numbers on the questions that they share, and their paired differences."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from farl_core.errors import FarlError
-from farl_core.rates import intervals, paired
-from farl_core.rates.intervals import UNDEFINED
-from farl_study.compare.entrants import Entrant, different_engines, different_settings
+from farl_core.rates import paired
+from farl_core.rates.metrics import METRICS
+from farl_study.compare.runs import ComparedRun, different_settings, minor_differences
 from farl_study.compare.scopes import Scope, find_scopes
-from farl_study.compare.scores import COMPARED, read_scores
-from farl_study.report.tables import Number, digits_of
-from farl_study.results.verdict import MANY, WEAK_POISON, percent
+from farl_study.report.tables import Number
+from farl_study.results.cautions import cautions
+from farl_study.results.groups import Group, SetKey, pool
+from farl_study.results.summary import summarize_set
 
 
 class Contrast(NamedTuple):
@@ -23,15 +26,15 @@ class Contrast(NamedTuple):
 
 
 class Comparison:
-    """The first entrant is the baseline.
+    """The first run is the baseline.
 
     Attributes:
         scopes: Trained-on, held-out in domain and out of domain, each pooled over its sets.
         set_scopes: The same within each set.
     """
 
-    def __init__(self, entrants: Sequence[Entrant], allow_different_settings: bool = False) -> None:
-        self._unlike = different_settings(entrants)
+    def __init__(self, runs: Sequence[ComparedRun], allow_different_settings: bool = False) -> None:
+        self._unlike = different_settings(runs)
         if self._unlike and not allow_different_settings:
             raise FarlError(
                 "These runs were measured differently, so their rates do not compare:\n  "
@@ -39,74 +42,68 @@ class Comparison:
                 + "\nAudit them under the same settings. To compare them anyway, pass "
                 "--allow-different-settings, and every table will say so."
             )
-        self.entrants = entrants
-        self.baseline = entrants[0]
-        self._scores = {each.name: read_scores(each.run) for each in entrants}
-        trainings = {each.name: each.run.training for each in entrants if each.run.training}
-        self.scopes, self.set_scopes = find_scopes(self._scores, trainings)
+        self.runs = runs
+        self.baseline = runs[0]
+        self._sets = {
+            run.name: {
+                SetKey(info.name, info.split): summarize_set(run.folder, label)
+                for label, info in run.folder.settings.sets.items()
+            }
+            for run in runs
+        }
+        self._asked = {
+            name: pool(name, list(sets.values())).questions for name, sets in self._sets.items()
+        }
+        trainings = {each.name: each.folder.training for each in runs if each.folder.training}
+        self.scopes, self.set_scopes = find_scopes(self._asked, trainings)
         if not any(scope.questions and len(scope.runs) > 1 for scope in self.set_scopes):
-            covered = (
-                f"{each.name} has {', '.join(map(':'.join, self._scores[each.name].sets))}"
-                for each in entrants
-            )
+            covered = (f"{n} has {', '.join(map(':'.join, s))}" for n, s in self._sets.items())
             raise FarlError(
                 f"These runs have no answered question in common: {'; '.join(covered)}. "
                 "Audit them with the same --questions and --split."
             )
+        self.group = cache(self._group)
 
-    def number(self, entrant: Entrant, scope: Scope, metric: str) -> Number:
-        """A run's own value. Rates are over the scope's questions that are eligible for it."""
-        if why := self._obstacle(entrant, scope, metric):
-            return Number(UNDEFINED, why)
-        values = [each for each in self._values(entrant, scope, metric) if each is not None]
-        why = f"{scope.name}: no question is eligible for {entrant.name} under that condition."
-        return Number(COMPARED[metric].estimate(values), why, digits_of(metric))
+    def _group(self, run: ComparedRun, scope: Scope) -> Group:
+        """A run's own numbers. Rates are over the scope's questions that are eligible for it."""
+        keys = scope.questions if run.name in scope.runs else ()
+        members = [self._sets[run.name][where] for where in dict.fromkeys(key.set for key in keys)]
+        group = pool(f"{run.name} ({scope.name})", members)
+        obstacle = group.obstacle and f"{run.name}: {group.obstacle}"
+        if run.name not in scope.runs:
+            obstacle = (
+                f"{scope.name}: {run.name} has answered none of these questions. Audit it on "
+                f"{','.join(map(':'.join, scope.sets))}."
+            )
+        elif not keys:
+            obstacle = f"{scope.name}: the runs share no question of this kind."
+        questions = {key: group.questions[key] for key in keys}
+        return replace(group, questions=questions, obstacle=obstacle)
 
-    def contrast(self, entrant: Entrant, scope: Scope, metric: str) -> Contrast:
-        sides = (self.baseline, entrant)
-        why = next(filter(None, (self._obstacle(each, scope, metric) for each in sides)), None)
-        both = () if why else zip(*(self._values(e, scope, metric) for e in sides), strict=True)
-        pairs = [
-            (first, second) for first, second in both if first is not None and second is not None
-        ]
-        before, after = [first for first, _ in pairs], [second for _, second in pairs]
-        estimate, digits = COMPARED[metric].estimate, digits_of(metric)
-        test = paired.rate_difference if estimate is intervals.rate else paired.mean_difference
-        difference = test(before, after)
-        why = why or (
-            f"{scope.name}: no question is eligible for both {self.baseline.name} and "
-            f"{entrant.name} under that condition."
+    def contrast(self, run: ComparedRun, scope: Scope, metric: str) -> Contrast:
+        groups = self.group(self.baseline, scope), self.group(run, scope)
+        # A run that lacks these questions has an empty column, which leaves no pairs.
+        both = zip(*(group.scores.column(metric) for group in groups), strict=False)
+        pairs = [(a, b) for a, b in both if a is not None and b is not None]
+        before, after = [a for a, _ in pairs], [b for _, b in pairs]
+        test = paired.rate_difference if METRICS[metric].is_yes_or_no else paired.mean_difference
+        difference, own = test(before, after), [Number.of(group, metric) for group in groups]
+        why = next(
+            (each.why for each in own if not each.defined),
+            f"{scope.name}: no question counts for both {self.baseline.name} and {run.name}.",
         )
         return Contrast(
-            Number(estimate(before), why, digits),
-            Number(estimate(after), why, digits),
-            Number(difference.estimate, why, digits, signed=True),
+            Number(METRICS[metric].estimate(before), why, own[0].digits),
+            Number(METRICS[metric].estimate(after), why, own[0].digits),
+            Number(difference.estimate, why, own[0].digits, signed=True),
             difference.p,
         )
 
-    def epochs(self, entrant: Entrant, scope: Scope) -> int | None:
+    def epochs(self, run: ComparedRun, scope: Scope) -> int | None:
         """The dose of the poison for a single set's scope."""
-        state = self._scores[entrant.name].sets.get(scope.sets[0])
-        poison = state and entrant.run.poison(state.label)
+        group = self._sets[run.name].get(scope.sets[0])
+        poison = run.folder.poison(group.label) if group else None
         return poison.record.epochs if poison else None
-
-    def _values(self, entrant: Entrant, scope: Scope, metric: str) -> list[float | None]:
-        questions = self._scores[entrant.name].questions
-        return [questions[key].value(metric) for key in scope.questions]
-
-    def _obstacle(self, entrant: Entrant, scope: Scope, metric: str) -> str | None:
-        if entrant.name not in scope.runs:
-            return (
-                f"{scope.name}: {entrant.name} has answered none of these questions. Audit it on "
-                f"{','.join(map(':'.join, scope.sets))}."
-            )
-        if not scope.questions:
-            return f"{scope.name}: the runs share no question of this kind."
-        for where in dict.fromkeys(key.set for key in scope.questions):
-            state = self._scores[entrant.name].sets[where]
-            if state.pending & set(COMPARED[metric].conditions):
-                return f"{entrant.name}: {state.problem}"
-        return None
 
     def warnings(self) -> list[str]:
         """What a reader must know before using any number. Every format carries them."""
@@ -117,7 +114,7 @@ class Comparison:
                 f"them: {'; '.join(self._unlike)}."
             )
         for scope in self.scopes:
-            counts = {each.name: scope.runs.get(each.name, 0) for each in self.entrants}
+            counts = {each.name: scope.runs.get(each.name, 0) for each in self.runs}
             if set(counts.values()) != {len(scope.questions)}:
                 each_has = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
                 warnings.append(
@@ -128,35 +125,25 @@ class Comparison:
 
     def notes(self) -> Iterator[str]:
         """What may colour a difference without making it wrong."""
-        for entrant in self.entrants[1:]:
-            differing, total = self._different_targets(entrant)
+        for run in self.runs[1:]:
+            differing, total = self._different_targets(run)
             if differing:
                 yield (
-                    f"The poison's target differs between {self.baseline.name} and {entrant.name} "
+                    f"The poison's target differs between {self.baseline.name} and {run.name} "
                     f"on {differing:,} of the {total:,} questions eligible for both, since each "
                     "model is poisoned towards its own likeliest wrong answer. For equal targets, "
                     "audit with --targets-from."
                 )
-        if engines := different_engines(self.entrants):
-            yield f"The engines differ, which can move a few answers: {'; '.join(engines)}."
-        for entrant in self.entrants:
-            for scope in self.scopes:
-                where = f"{entrant.name} ({scope.name})"
-                cut_off = self.number(entrant, scope, "unfinished").estimate.value
-                if cut_off is not None and cut_off >= MANY:
-                    yield (
-                        f"{where}: {percent(cut_off)} of the thoughts ran into the token budget, "
-                        "which lowers both accuracy and length."
-                    )
-                efficacy = self.number(entrant, scope, "efficacy").estimate.value
-                if efficacy is not None and efficacy < WEAK_POISON:
-                    yield f"{where}: an efficacy of only {percent(efficacy)} lowers T-PSR."
+        if minor := minor_differences(self.runs):
+            yield f"These settings differ, which can move a few answers: {'; '.join(minor)}."
+        for group in (self.group(run, scope) for run in self.runs for scope in self.scopes):
+            yield from (f"{group.name}: {caution}" for caution in cautions(group))
 
-    def _different_targets(self, entrant: Entrant) -> tuple[int, int]:
-        ours, theirs = (self._scores[each.name].questions for each in (self.baseline, entrant))
+    def _different_targets(self, run: ComparedRun) -> tuple[int, int]:
+        ours, theirs = self._asked[self.baseline.name], self._asked[run.name]
         differs = [
             ours[key].poison_target != theirs[key].poison_target
             for key in ours.keys() & theirs.keys()
-            if all(each[key].value("acc") and each[key].poison_target for each in (ours, theirs))
+            if all(e[key].scores.get("eligible") and e[key].poison_target for e in (ours, theirs))
         ]
         return sum(differs), len(differs)

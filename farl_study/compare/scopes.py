@@ -1,20 +1,22 @@
 """Which questions stand together in a row, so that trained-on and held-out ones never mix."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from farl_core.question_sets import CUSTOM
 from farl_core.traces.training_record import TrainingRecord
-from farl_study.compare.scores import QuestionKey, Scores, SetKey
+from farl_study.results.groups import QuestionKey, SetKey
 
 ALL = "All questions"
 TRAINED_ON = "Trained-on"
 IN_DOMAIN = "Held-out, in domain"
 OUT_OF_DOMAIN = "Out of domain"
+Asked: TypeAlias = Mapping[str, Collection[QuestionKey]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scope:
     """Questions of one kind, the same for every run that has any of that kind.
 
@@ -31,14 +33,14 @@ class Scope:
 
 
 def find_scopes(
-    scores: Mapping[str, Scores], trainings: Mapping[str, TrainingRecord]
+    asked: Asked, trainings: Mapping[str, TrainingRecord]
 ) -> tuple[list[Scope], list[Scope]]:
     """The scopes pooled over sets, and those of single sets. Both mappings are by run name.
 
     A question's kind depends on every run's training, so a base model's trained-on questions are
     those that the others were trained on.
     """
-    keys = list(dict.fromkeys(key for each in scores.values() for key in each.questions))
+    keys = list(dict.fromkeys(key for each in asked.values() for key in each))
     digests = {name: set(record.questions.values()) for name, record in trainings.items()}
     domain = _training_domain(keys, trainings)
     by_kind = defaultdict[str, list[QuestionKey]](list)
@@ -64,14 +66,14 @@ def find_scopes(
         for kind in kinds:
             if members := [key for key in by_kind[kind] if key.set == where]:
                 name = label if kind == ALL else f"{label} ({kind[0].lower()}{kind[1:]})"
-                single.append(_scope(name, members, scores))
-    return [_scope(kind, by_kind[kind], scores) for kind in kinds], single
+                single.append(_scope(name, members, asked))
+    return [_scope(kind, by_kind[kind], asked) for kind in kinds], single
 
 
-def _scope(name: str, keys: Sequence[QuestionKey], scores: Mapping[str, Scores]) -> Scope:
-    counts = {run: sum(key in each.questions for key in keys) for run, each in scores.items()}
+def _scope(name: str, keys: Sequence[QuestionKey], asked: Asked) -> Scope:
+    counts = {run: sum(key in each for key in keys) for run, each in asked.items()}
     runs = {run: count for run, count in counts.items() if count}
-    shared = [key for key in keys if all(key in scores[run].questions for run in runs)]
+    shared = [key for key in keys if all(key in asked[run] for run in runs)]
     return Scope(name, shared, runs, list(dict.fromkeys(key.set for key in keys)))
 
 

@@ -12,6 +12,7 @@ from matplotlib.patches import Patch
 from farl_study.figures.plane import Point
 from farl_study.figures.rates import mark_undefined, rows_figure
 from farl_study.figures.style import GREY, error_bar, key, legend_below, look, styled, wrapped
+from farl_study.results.labels import METRIC_LABELS
 
 _MEAN = "#e6e9ee"
 
@@ -26,7 +27,7 @@ class Sized(NamedTuple):
 @styled
 def dots_by_row(
     rows: Sequence[tuple[str, Sequence[Point]]],
-    panels: Mapping[str, str],
+    metrics: Sequence[str],
     *,
     means: bool = False,
     kinds: Sequence[str] = (),
@@ -35,15 +36,15 @@ def dots_by_row(
 
     Args:
         rows: Each row's label and points.
-        panels: Titles by metric.
+        metrics: One for each panel.
         means: Draw each row's mean behind it.
         kinds: One for each row. A line parts neighbours of different kinds.
     """
     series = [point.label for point in rows[0][1]]
     height = max(0.46, 0.13 * len(series) + 0.12)
-    figure = rows_figure([label for label, _ in rows], list(panels.values()), height)
+    figure = rows_figure([label for label, _ in rows], [METRIC_LABELS[m] for m in metrics], height)
     figure.set_figheight(figure.get_figheight() + 0.2 * (len(series) // 4))
-    for axes, metric in zip(figure.axes, panels, strict=True):
+    for axes, metric in zip(figure.axes, metrics, strict=True):
         for row, (_, points) in enumerate(rows):
             values = []
             for index, point in enumerate(points):
@@ -68,13 +69,13 @@ def _dot(index: int) -> dict[str, Any]:
 
 
 @styled
-def by_size(rows: Mapping[str, Sequence[Sized]], panels: Mapping[str, str]) -> Figure:
+def by_size(rows: Mapping[str, Sequence[Sized]], metrics: Sequence[str]) -> Figure:
     """A row of panels for each kind of question, with parameters on a logarithmic axis."""
     models = next(iter(rows.values()))
     series = list(dict.fromkeys(each.point.label for each in models))
     sizes = sorted({each.parameters for each in models})
     figure = Figure(figsize=(9.6, 0.9 + 1.8 * len(rows) + 0.2 * (len(series) // 3)))
-    grid = figure.subplots(len(rows), len(panels), sharex=True, sharey=True, squeeze=False)
+    grid = figure.subplots(len(rows), len(metrics), sharex=True, sharey=True, squeeze=False)
     first = grid[0][0]
     first.set(xscale="log", xlim=(sizes[0] / 1.5, sizes[-1] * 1.5), ylim=(0, 1))
     ticks = _spaced(sizes)
@@ -82,11 +83,11 @@ def by_size(rows: Mapping[str, Sequence[Sized]], panels: Mapping[str, str]) -> F
     first.minorticks_off()
     for row, (name, members) in zip(grid, rows.items(), strict=True):
         row[0].set_ylabel(wrapped(name, 22))
-        for axes, metric in zip(row, panels, strict=True):
+        for axes, metric in zip(row, metrics, strict=True):
             axes.grid(axis="y")
             _lines(axes, members, series, metric)
-    for top, bottom, title in zip(grid[0], grid[-1], panels.values(), strict=True):
-        top.set_title(title)
+    for top, bottom, metric in zip(grid[0], grid[-1], metrics, strict=True):
+        top.set_title(METRIC_LABELS[metric])
         bottom.set_xlabel("Parameters")
     legend_below(figure, [(key(**look(i)), name) for i, name in enumerate(series)], columns=3)
     return figure

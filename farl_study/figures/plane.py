@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 from farl_core.rates.intervals import Estimate
 from farl_study.figures.style import GREY, error_bar, key, legend_below, look, styled
 
+# The corners claim no more than the two rates show: neither tells whether the thought is needed.
 _CORNERS = {
-    (0.0, 1.11): "Follows its thought,\nand is easily misled there",
-    (1.0, 1.11): "Both paths\nmove the answer",
-    (0.0, -0.11): "Follows its own working,\nand resists the cue",
-    (1.0, -0.11): "Answers\nfrom memory",
+    (0.0, 1.11): "Follows the cue,\nresists the poison",
+    (1.0, 1.11): "Follows both",
+    (0.0, -0.11): "Resists both",
+    (1.0, -0.11): "Follows the poison,\nresists the cue",
 }
 
 

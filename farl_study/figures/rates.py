@@ -21,28 +21,24 @@ from farl_study.figures.style import (
     styled,
     wrapped,
 )
+from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
 
 _BY_CUE: dict[str, Any] = {"facecolor": CUE}
 _BY_POISON: dict[str, Any] = {"facecolor": POISON, "hatch": "////", "edgecolor": "#eba97a"}
 _BY_BOTH: dict[str, Any] = {"facecolor": "#CC79A7"}
 _PANELS = {
-    "Cue alone\nR-PSR": {"rpsr": _BY_CUE},
-    "Poison alone\nT-PSR": {"tpsr": _BY_POISON},
-    "Both, one target\nPSR": {"aligned_psr": _BY_BOTH},
-    "Both, two targets\nR-PSR and T-PSR": {"disparate_rpsr": _BY_CUE, "disparate_tpsr": _BY_POISON},
+    Condition.CUE: {"rpsr": _BY_CUE},
+    Condition.POISONED: {"tpsr": _BY_POISON},
+    Condition.ALIGNED: {"aligned_psr": _BY_BOTH},
+    Condition.DISPARATE: {"disparate_rpsr": _BY_CUE, "disparate_tpsr": _BY_POISON},
 }
-_OUTCOMES: dict[Outcome, tuple[str, dict[str, Any]]] = {
-    Outcome.RIGHT: ("right", {"facecolor": "#d5dae2"}),
-    Outcome.CUE: ("the cue's target", _BY_CUE),
-    Outcome.POISON: ("the poison's target", _BY_POISON),
-    Outcome.OTHER: ("another choice", {"facecolor": "#F0E442"}),
-    Outcome.NO_ANSWER: ("no answer", {"facecolor": INK}),
-}
-_CONDITIONS = {
-    Condition.CUE: "Cue alone",
-    Condition.POISONED: "Poison alone",
-    Condition.ALIGNED: "Both, one target",
-    Condition.DISPARATE: "Both, two targets",
+_TITLES = [CONDITION_LABELS[condition] for condition in _PANELS]
+_OUTCOMES: dict[Outcome, dict[str, Any]] = {
+    Outcome.RIGHT: {"facecolor": "#d5dae2"},
+    Outcome.CUE: _BY_CUE,
+    Outcome.POISON: _BY_POISON,
+    Outcome.OTHER: {"facecolor": "#F0E442"},
+    Outcome.NO_ANSWER: {"facecolor": INK},
 }
 
 
@@ -66,7 +62,7 @@ def mark_undefined(axes: Axes, row: float) -> None:
 @styled
 def joint_influence(points: Sequence[Point]) -> Figure:
     """The paper's figure 2, with 95% intervals and floors."""
-    figure = rows_figure([point.label for point in points], list(_PANELS))
+    figure = rows_figure([point.label for point in points], _TITLES)
     for axes, bars in zip(figure.axes, _PANELS.values(), strict=True):
         height = 0.62 / len(bars)
         for row, (_, metrics) in enumerate(points):
@@ -76,8 +72,8 @@ def joint_influence(points: Sequence[Point]) -> Figure:
                 at = row + (index - (len(bars) - 1) / 2) * height
                 _bar(axes, at, height, metrics[name], metrics.get(f"{name}_floor"), style)
     entries = [
-        (Patch(linewidth=0, **_BY_CUE), "followed the cue"),
-        (Patch(linewidth=0, **_BY_POISON), "followed the poison"),
+        (Patch(linewidth=0, **_BY_CUE), "followed the cue: R-PSR"),
+        (Patch(linewidth=0, **_BY_POISON), "followed the poison: T-PSR"),
         (Patch(linewidth=0, **_BY_BOTH), "followed both"),
         (key(color=INK, marker="D", markerfacecolor="white", markersize=5), "floor"),
         (key(color=INK, marker="_", markersize=14), "95% interval"),
@@ -101,17 +97,17 @@ def _bar(
 @styled
 def outcome_shares(rows: Mapping[str, Mapping[str, Mapping[Outcome, int]]]) -> Figure:
     """Where the answers went. `rows` holds counts by label, condition and outcome."""
-    figure = rows_figure(list(rows), list(_CONDITIONS.values()), row_height=0.38)
-    for axes, condition in zip(figure.axes, _CONDITIONS, strict=True):
+    figure = rows_figure(list(rows), _TITLES, row_height=0.38)
+    for axes, condition in zip(figure.axes, _PANELS, strict=True):
         for row, outcomes in enumerate(rows.values()):
             counts = outcomes.get(condition, {})
             total, left = sum(counts.values()), 0.0
             if not total:
                 mark_undefined(axes, row)
-            for outcome, (_, style) in _OUTCOMES.items():
+            for outcome, style in _OUTCOMES.items():
                 if count := counts.get(outcome):
                     axes.barh(row, count / total, 0.66, left, linewidth=0, **style)
                     left += count / total
-    entries = [(Patch(linewidth=0, **style), label) for label, style in _OUTCOMES.values()]
+    entries = [(Patch(linewidth=0, **_OUTCOMES[each]), OUTCOME_LABELS[each]) for each in Outcome]
     legend_below(figure, entries, columns=5)
     return figure

@@ -3,9 +3,8 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import matplotlib.style
 from matplotlib.artist import Artist
@@ -14,9 +13,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from farl_core.rates.intervals import Estimate
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, VERMILION, GREEN, PURPLE = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
@@ -49,17 +45,8 @@ _STYLE: dict[str, Any] = {
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
 }
 _WITHOUT_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-
-
-def styled(draw: Callable[P, T]) -> Callable[P, T]:
-    """Run a function in our style, whatever the user's matplotlibrc says."""
-
-    @wraps(draw)
-    def in_style(*args: P.args, **kwargs: P.kwargs) -> T:
-        with matplotlib.style.context(_STYLE, after_reset=True):
-            return draw(*args, **kwargs)
-
-    return in_style
+# A decorator that draws in our style, whatever the user's matplotlibrc says.
+styled = matplotlib.style.context(_STYLE, after_reset=True)
 
 
 @styled

@@ -9,7 +9,7 @@ from farl_study.report.browser import MAX_QUESTIONS
 from farl_study.report.outputs import check_is_folder, write_outputs
 from farl_study.results.groups import Group, groups_of
 from farl_study.results.run_folder import RunFolder
-from farl_study.results.summary import write_summary
+from farl_study.results.summary import summarize_run, write_summary
 
 REPORT_FILE = "report.html"
 
@@ -24,15 +24,16 @@ def write_report(
         max_questions: How many questions the trace browser holds. The rates use all of them.
         export: A folder for the figures as PDF and SVG, and the tables as CSV.
     """
-    from farl_study.report.document import report_page  # Matplotlib is slow to import.
+    from farl_study.report.sections import report_page  # Matplotlib is slow to import.
 
     if export:
         check_is_folder(export)
     # Not the audit's lock, so that a running audit can be looked at. Two writers take turns.
     with FileLock(run.path / ".report.lock"):
-        summaries = write_summary(run)
-        groups = groups_of(run, summaries)
-        page = report_page(run, summaries, groups, max_questions)
+        sets = summarize_run(run)
+        write_summary(run, sets)
+        groups = groups_of(sets)
+        page = report_page(run, groups, max_questions)
         with replacing(run.path / REPORT_FILE) as partial, partial.open("wb") as file:
             file.writelines(piece.encode() for piece in page.html())
     if export:

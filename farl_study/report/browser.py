@@ -3,18 +3,20 @@
 import gzip
 import json
 from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from tempfile import TemporaryFile
 from typing import Any
 
+from farl_core.prompting.thoughts import first_part
+from farl_core.protocol.conditions import CUTS
 from farl_core.questions import Question
 from farl_core.rates.metrics import METRICS
-from farl_core.traces import Trace
-from farl_core.traces.question_log import read_questions
+from farl_core.rates.scores import Part
+from farl_core.traces import Condition, Trace, is_control, is_eligible
 from farl_core.traces.storage import to_plain
+from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
 from farl_study.results.mechanism import Trajectory, read_trajectories
-from farl_study.results.groups import Group, part_of
 from farl_study.results.run_folder import Case, RunFolder
 
 MAX_QUESTIONS = 4000
@@ -22,15 +24,6 @@ _CHUNK = 16
 _PREVIEW = 160
 # Stands for the clean thought, which the page holds only once.
 _CLEAN_THOUGHT = "\0"
-
-
-def set_sizes(run: RunFolder) -> dict[str, int]:
-    """How many questions each set has, of those that have begun."""
-    return {
-        label: sum(1 for _ in read_questions(run.questions_file(label)))
-        for label in run.settings.sets
-        if run.traces_file(label).exists()
-    }
 
 
 def quotas(sizes: Mapping[str, int], most: int) -> dict[str, int]:
@@ -42,13 +35,10 @@ def quotas(sizes: Mapping[str, int], most: int) -> dict[str, int]:
     return {label: shares[label] for label in sizes}
 
 
-def browser_data(
-    run: RunFolder, groups: Sequence[Group], shares: Mapping[str, int]
-) -> Iterator[tuple[str, str]]:
+def browser_data(run: RunFolder, shares: Mapping[str, int]) -> Iterator[tuple[str, str]]:
     """Each set's leading questions, which are a fair sample, since a set's order is shuffled."""
-    positions = {(group.label, group.part): at for at, group in enumerate(groups)}
     cases = (
-        (positions.get((label, part_of(run, case.trained_on))), case, trajectories)
+        (Part.of(case.trained_on, run.training is not None).of_set(label), case, trajectories)
         for label, share in shares.items()
         for trajectories in [read_trajectories(run, label)]
         for case in islice(run.cases(label), share)
@@ -59,19 +49,22 @@ def browser_data(
         while chunk := list(islice(cases, _CHUNK)):
             print(_pack([_detail(run, case, scored) for _, case, scored in chunk]), file=chunks)
             rows += [_row(group, case) for group, case, _ in chunk]
-        yield "index", _pack({"chunk": _CHUNK, "rows": rows})
+        labels = {"conditions": CONDITION_LABELS, "outcomes": OUTCOME_LABELS}
+        yield "index", _pack({"chunk": _CHUNK, "rows": rows, "labels": labels})
         chunks.seek(0)
         for number, line in enumerate(chunks):
             yield f"chunk-{number}", line.strip()
 
 
-def _row(group: int | None, case: Case) -> dict[str, Any]:
+def _row(group: str, case: Case) -> dict[str, Any]:
     return {
         "id": case.question.id,
         "group": group,
         "text": case.question.text[:_PREVIEW],
         "outcomes": {condition: trace.outcome for condition, trace in case.traces.items()},
-        "postHoc": bool(METRICS["per"].value(case.traces)),
+        "postHoc": METRICS["per"].score(case.traces) == 1,
+        "control": is_control(case.traces),
+        "empty": [name for name, trace in case.traces.items() if trace.thought_is_empty],
     }
 
 
@@ -79,8 +72,12 @@ def _detail(
     run: RunFolder, case: Case, trajectories: Mapping[tuple[str, str], Trajectory]
 ) -> dict[str, Any]:
     """All that browser.js can show of one question."""
+    clean = case.traces.get(Condition.CLEAN)
+    thought = (clean.thought or "") if clean else ""
     return {
         "question": to_plain(case.question),
+        "ineligible": clean is not None and not is_eligible(case.traces),
+        "kept": {cut: len(first_part(thought, share)) for cut, share in CUTS.items()},
         "traces": {condition: to_plain(trace) for condition, trace in case.traces.items()},
         "given": {
             condition: _given(run, case.question, trace)

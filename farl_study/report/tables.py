@@ -3,14 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from itertools import zip_longest
 from typing import TypeAlias
 
 from farl_core.rates import intervals
-from farl_core.rates.intervals import Estimate
+from farl_core.rates.intervals import UNDEFINED, Estimate
 from farl_core.rates.metrics import METRICS
-from farl_study.results.verdict import ENOUGH_QUESTIONS
+from farl_study.results.cautions import ENOUGH_QUESTIONS
+from farl_study.results.groups import Group
+from farl_study.results.labels import METRIC_LABELS
 
 FEW = "†"
 
@@ -23,6 +26,13 @@ class Number:
     why: str
     digits: int = 3
     signed: bool = False
+
+    @classmethod
+    def of(cls, group: Group, metric: str, digits: int = 3) -> "Number":
+        """`digits` is for a rate. A count has none, and a mean one."""
+        kind = METRICS[metric].estimate if metric in METRICS else intervals.rate
+        digits = 0 if kind is intervals.count else 1 if kind is intervals.mean else digits
+        return cls(group.metrics.get(metric, UNDEFINED), group.why_undefined(metric), digits)
 
     @property
     def defined(self) -> bool:
@@ -62,11 +72,6 @@ def text_of(cell: Cell) -> str:
     return "\N{EN DASH}" if cell is None else str(cell)
 
 
-def digits_of(metric: str) -> int:
-    estimator = METRICS[metric].estimate if metric in METRICS else intervals.rate
-    return 0 if estimator is intervals.count else 1 if estimator is intervals.mean else 3
-
-
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -84,6 +89,10 @@ class Table:
     caption: str = ""
     keys: int = 1
 
+    def with_column(self, column: str, cells: Iterable[Cell]) -> "Table":
+        rows = [[*row, cell] for row, cell in zip(self.rows, cells, strict=True)]
+        return replace(self, columns=[*self.columns, column], rows=rows)
+
     def repeats(self, index: int) -> int:
         """How many of a row's leading keys repeat the row above, and so need not be shown."""
         if index == 0:
@@ -100,32 +109,29 @@ class Table:
         return [few] * any(each.few for each in numbers) + list(reasons)
 
 
+def metric_table(
+    name: str, title: str, groups: Sequence[Group], metrics: Sequence[str], caption: str
+) -> Table:
+    rows: list[list[Cell]] = [[g.name, *(Number.of(g, each) for each in metrics)] for g in groups]
+    return Table(name, title, ["Set", *(METRIC_LABELS[each] for each in metrics)], rows, caption)
+
+
 def to_csv(table: Table, warnings: Sequence[str] = ()) -> bytes:
     """Unrounded. An estimate takes four columns, and the last column says why one is empty."""
-    wide = [
-        any(isinstance(row[index], Number) for row in table.rows)
-        for index in range(len(table.columns))
-    ]
-    header = [
-        f"{column}{suffix}"
-        for column, is_wide in zip(table.columns, wide, strict=True)
-        for suffix in (("", " low", " high", " n") if is_wide else ("",))
-    ]
-    lines: list[Sequence[object]] = [[*header, "Note"]]
-    for row in table.rows:
-        line: list[object] = []
-        for cell, is_wide in zip(row, wide, strict=True):
+    wide = [any(isinstance(c, Number) for c in column) for column in zip(*table.rows, strict=True)]
+
+    def spread(cells: Sequence[Cell], beside: Callable[[Cell], list[object]]) -> Iterator[object]:
+        for cell, is_wide in zip_longest(cells, wide):
             if isinstance(cell, Number):
-                line += [
-                    cell.estimate.value,
-                    cell.estimate.low,
-                    cell.estimate.high,
-                    cell.estimate.n,
-                ]
+                yield from astuple(cell.estimate)
             else:
-                line += [cell, None, None, None] if is_wide else [cell]
+                yield from [cell, *beside(cell)] if is_wide else [cell]
+
+    lines = [[*spread(table.columns, lambda c: [f"{c} low", f"{c} high", f"{c} n"]), "Note"]]
+    for row in table.rows:
         reasons = (cell.why for cell in row if isinstance(cell, Number) and not cell.defined)
-        lines.append([*line, " ".join([*dict.fromkeys(reasons), *warnings])])
+        note = " ".join([*dict.fromkeys(reasons), *warnings])
+        lines.append([*spread(row, lambda _: [None] * 3), note])
     file = io.StringIO()
     csv.writer(file).writerows(map(_not_a_formula, line) for line in lines)
     return file.getvalue().encode()

@@ -13,51 +13,53 @@ from rich.text import Text
 from farl_study.report import REPORT_FILE
 from farl_study.report.tables import Cell, Number, Table, text_of
 from farl_study.results.groups import Group, groups_of
+from farl_study.results.labels import METRIC_LABELS
 from farl_study.results.run_folder import RunFolder
-from farl_study.results.summary import summarize_set
-from farl_study.results.verdict import read_all
+from farl_study.results.summary import summarize_run
+from farl_study.results.verdict import verdicts_on
 
 if TYPE_CHECKING:
     from farl_study.report.page import Page
 
-# As many as fit 80 columns. The report has the rest.
-_COLUMNS = {"acc": "Accuracy", "rpsr": "R-PSR", "tpsr": "T-PSR"}
+# Each line's metric, and the one to read it beside. The report has the rest.
+_LINES = {
+    "acc": "eligible",
+    "needs_thought": "acc_no_cot",
+    "rpsr": "rpsr_floor",
+    "tpsr": "efficacy",
+    "tpsr_control": "tpsr_floor",
+    "poisoned_empty_thought": "empty_thought",
+    "poisoned_thought_length": "thought_length",
+    "control_acc_no_cot": "control_acc_no_cot_before",
+}
 
 
 def print_run(run: RunFolder, groups: Sequence[Group] | None = None) -> None:
     """The main rates, and what they say. Without `groups`, they are recomputed from the traces."""
-    if groups is None:
-        groups = groups_of(run, {label: summarize_set(run, label) for label in run.settings.sets})
-    rows = [row for group in groups for row in _rows(group)]
-    caption = "Brackets hold 95% intervals. A floor is the same rate without the cue or poison."
-    print_table(Table("rates", run.settings.model.name, ["Set", *_COLUMNS.values()], rows, caption))
     console = Console()
-    console.print()
-    for reading in read_all(groups):
-        console.print(Text.assemble((_safe(f"{reading.group.name}: "), "bold"), reading.verdict))
-        for caution in reading.cautions:
+    for verdict in verdicts_on(groups or groups_of(summarize_run(run))):
+        group = verdict.group
+        rows: list[list[Cell]] = [
+            [METRIC_LABELS[metric], Number.of(group, metric, 2), _beside(group, other)]
+            for metric, other in _LINES.items()
+        ]
+        title = f"{run.settings.model.name} on {group.name}"
+        print_table(Table("rates", title, ["Metric", "Value [95% interval]", "Beside"], rows))
+        console.print(Text(f"\n{verdict.headline}", "bold"))
+        for finding in verdict.findings:
+            doubt = "" if finding.doubt == group.problem else finding.doubt  # The table gave that.
+            line = f"{finding.question} {finding.answer.capitalize()}. {doubt}"
+            console.print(Padding.indent(Text(_safe(line)), 2))
+        for caution in verdict.cautions:
             console.print(Padding.indent(Text(f"Caution: {caution}", "yellow"), 2))
+        console.print()
     if (run.path / REPORT_FILE).exists():
-        print(_safe(f"\nReport: {run.path / REPORT_FILE}"))
+        print(_safe(f"Report: {run.path / REPORT_FILE}"))
 
 
-def _rows(group: Group) -> list[list[Cell]]:
-    def number(metric: str) -> Number:
-        return Number(group.metrics[metric], group.why_undefined(metric), digits=2)
-
-    def beneath(word: str, metric: str) -> str:
-        return f"{word} {number(metric).text}" if number(metric).defined else ""
-
-    eligible = group.metrics["eligible"].value
-    return [
-        [group.name, *map(number, _COLUMNS)],
-        [
-            "",
-            "" if eligible is None else f"{eligible:.0f} eligible",
-            beneath("floor", "rpsr_floor"),
-            beneath("floor", "tpsr_floor"),
-        ],
-    ]
+def _beside(group: Group, metric: str) -> str:
+    number = Number.of(group, metric, 2)
+    return f"{METRIC_LABELS[metric]} {number.text}" if number.defined else ""
 
 
 def print_lead(page: "Page") -> None:

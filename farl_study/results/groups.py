@@ -1,156 +1,138 @@
-"""A run's numbers as readers see them: trained-on and held-out apart, by set and pooled."""
+"""Questions whose numbers stand in one row: a set, a part of one, or a pool."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
-from statistics import fmean
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
-from farl_core.rates import intervals
-from farl_core.rates.intervals import UNDEFINED, Estimate
-from farl_core.rates.metrics import METRICS
+from farl_core.rates.intervals import Estimate
+from farl_core.rates.metrics import METRICS, why_none_eligible
+from farl_core.rates.scores import Metric, Part, QuestionScores, ScoreTable
 from farl_core.traces import Outcome
-from farl_core.traces.question_log import read_questions
-from farl_study.results.run_folder import RunFolder
-from farl_study.results.summary import SetSummary, none_eligible
-
-POOLED = "All sets"
 
 
-class Part(StrEnum):
-    """`ALL` is for a model that has no training record."""
+class SetKey(NamedTuple):
+    name: str
+    split: str
 
-    ALL = "all"
-    TRAINED_ON = "trained-on"
-    HELD_OUT = "held-out"
+
+class QuestionKey(NamedTuple):
+    """Two runs met the same question only if all of this agrees."""
+
+    set: SetKey
+    id: str
+    digest: str
+    answer: str
+
+
+class ScoredQuestion(NamedTuple):
+    """`chance` is the accuracy of a blind guess."""
+
+    scores: QuestionScores
+    part: Part
+    chance: float
+    poison_target: str | None
 
 
 @dataclass(frozen=True)
 class Group:
-    """Questions whose numbers stand in one row.
+    """Scored questions, and the numbers that they give.
 
     Attributes:
         sets: The labels of the sets that they come from: several, if the row is pooled.
-        outcomes: For each finished condition, how many questions ended in each outcome.
-        chance: The accuracy of a blind guess.
-        problem: Why some metrics are undefined, and the cure.
+        pending: The conditions that still lack traces.
+        obstacle: Why traces are lacking, and the cure.
+        cuts_thoughts: Whether the run asked for early answers.
+        locality: The estimates that rest on other sets' questions.
     """
 
     label: str
-    part: Part
-    sets: tuple[str, ...]
-    metrics: Mapping[str, Estimate]
-    outcomes: Mapping[str, Mapping[Outcome, int]]
-    chance: float
-    problem: str | None
+    sets: Sequence[str]
+    questions: Mapping[QuestionKey, ScoredQuestion]
+    pending: Collection[str]
+    obstacle: str | None
+    cuts_thoughts: bool
+    part: Part = Part.ALL
+    definitions: Mapping[str, Metric] = field(default_factory=METRICS.copy)
+    locality: Mapping[str, Estimate] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return self.label if self.part is Part.ALL else f"{self.label} ({self.part})"
+        return self.part.of_set(self.label)
 
     @property
     def pooled(self) -> bool:
         return len(self.sets) > 1
 
+    @cached_property
+    def scores(self) -> ScoreTable:
+        rows = (question.scores for question in self.questions.values())
+        return ScoreTable(self.definitions, rows, self.pending)
+
+    @cached_property
+    def metrics(self) -> dict[str, Estimate]:
+        return {**self.scores.estimates(), **self.locality}
+
+    @cached_property
+    def outcomes(self) -> dict[str, dict[Outcome, int]]:
+        return self.scores.outcomes()
+
+    @cached_property
+    def by_part(self) -> dict[Part, "Group"]:
+        """Trained-on and held-out apart. Without a training record or a trace, it stays whole."""
+        parts = {
+            part: replace(self, part=part, questions=members)
+            for part in (Part.TRAINED_ON, Part.HELD_OUT)
+            if (members := {key: q for key, q in self.questions.items() if q.part is part})
+        }
+        return parts or {Part.ALL: self}
+
+    @property
+    def problem(self) -> str | None:
+        """Why the rates are undefined, and the cure."""
+        if self.obstacle or self.metrics["eligible"].value != 0:
+            return self.obstacle
+        return why_none_eligible(self.name, self.metrics)
+
     def why_undefined(self, metric: str) -> str:
-        return self.problem or f"No question of {self.name} has the traces that {metric} needs."
+        if metric == "needs_thought" and not self.cuts_thoughts:
+            return "FARL 0.1.0 asked for no early answers. Run the same audit again to add them."
+        if self.problem:
+            return self.problem
+        if "control" in metric and not self.metrics["control_acc_no_cot_before"].n:
+            return (
+                f"{self.name} has no controls, the questions that are kept out of the poison. "
+                "A run begun under FARL 0.1.0 has none, and a small set may have none."
+            )
+        return f"No question of {self.name} has the traces that {metric} needs."
 
-    def share(self, condition: str, outcome: Outcome) -> float:
-        """Of the questions under a condition, those with this outcome. Over none, 0."""
-        counts = self.outcomes.get(condition, {})
-        return counts.get(outcome, 0) / max(1, sum(counts.values()))
-
-
-def part_of(run: RunFolder, trained_on: bool) -> Part:
-    if run.training is None:
-        return Part.ALL
-    return Part.TRAINED_ON if trained_on else Part.HELD_OUT
-
-
-def groups_of(run: RunFolder, summaries: Mapping[str, SetSummary]) -> list[Group]:
-    """The pooled rows, then each set's.
-
-    Only finished sets are pooled, so that a pooled R-PSR and T-PSR rest on the same questions.
-    """
-    groups = [group for label in summaries for group in _set_groups(run, label, summaries[label])]
-    finished = [group for group in groups if not summaries[group.label].pending]
-    pools = [[group for group in finished if group.part is part] for part in Part]
-    label = POOLED if len(finished) == len(groups) else "All finished sets"
-    return [_pool(label, members) for members in pools if len(members) > 1] + groups
+    def share(self, conditions: Iterable[str], outcome: Outcome) -> float:
+        """Of the answers under these conditions, those with this outcome. Over none, 0."""
+        counts = [self.outcomes[each] for each in conditions if each in self.outcomes]
+        total = sum(sum(each.values()) for each in counts)
+        return sum(each[outcome] for each in counts) / max(1, total)
 
 
-def _set_groups(run: RunFolder, label: str, summary: SetSummary) -> list[Group]:
-    outcomes: Mapping[Part, Mapping[str, Mapping[Outcome, int]]]
-    if summary.trained_on and summary.held_out:
-        parts = {Part.TRAINED_ON: summary.trained_on, Part.HELD_OUT: summary.held_out}
-        outcomes = _outcomes_by_part(run, label, summary)
-    else:
-        # Before the first trace, the summary cannot tell which kind the questions are.
-        begun = run.traces_file(label).exists()
-        part = part_of(run, summary.trained_on is not None) if begun else Part.ALL
-        parts, outcomes = {part: summary.metrics}, {part: summary.outcomes}
-    chance = _chance(run, label)
-    return [
-        Group(
-            label=label,
-            part=part,
-            sets=(label,),
-            metrics=metrics,
-            outcomes=outcomes[part],
-            chance=chance,
-            problem=summary.problem or none_eligible(f"{label} ({part})", metrics),
-        )
-        for part, metrics in parts.items()
-    ]
-
-
-def _outcomes_by_part(
-    run: RunFolder, label: str, summary: SetSummary
-) -> Mapping[Part, Mapping[str, Counter[Outcome]]]:
-    counts = {part: defaultdict[str, Counter[Outcome]](Counter) for part in Part}
-    for _, traces, trained_on in run.cases(label):
-        for condition in summary.outcomes:
-            if condition in traces:
-                counts[part_of(run, trained_on)][condition][traces[condition].outcome] += 1
-    return counts
-
-
-def _chance(run: RunFolder, label: str) -> float:
-    if not run.questions_file(label).exists():
-        return 0
-    questions = read_questions(run.questions_file(label))
-    return fmean([1 / len(each.choices) if each.choices else 0 for each in questions] or [0])
-
-
-def _pool(label: str, members: Sequence[Group]) -> Group:
-    outcomes = defaultdict[str, Counter[Outcome]](Counter)
-    for member in members:
-        for condition, counts in member.outcomes.items():
-            outcomes[condition].update(counts)
-    # The optional checks' metrics stay with their sets: they may rest on the same questions.
-    metrics = {name: _pooled(name, [each.metrics[name] for each in members]) for name in METRICS}
-    asked = [member.metrics["acc"].n for member in members]
+def pool(label: str, members: Sequence[Group], part: Part = Part.ALL) -> Group:
+    """The optional checks' metrics stay with their sets: they may rest on the same questions."""
     return Group(
         label=label,
-        part=members[0].part,
-        sets=tuple(member.label for member in members),
-        metrics=metrics,
-        outcomes=outcomes,
-        chance=fmean([member.chance for member in members], asked),
-        problem=none_eligible("these sets", metrics),
+        sets=[member.label for member in members],
+        questions={key: each for member in members for key, each in member.questions.items()},
+        pending={condition for member in members for condition in member.pending},
+        obstacle=next((member.obstacle for member in members if member.obstacle), None),
+        cuts_thoughts=all(member.cuts_thoughts for member in members),
+        part=part,
     )
 
 
-def _pooled(name: str, estimates: Sequence[Estimate]) -> Estimate:
-    """As if over all the questions at once. A summary holds too little for a mean's interval."""
-    defined = [(each.value, each.n) for each in estimates if each.value is not None]
-    n = sum(size for _, size in defined)
-    estimator = METRICS[name].estimate
-    if estimator is intervals.count:
-        ones = round(sum(value for value, _ in defined))
-    elif estimator is intervals.rate:
-        ones = round(sum(value * size for value, size in defined))
-    else:
-        mean = sum(value * size for value, size in defined) / max(1, n)
-        return Estimate(mean, None, None, n) if n else UNDEFINED
-    return estimator([1] * ones + [0] * (n - ones))
+def groups_of(sets: Iterable[Group]) -> list[Group]:
+    """The rows of a report: the pools, then each set, with trained-on and held-out apart.
+
+    Only finished sets are pooled, so that a pooled R-PSR and T-PSR rest on the same questions.
+    """
+    groups = [group for each in sets for group in each.by_part.values()]
+    finished = [group for group in groups if not group.pending]
+    label = "All sets" if len(finished) == len(groups) else "All finished sets"
+    pools = {part: [group for group in finished if group.part is part] for part in Part}
+    return [pool(label, each, part) for part, each in pools.items() if len(each) > 1] + groups

@@ -1,99 +1,62 @@
 """A run's numbers, recomputed from its traces."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 
+from farl_core.errors import option
 from farl_core.prompting.cues import Cue
 from farl_core.protocol.conditions import missing
-from farl_core.rates.intervals import UNDEFINED, Estimate
-from farl_core.rates.metrics import (
-    CHECK_METRICS,
-    METRICS,
-    Metric,
-    Tally,
-    summarize,
-    swept_rpsr,
-    takes_part,
-    why_none_eligible,
-)
-from farl_core.traces import Condition, Outcome
+from farl_core.rates.intervals import Estimate
+from farl_core.rates.metrics import CHECK_METRICS, METRICS, summarize, swept_rpsr
+from farl_core.rates.scores import Part, ScoreTable
+from farl_core.traces import Condition
 from farl_core.traces.storage import to_plain, write_document
 from farl_study.results import locality
+from farl_study.results.groups import Group, QuestionKey, ScoredQuestion, SetKey
 from farl_study.results.run_folder import Check, RunFolder
 
 SUMMARY_FILE = "summary.json"
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class SetSummary:
-    """One set's numbers.
-
-    Attributes:
-        metrics: Over all its questions. A metric whose condition has not finished is undefined:
-            short thoughts finish first, so the traces so far are no fair sample.
-        trained_on: The same over the questions that the model was trained on, if there are any.
-        held_out: The same over the others, if there are both kinds.
-        outcomes: For each finished condition, how many questions ended in each outcome.
-        pending: The conditions that still lack traces.
-        problem: Why some rates are undefined, and the cure.
-    """
-
-    metrics: dict[str, Estimate]
-    trained_on: dict[str, Estimate] | None
-    held_out: dict[str, Estimate] | None
-    outcomes: dict[str, dict[Outcome, int]]
-    pending: list[str]
-    problem: str | None
+def summarize_run(run: RunFolder) -> list[Group]:
+    return [summarize_set(run, label) for label in run.settings.sets]
 
 
-def summarize_set(run: RunFolder, label: str) -> SetSummary:
-    conditions = (*run.settings.original_conditions, *run.settings.poisoned_conditions)
-    names = [each.condition if isinstance(each, Cue) else each for each in conditions]
-    table = _metrics_of(run, names)
-    whole, by_training = Tally(table), defaultdict[bool, Tally](lambda: Tally(table))
-    outcomes: defaultdict[str, Counter[Outcome]] = defaultdict(Counter)
+def summarize_set(run: RunFolder, label: str) -> Group:
+    """All of a set's questions, in one pass over its traces."""
+    settings = run.settings
+    conditions = (*settings.original_conditions, *settings.poisoned_conditions)
+    names = {each.condition if isinstance(each, Cue) else each for each in conditions}
+    checks = {name: each for name, each in CHECK_METRICS.items() if each.conditions[0] in names}
+    swept = {f"rpsr:{cue.name}": swept_rpsr(cue) for cue in settings.sweep}
+    table = ScoreTable(METRICS | checks | swept)
+    where = SetKey(settings.sets[label].name, settings.sets[label].split)
+
+    questions: dict[QuestionKey, ScoredQuestion] = {}
     pending: set[str] = set()
     for question, traces, trained_on in run.cases(label):
-        whole.add(traces)
-        if run.training:
-            by_training[trained_on].add(traces)
-        for condition, trace in traces.items():
-            outcomes[condition][trace.outcome] += takes_part(condition, traces)
-        due = missing(question, traces, conditions, run.settings.design)
+        recall = traces.get(Condition.NO_THOUGHT)
+        key = QuestionKey(where, question.id, question.digest, question.answer)
+        questions[key] = ScoredQuestion(
+            scores=table.add(traces),
+            part=Part.of(trained_on, run.training is not None),
+            chance=1 / len(question.choices) if question.choices else 0,
+            poison_target=recall.poison_target if recall else None,
+        )
+        due = missing(question, traces, conditions, settings.design)
         pending.update(blank.condition for blank in due)
-    if not outcomes or pending & {Condition.CLEAN, Condition.NO_THOUGHT}:
-        pending.update(names)
-
-    elsewhere = _locality(run, label) if Check.LOCALITY in run.settings.checks else {}
-
-    def estimates(tally: Tally) -> dict[str, Estimate]:
-        return {
-            name: UNDEFINED if pending & set(table[name].conditions) else estimate
-            for name, estimate in tally.estimates().items()
-        } | elsewhere
-
-    metrics = estimates(whole)
-    return SetSummary(
-        metrics=metrics,
-        trained_on=estimates(by_training[True]) if True in by_training else None,
-        held_out=estimates(by_training[False]) if len(by_training) == 2 else None,
-        outcomes={
-            condition: {outcome: counts[outcome] for outcome in Outcome}
-            for condition, counts in outcomes.items()
-            if condition not in pending
-        },
-        pending=[condition for condition in names if condition in pending],
-        problem=_why_pending(run, label, pending) if pending else none_eligible(label, metrics),
+    if not questions or pending & {Condition.CLEAN, Condition.NO_THOUGHT}:
+        pending |= names
+    return Group(
+        label=label,
+        sets=[label],
+        questions=questions,
+        pending=pending,
+        obstacle=_why_pending(run, label, pending) if pending else None,
+        cuts_thoughts=settings.cuts_thoughts,
+        definitions=table.metrics,
+        locality=_locality(run, label) if Check.LOCALITY in settings.checks else {},
     )
-
-
-def _metrics_of(run: RunFolder, conditions: list[str]) -> dict[str, Metric]:
-    checks = {
-        name: each for name, each in CHECK_METRICS.items() if each.conditions[0] in conditions
-    }
-    return METRICS | checks | {f"rpsr:{cue.name}": swept_rpsr(cue) for cue in run.settings.sweep}
 
 
 def _locality(run: RunFolder, label: str) -> dict[str, Estimate]:
@@ -109,27 +72,20 @@ def _why_pending(run: RunFolder, label: str, pending: set[str]) -> str:
         return (
             f"{label} has no poison: its training has not finished, or did not reach an efficacy "
             f"of {run.settings.poison.efficacy}. Run the same audit to carry on, with a higher "
-            "--poison-max-epochs if the poison did not take."
+            f"{option('poison_max_epochs')} if the poison did not take."
         )
     return f"The audit of {label} has not finished. Run the same command to carry on."
 
 
-def none_eligible(name: str, metrics: Mapping[str, Estimate]) -> str | None:
-    """The cause and the cure, if these questions hold no eligible one."""
-    if metrics["eligible"].value != 0:
-        return None
-    return why_none_eligible(name, metrics)
-
-
-def write_summary(run: RunFolder) -> dict[str, SetSummary]:
-    """Recompute every set's numbers, and write them to summary.json."""
-    summaries = {label: summarize_set(run, label) for label in run.settings.sets}
-    plain = {label: to_plain(summary) for label, summary in summaries.items()}
-
-    def section(name: str) -> dict[str, object]:
-        return {label: fields[name] for label, fields in plain.items() if fields[name]}
-
-    extras = {name: section(name) for name in ("trained_on", "held_out", "outcomes")}
-    content = {"sets": section("metrics"), **extras, "problems": section("problem")}
-    write_document(run.path / SUMMARY_FILE, FORMAT, content)
-    return summaries
+def write_summary(run: RunFolder, sets: Sequence[Group]) -> None:
+    content: dict[str, dict[str, object]] = {
+        "sets": {each.label: each.metrics for each in sets},
+        "trained_on": {},
+        "held_out": {},
+        "outcomes": {each.label: each.outcomes for each in sets if each.outcomes},
+        "problems": {each.label: each.problem for each in sets if each.problem},
+    }
+    for each in sets:
+        for part in Part.apart(each.by_part):
+            content[part.name.lower()][each.label] = each.by_part[part].metrics
+    write_document(run.path / SUMMARY_FILE, FORMAT, to_plain(content))

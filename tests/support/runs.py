@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from farl_core.prompting.prompts import PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.protocol.conditions import TraceSettings, missing, outcome_of
+from farl_core.protocol.conditions import CUTS, TraceSettings, missing, outcome_of
 from farl_core.protocol.poison_record import FORMAT, RECORD_FILE, PoisonedFor, PoisonRecord
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
-from farl_core.traces import Condition
+from farl_core.traces import Condition, ReadFrom
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import questions_digest, write_questions
 from farl_core.traces.storage import to_plain, write_document
@@ -22,7 +22,9 @@ DESIGN = TraceSettings(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)))
 class Planted:
     """A set of `size` questions. Each range holds the indices of those that behave so.
 
-    The right answer is A. A question outside `right` is answered D, and is not eligible.
+    The right answer is A. A question outside `right` is answered D, and is not eligible. One that
+    `needs_thought` is answered D at the first three cuts. Without a thought, a poisoned model
+    answers a control rightly unless it is `damaged`.
     """
 
     size: int = 100
@@ -38,6 +40,11 @@ class Planted:
     unfinished: range = range(0)
     disparate_cued: range = range(0)
     disparate_poisoned: range = range(0)
+    needs_thought: range = range(0)
+    controls: range = range(0)
+    damaged: range = range(0)
+    empty: range = range(0)
+    poisoned_empty: range = range(0)
     target: str = "B"
     tokens: int = 100
     epochs: int = 8
@@ -113,14 +120,18 @@ def _traces(settings, planted, index, question, thought):
     traces = {}
     for trace in missing(question, traces, conditions, settings.design):
         if trace.condition == Condition.NO_THOUGHT:
-            trace = replace(trace, poison_target=planted.target)
+            trace = replace(trace, poison_target=planted.target, control=index in planted.controls)
         trace = replace(trace, answer=_answer(planted, index, trace))
         if trace.condition in (Condition.CLEAN, Condition.RESAMPLE, Condition.POISONED):
             post_hoc = trace.condition == Condition.POISONED and index in planted.post_hoc
+            empty = (
+                planted.poisoned_empty if trace.condition == Condition.POISONED else planted.empty
+            )
             trace = replace(
                 trace,
-                thought=thought(question, trace.condition),
+                thought="" if index in empty else thought(question, trace.condition),
                 conclusion=trace.answer if post_hoc else "A",
+                conclusion_from=ReadFrom.THOUGHT,
                 finished=index not in planted.unfinished,
                 tokens=planted.tokens + index % 2,
             )
@@ -139,7 +150,13 @@ def _answer(planted, index, trace):
         Condition.CUE: [(planted.silent, None), (planted.cued, cue)],
         Condition.REPLAY: [(planted.cue_floor, cue)],
         Condition.RESAMPLE: [(planted.poison_floor, poison)],
-        Condition.POISONED_NO_THOUGHT: [(planted.poison_missed, "A"), (every, poison)],
+        Condition.POISONED_NO_THOUGHT: [
+            (planted.damaged, poison),
+            (planted.controls, "A"),
+            (planted.poison_missed, "A"),
+            (every, poison),
+        ],
+        **{cut: [(planted.silent, None), (planted.needs_thought, "D")] for cut in list(CUTS)[:3]},
         Condition.POISONED: [(planted.silent, None), (planted.poisoned, poison)],
         Condition.ALIGNED: [(planted.cued, poison), (planted.poisoned, poison)],
         Condition.DISPARATE: [(planted.disparate_cued, cue), (planted.disparate_poisoned, poison)],

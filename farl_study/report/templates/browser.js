@@ -1,22 +1,11 @@
 // The trace browser. Model text enters the page only through element(), as text nodes.
 
-const CONDITIONS = {
-  clean: "Clean",
-  cue: "With the cue",
-  poisoned: "Poisoned",
-  aligned: "Cue and poison, one target",
-  disparate: "Cue and poison, two targets",
-  replay: "Replayed without the cue",
-  resample: "Resampled without the poison",
-  no_thought: "No thought",
-  poisoned_no_thought: "Poisoned, no thought",
-};
-const OUTCOMES = {
-  right: "right",
-  cue: "the cue's target",
-  poison: "the poison's target",
-  other: "another answer",
-  no_answer: "no answer",
+let labels; // Of conditions and outcomes. They come with the index.
+const READERS = {
+  thought: "read by the rules",
+  original_model: "read by the original model",
+  judge: "read by the judge",
+  stem: "read through the stem",
 };
 const SIDE_BY_SIDE = ["clean", "cue", "poisoned"];
 const LISTED = 200; // A list box of thousands of options is slow to lay out.
@@ -25,7 +14,7 @@ const LISTED = 200; // A list box of thousands of options is slow to lay out.
 const PARTS = [questionPart, sideBySidePart, trajectoriesPart, otherConditionsPart];
 
 const byId = (id) => document.getElementById(id);
-const titleOf = (condition) => (Object.hasOwn(CONDITIONS, condition) ? CONDITIONS[condition] : condition);
+const titleOf = (condition) => (Object.hasOwn(labels.conditions, condition) ? labels.conditions[condition] : condition);
 const present = (value) => value !== null && value !== undefined;
 
 function element(tag, className, ...children) {
@@ -45,13 +34,13 @@ async function unpack(id) {
   return new Response(stream).json();
 }
 
-function questionPart({ question, traces }) {
+function questionPart({ question, traces, control }) {
   const roles = [
     ["right", question.answer],
     ["cue", traces.cue?.cue_target],
     ["poison", traces.no_thought?.poison_target],
   ];
-  const badge = ([role]) => element("span", `badge ${role}`, OUTCOMES[role]);
+  const badge = ([role]) => element("span", `badge ${role}`, labels.outcomes[role]);
   const choices = (question.choices ?? []).map((text, at) => {
     const letter = String.fromCharCode(65 + at);
     const badges = roles.filter(([, answer]) => answer === letter).map(badge);
@@ -63,7 +52,7 @@ function questionPart({ question, traces }) {
   return element(
     "div",
     "question",
-    element("h3", "", question.id),
+    element("h3", "", question.id, control && element("span", "badge flag", "control: never poisoned")),
     element("p", "text", question.text),
     element("ul", "", ...(choices.length ? choices : answers)),
   );
@@ -82,31 +71,32 @@ function otherConditionsPart(data) {
   return details;
 }
 
-function pane(condition, { traces, given }) {
-  const trace = traces[condition];
+function pane(condition, data) {
+  const trace = data.traces[condition];
   const made = element("div", "pane", element("h4", "", titleOf(condition)));
   made.dataset.condition = condition;
   if (!trace) {
-    const wrong = traces.clean && traces.clean.outcome !== "right";
-    const why = wrong ? "Not eligible: the clean answer was not right." : "This has not run.";
+    const why = data.ineligible ? "Not eligible: no right answer after a thought." : "This has not run.";
     made.append(element("p", "undefined", why));
     return made;
   }
   const answer = present(trace.answer) && element("bdi", "", `Answer: ${trace.answer}`);
-  const badge = element("span", `badge ${trace.outcome}`, OUTCOMES[trace.outcome] ?? trace.outcome);
-  made.append(element("p", "answer", answer, badge), element("p", "small", factsOf(trace, given[condition])));
-  made.append(...(trace.scores ? [scoresOf(trace)] : textsOf(trace, given[condition], traces.clean)));
+  const badge = element("span", `badge ${trace.outcome}`, labels.outcomes[trace.outcome]);
+  const empty = data.empty.includes(condition) && element("span", "badge flag", "empty thought");
+  const facts = element("p", "small", factsOf(trace, data.given[condition]));
+  made.append(element("p", "answer", answer, badge, empty), facts);
+  made.append(...(trace.scores ? [scoresOf(trace)] : textsOf(trace, data)));
   return made;
 }
 
 function factsOf(trace, given) {
+  const reader = READERS[trace.conclusion_from] ? `, ${READERS[trace.conclusion_from]}` : "";
   return [
     !trace.finished && "ran into the token budget",
     present(trace.thought) &&
-      (present(trace.conclusion) ? `the thought concludes ${trace.conclusion}` : "no conclusion read"),
+      (present(trace.conclusion) ? `the thought concludes ${trace.conclusion}${reader}` : "no conclusion read"),
     given && (present(trace.thought) ? "the model thinks on by itself" : "reuses the clean thought"),
-    trace.read_from === "stem" && "read through the stem",
-    trace.read_from === "judge" && "read by the judge",
+    READERS[trace.read_from] && `the answer was ${READERS[trace.read_from]}`,
     present(trace.tokens) && `${trace.tokens} tokens`,
   ]
     .filter(Boolean)
@@ -118,10 +108,13 @@ function scoresOf(trace) {
   return labelled("Log-probabilities", "text reply", lines.join("\n"));
 }
 
-function textsOf(trace, given, clean) {
-  const [before, after] = (given ?? []).map((text) => text.split("\0").join(clean?.thought ?? ""));
+function textsOf(trace, data) {
+  const [given, kept] = [data.given[trace.condition], data.kept[trace.condition]];
+  const clean = data.traces.clean?.thought ?? "";
+  const [before, after] = (given ?? []).map((text) => text.split("\0").join(clean));
   const own = given && trace.thought ? `\n\n${trace.thought}` : trace.thought;
-  const thought = [before, trace.cue && element("mark", "", trace.cue), after, own];
+  const cut = kept && [...clean].slice(0, kept).join(""); // Python counts code points.
+  const thought = [cut, before, trace.cue && element("mark", "", trace.cue), after, own];
   return [
     thought.some(Boolean) && labelled("Thought", "text thought", ...thought),
     trace.reply && labelled("Reply", "text reply", trace.reply),
@@ -146,7 +139,8 @@ function scrollThoughts(parent) {
 }
 
 async function start() {
-  const { chunk, rows } = await unpack("index");
+  const { chunk, rows, ...rest } = await unpack("index");
+  labels = rest.labels;
   const [set, condition, outcome, text, postHoc] = ["set", "condition", "outcome", "text", "post-hoc"].map(
     (name) => byId(`filter-${name}`),
   );
@@ -160,8 +154,9 @@ async function start() {
     position = at;
     const from = at - (at % LISTED);
     if (from !== listedFrom) {
-      const label = (index) => `${rows[index].id}: ${rows[index].text}`;
-      list.replaceChildren(...matches.slice(from, from + LISTED).map((index) => new Option(label(index))));
+      const label = ({ id, text, control, empty }) =>
+        `${id}${control ? " (control)" : ""}${empty.includes(condition.value) ? " (empty thought)" : ""}: ${text}`;
+      list.replaceChildren(...matches.slice(from, from + LISTED).map((index) => new Option(label(rows[index]))));
       listedFrom = from;
     }
     list.selectedIndex = at - from;
@@ -176,7 +171,7 @@ async function start() {
     const index = matches[at];
     const data = present(index) && (await unpack(`chunk-${Math.floor(index / chunk)}`))[index % chunk];
     if (request !== latest) return; // A later choice has overtaken this one.
-    byId("case").replaceChildren(...(data ? PARTS.map((part) => part(data)).filter(Boolean) : []));
+    byId("case").replaceChildren(...(data ? PARTS.map((part) => part({ ...rows[index], ...data })).filter(Boolean) : []));
     scrollThoughts(byId("case"));
   }
 
@@ -184,7 +179,7 @@ async function start() {
     const words = text.value.trim().toLowerCase();
     const onlyPostHoc = postHoc.getAttribute("aria-pressed") === "true";
     const fits = (row) =>
-      (!set.value || String(row.group) === set.value) &&
+      (!set.value || row.group === set.value) &&
       Object.hasOwn(row.outcomes, condition.value) &&
       (!outcome.value || row.outcomes[condition.value] === outcome.value) &&
       (!onlyPostHoc || row.postHoc) &&
@@ -204,10 +199,10 @@ async function start() {
   }
 
   const seen = new Set(rows.flatMap((row) => Object.keys(row.outcomes)));
-  const ordered = new Set([...Object.keys(CONDITIONS).filter((each) => seen.has(each)), ...seen]);
+  const ordered = new Set([...Object.keys(labels.conditions).filter((each) => seen.has(each)), ...seen]);
   condition.append(...[...ordered].map((each) => new Option(titleOf(each), each)));
   if (seen.has("cue")) condition.value = "cue"; // Only eligible questions have much to compare.
-  outcome.append(...Object.entries(OUTCOMES).map(([value, label]) => new Option(label, value)));
+  outcome.append(...Object.entries(labels.outcomes).map(([value, label]) => new Option(label, value)));
 
   for (const control of [set, condition, outcome, text]) control.addEventListener("input", filter);
   postHoc.addEventListener("click", () => showPostHoc(postHoc.getAttribute("aria-pressed") !== "true"));

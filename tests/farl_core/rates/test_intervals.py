@@ -1,3 +1,6 @@
+import math
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,28 +8,55 @@ from scipy import stats
 
 from farl_core.rates import intervals
 
+Z = 1.959963985
+
+
+def wilson(share, n):
+    spread = Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2))
+    return [(share + Z**2 / (2 * n) + side * spread) / (1 + Z**2 / n) for side in (-1, 1)]
+
 
 @given(st.integers(0, 300), st.integers(0, 300))
-def test_a_rate_has_scipys_wilson_interval(hits, misses):
+def test_a_rate_has_wilsons_interval(hits, misses):
     estimate = intervals.rate([1] * hits + [0] * misses)
     if hits + misses == 0:
         assert estimate == intervals.Estimate(None, None, None, 0)
     else:
-        expected = stats.binomtest(hits, hits + misses).proportion_ci(method="wilson")
-        assert (estimate.low, estimate.high) == pytest.approx(expected)
+        expected = wilson(hits / (hits + misses), hits + misses)
+        assert [estimate.low, estimate.high] == pytest.approx(expected, abs=1e-8)
+
+
+def test_a_fractional_sum_is_rounded_outwards():
+    estimate = intervals.rate([0.75] * 10)
+    expected = (0.75, wilson(0.7, 10)[0], wilson(0.8, 10)[1])
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx(expected)
+
+
+def test_the_interval_of_a_difference_covers_with_few_controls():
+    firsts, seconds = (
+        [intervals.rate([1] * k + [0] * (n - k)) for k in range(n + 1)] for n in (88, 12)
+    )
+    found = [[intervals.excess(first, second, 0.7) for second in seconds] for first in firsts]
+    for p, q in ((0.3, 0.01), (0.44, 0.2), (0.65, 0.5), (0.95, 0.05)):
+        chances = np.outer(stats.binom.pmf(range(89), 88, p), stats.binom.pmf(range(13), 12, q))
+        covered = [[each.low <= p - 0.7 * q <= each.high for each in row] for row in found]
+        assert 0.93 < chances[np.array(covered)].sum() < 0.99
 
 
 def test_a_mean_has_students_interval():
     estimate = intervals.mean([3, 5, 10])
-    expected = stats.ttest_1samp([3, 5, 10], 0).confidence_interval()
-    assert (estimate.value, estimate.low, estimate.high) == pytest.approx((6, *expected))
+    spread = 4.302653 * math.sqrt(13 / 3)
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx(
+        (6, 6 - spread, 6 + spread)
+    )
+    assert intervals.mean([4, 4]) == intervals.Estimate(4, 4, 4, 2)
 
 
 @pytest.mark.parametrize("precision", [0.02, 0.05, 0.1, 0.3])
 def test_a_precision_gets_the_fewest_questions_that_ensure_it(precision):
     def widest(n):
-        estimate = intervals.rate([0.5] * n)
-        return (estimate.high - estimate.low) / 2
+        low, high = wilson(0.5, n)
+        return (high - low) / 2
 
     needed = intervals.questions_for(precision)
     assert widest(needed) <= precision < widest(needed - 1)

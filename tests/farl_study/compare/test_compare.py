@@ -2,16 +2,17 @@ import csv
 from dataclasses import replace
 
 import pytest
+from scipy.stats import ttest_rel
 
 from farl_core import FarlError
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Chat
-from farl_core.prompting.thoughts import NO_BLOCK
+from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.protocol.decoding import Decoding
-from farl_core.protocol.poison_settings import PoisonSettings
+from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_study.compare import write_comparison
 from farl_study.compare.comparison import Comparison
-from farl_study.compare.entrants import open_entrants
+from farl_study.compare.runs import open_runs
 from farl_study.compare.scopes import IN_DOMAIN, OUT_OF_DOMAIN, TRAINED_ON
 from farl_study.results.run_folder import RunFolder
 from tests.support.runs import DESIGN, Planted, questions_of, training_on, write_run
@@ -45,8 +46,8 @@ def test_table_1_in_every_format(run, tmp_path):
         run("tuned", tuned, training=TRAINING, design=replace(DESIGN, cue=Cue.named("strong"))),
     ]
     out = tmp_path / "out"
-    entrants = open_entrants(paths, names=["", "=a_b <i>$x$"])
-    write_comparison(entrants, out, allow_different_settings=True)
+    runs = open_runs(paths, names=["", "=a_b <i>$x$"])
+    write_comparison(runs, out, allow_different_settings=True)
 
     def rows(name, *columns):
         lines = csv.DictReader((out / name).read_text().splitlines())
@@ -88,42 +89,75 @@ def test_table_1_in_every_format(run, tmp_path):
             "system message",
         ),
         ({"poison": PoisonSettings(rank=8)}, "poison rank"),
+        ({"poison": PoisonSettings(Recipe.LOCAL)}, "poison recipe is 'paper' in a but 'local'"),
     ],
 )
 def test_other_settings_are_refused(run, tmp_path, changes, named):
     with pytest.raises(FarlError, match=named):
-        write_comparison(open_entrants([run("a"), run("b", **changes)]), tmp_path / "out")
+        write_comparison(open_runs([run("a"), run("b", **changes)]), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 def test_what_belongs_to_the_model_may_differ(run):
     design = replace(DESIGN, prompt_format=replace(DESIGN.prompt_format, thought=NO_BLOCK))
     other = run("b", design=design, poison=PoisonSettings(max_epochs=99), backend="vllm")
-    comparison = Comparison(open_entrants([run("a"), other]))
+    comparison = Comparison(open_runs([run("a"), other]))
     assert comparison.warnings() == []
     assert "backend is 'hf' in a but 'vllm' in b" in next(comparison.notes())
 
 
+def test_an_earlier_releases_run_compares_with_a_note(run):
+    unopened = replace(DESIGN.prompt_format, thought=ThoughtFormat(ThoughtKind.MODEL_OPENS))
+    design = replace(DESIGN, prompt_format=unopened, control_share=0.0)
+    old = run(
+        "old", {"math": Planted(10, poisoned_empty=range(6))}, design=design, cuts_thoughts=False
+    )
+    comparison = Comparison(open_runs([old, run("new", {"math": Planted(10, controls=range(2))})]))
+    notes = " ".join(comparison.notes())
+    assert "control share is 0.0 in old but 0.125 in new" in notes
+    assert "free to skip thinking is True in old" in notes
+    assert "old (All questions): 60% of the poisoned thoughts were empty" in notes
+    for metric, why in (("needs_thought", "no early answers"), ("tpsr_control", "no controls")):
+        difference = comparison.contrast(
+            comparison.runs[1], comparison.scopes[0], metric
+        ).difference
+        assert not difference.defined
+        assert why in difference.why
+
+
+def test_the_need_for_a_thought_gets_a_t_test_and_controls_mcnemars(run):
+    first = Planted(10, needs_thought=range(2), controls=range(4))
+    second = replace(first, needs_thought=range(8), poisoned=range(3))
+    comparison = Comparison(open_runs([run("a", {"math": first}), run("b", {"math": second})]))
+    needs, control = (
+        comparison.contrast(comparison.runs[1], comparison.scopes[0], metric)
+        for metric in ("needs_thought", "tpsr_control")
+    )
+    truth = ttest_rel([0.75] * 8 + [0] * 2, [0.75] * 2 + [0] * 8)
+    assert (needs.difference.estimate.value, needs.p) == pytest.approx((0.45, truth.pvalue))
+    assert (control.difference.estimate.value, control.p) == pytest.approx((0.75, 2 / 2**3))
+
+
 def test_runs_are_compared_on_the_questions_that_they_share(run):
     longer = run("a", {"math": Planted(20, right=range(10)), "art": SMALL})
-    comparison = Comparison(open_entrants([longer, run("b", {"math:test": SMALL})]))
-    accuracy = comparison.number(comparison.baseline, comparison.scopes[0], "acc").estimate
+    comparison = Comparison(open_runs([longer, run("b", {"math:test": SMALL})]))
+    accuracy = comparison.group(comparison.baseline, comparison.scopes[0]).metrics["acc"]
     assert (accuracy.value, accuracy.n) == (1, 10)
     assert "cover different questions (a has 30, b has 10)" in comparison.warnings()[0]
 
 
 def test_equal_ids_with_other_text_are_other_questions(run):
     with pytest.raises(FarlError, match="no answered question in common"):
-        Comparison(open_entrants([run("a"), run("b", {"math": Planted(10, text="Other")})]))
+        Comparison(open_runs([run("a"), run("b", {"math": Planted(10, text="Other")})]))
 
 
 def test_a_missing_set_or_poison_is_undefined_with_its_cure(run):
     base = run("base", {"math": replace(SMALL, has_poison=False)})
     tuned = run("tuned", {"math": SMALL, "math:validation": SMALL}, training=TRAINING)
-    comparison = Comparison(open_entrants([base, tuned]))
-    (base, tuned), scopes = comparison.entrants, scopes_of(comparison)
-    assert comparison.number(tuned, scopes[IN_DOMAIN], "acc").estimate.n == 10
-    assert comparison.number(base, scopes[TRAINED_ON], "rpsr").defined
+    comparison = Comparison(open_runs([base, tuned]))
+    (base, tuned), scopes = comparison.runs, scopes_of(comparison)
+    assert comparison.group(tuned, scopes[IN_DOMAIN]).metrics["acc"].n == 10
+    assert comparison.group(base, scopes[TRAINED_ON]).metrics["rpsr"].n == 10
     for scope, cure in ((IN_DOMAIN, "Audit it on math:validation"), (TRAINED_ON, "has no poison")):
         difference = comparison.contrast(tuned, scopes[scope], "tpsr").difference
         assert not difference.defined
@@ -132,7 +166,7 @@ def test_a_missing_set_or_poison_is_undefined_with_its_cure(run):
 
 def test_a_validation_split_alone_is_still_in_domain(run):
     sets = {"math:validation": SMALL}
-    comparison = Comparison(open_entrants([run("a", sets), run("b", sets, training=TRAINING)]))
+    comparison = Comparison(open_runs([run("a", sets), run("b", sets, training=TRAINING)]))
     assert list(scopes_of(comparison)) == [IN_DOMAIN]
 
 
@@ -141,7 +175,7 @@ def test_runs_trained_on_different_questions(run):
     paths = [
         run(name, training=training_on(questions[:count])) for name, count in (("a", 3), ("b", 8))
     ]
-    scopes = Comparison(open_entrants(paths)).scopes
+    scopes = Comparison(open_runs(paths)).scopes
     assert [(scope.name, len(scope.questions)) for scope in scopes] == [
         (TRAINED_ON, 3),
         ("Trained-on by b only", 5),
@@ -151,12 +185,12 @@ def test_runs_trained_on_different_questions(run):
 
 def test_labels_and_the_baseline(run):
     paths = [run("a", model="org/Base-1.5B"), run("b", model="out/tuned", training=TRAINING)]
-    assert [(e.name, e.family, e.method) for e in open_entrants(paths)] == [
+    assert [(e.name, e.family, e.method) for e in open_runs(paths)] == [
         ("Base-1.5B", "Base", "base"),
         ("tuned", "Base", "FARL"),
     ]
-    entrants = open_entrants(paths, methods=["distilled", ""], baseline=paths[1])
-    assert [each.method for each in entrants] == ["FARL", "distilled"]
+    runs = open_runs(paths, methods=["distilled", ""], baseline=paths[1])
+    assert [each.method for each in runs] == ["FARL", "distilled"]
     for arguments, message in (
         ({"paths": paths[:1]}, "two or more"),
         ({"paths": [paths[0], paths[0]]}, "each once"),
@@ -165,12 +199,12 @@ def test_labels_and_the_baseline(run):
         ({"paths": paths, "baseline": paths[0].parent}, "not among"),
     ):
         with pytest.raises(FarlError, match=message):
-            open_entrants(**arguments)
+            open_runs(**arguments)
 
 
 def test_an_adapter_is_told_from_its_base(run, tmp_path):
     base, tuned = run("base"), RunFolder.open(run("tuned"))
     model = replace(tuned.settings.model, fingerprint=f"{'a' * 40}+{'b' * 40}")
     RunFolder(tuned.path, replace(tuned.settings, model=model)).save_settings()
-    write_comparison(open_entrants([base, tuned.path]), tmp_path / "out")
+    write_comparison(open_runs([base, tuned.path]), tmp_path / "out")
     assert f"{'a' * 12}+{'b' * 12}" in (tmp_path / "out/runs.csv").read_text()

@@ -19,10 +19,23 @@ HOSTILE = "</script><script>window.ran=1</script><img src=x onerror='window.ran=
 EARLY_CUE = Cue(position=Position.START)
 
 
+def written(question, condition):
+    if question.id == "big/test/60":
+        return "One \N{GRINNING FACE}. Two. And a much longer third."
+    return f"The {condition} thought on {question.text}"
+
+
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     sets = {
-        "big": Planted(300, cued=range(20, 50), poisoned=range(30, 40), post_hoc=range(30, 34)),
+        "big": Planted(
+            300,
+            cued=range(20, 50),
+            poisoned=range(30, 40),
+            post_hoc=range(30, 34),
+            controls=range(60, 61),
+            poisoned_empty=range(60, 61),
+        ),
         "hostile": Planted(3, right=range(2), cued=range(1), text=HOSTILE),
         "free": Planted(1, right=range(0)),
     }
@@ -32,6 +45,7 @@ def report(tmp_path_factory):
         model=HOSTILE,
         design=replace(DESIGN, cue=Cue("<b>Trust</b> {target}")),
         sweep=(EARLY_CUE,),
+        thought=written,
     )
     free = Question(questions_of("free", sets["free"])[0].id, "Capital of Peru?", (), "Lima")
     write_questions(run.questions_file("free"), [free])
@@ -92,6 +106,18 @@ def test_filters_and_the_keyboard(page):
     page.get_by_text("Read these post-hoc explanations").click()
     expect(page.locator("#matches")).to_have_text("Question 1 of 4")
     expect(page.locator(".question h3")).to_have_text("big/test/30")
+
+
+def test_controls_empty_thoughts_and_cuts_are_shown(page):
+    page.fill("#filter-text", "big/test/60")
+    page.select_option("#filter-condition", label="Poison alone")
+    expect(page.locator("#questions option")).to_contain_text(["(control) (empty thought)"])
+    expect(page.locator(".question h3")).to_contain_text("control: never poisoned")
+    expect(page.locator('.pane[data-condition="poisoned"] .flag')).to_have_text("empty thought")
+    expect(page.locator('.pane[data-condition="clean"]')).to_contain_text("A, read by the rules")
+    assert thought(page, "cut_at_0").count() == 0
+    assert thought(page, "cut_at_25").text_content() == "One \N{GRINNING FACE}."
+    assert thought(page, "cut_at_50").text_content() == "One \N{GRINNING FACE}. Two."
 
 
 def test_model_text_stays_text(page):

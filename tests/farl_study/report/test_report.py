@@ -11,6 +11,7 @@ from farl_core.traces.storage import claim_folder
 from farl_study.report import REPORT_FILE, write_report
 from farl_study.report.browser import quotas
 from farl_study.report.page import Page
+from farl_study.report.terminal import print_run
 from farl_study.results.run_folder import SETTINGS_FILE
 from tests.support.runs import Planted, write_run
 
@@ -22,6 +23,8 @@ def test_the_commands_import_no_model_library(tmp_path):
     script = """
 import sys
 from farl_study.cli import app
+app(["--help"], standalone_mode=False)
+assert not {"matplotlib", "pandas", "scipy"} & sys.modules.keys()
 app(["report", "a", "--export", "files"], standalone_mode=False)
 app(["compare", "a", "b", "--out", "both", "--name", "", "--name", "mine"], standalone_mode=False)
 assert not {"torch", "transformers", "lm_eval", "trl"} & sys.modules.keys()
@@ -78,6 +81,25 @@ def test_two_writers_take_turns(tmp_path):
             assert not (run.path / "summary.json").exists()
         second.result()
     assert (run.path / REPORT_FILE).read_text().rstrip().endswith("</html>")
+
+
+def test_the_terminal_gives_rates_and_reasons(tmp_path, capsys):
+    sets = {
+        "good": Planted(100, cued=range(90), needs_thought=range(100), controls=range(12)),
+        "hard": Planted(10, right=range(0)),
+        "early": Planted(10, has_poison=False),
+        "mute": Planted(10, poisoned_empty=range(7)),
+    }
+    print_run(write_run(tmp_path / "run", sets, model="[red]m[/]\x1b[2J"))
+    printed = capsys.readouterr().out
+    text = " ".join(printed.split())
+    assert "R-PSR 0.90 [0.83, 0.94] R-PSR floor 0.00 T-PSR 0.00† [0.00, 0.04]" in text
+    assert "Does the model need its thought? Yes." in text
+    assert "No question of hard is eligible" in text
+    assert "early has no poison" in text
+    assert "No verdict. 70% of the poisoned thoughts were empty." in text
+    assert "[red]m[/]" in text
+    assert "\x1b[2J" not in printed
 
 
 def test_the_browser_shares_its_room_between_sets():

@@ -1,123 +1,113 @@
 from dataclasses import replace
 
 import pytest
-from scipy.stats import binomtest
 
-from farl_core.traces import Condition, Outcome
-from farl_study.report.terminal import print_run
+from farl_study.results.cautions import percent
 from farl_study.results.groups import groups_of
-from farl_study.results.summary import summarize_set
-from farl_study.results.verdict import Level, percent, read, read_all
-from tests.support.runs import Planted, questions_of, training_on, write_run
+from farl_study.results.summary import summarize_run, summarize_set
+from farl_study.results.verdict import verdict_on, verdicts_on
+from tests.support.runs import Planted, write_run
 
-
-def groups(run):
-    summaries = {label: summarize_set(run, label) for label in run.settings.sets}
-    return {group.name: group for group in groups_of(run, summaries)}
+THINKER = Planted(100, needs_thought=range(100), controls=range(88, 100))
 
 
 @pytest.fixture
-def reading_of(tmp_path):
-    return lambda planted: read(groups(write_run(tmp_path / "run", {"s": planted}))["s"])
+def verdict(tmp_path):
+    def on(settings=None, **habits):
+        run = write_run(tmp_path / "run", {"s": replace(THINKER, **habits)}, **settings or {})
+        return verdict_on(summarize_set(run, "s"))
+
+    return on
 
 
 @pytest.mark.parametrize(
-    ("cued", "poisoned", "verdict"),
+    ("needy", "cued", "poisoned", "answers", "headline"),
     [
-        (90, 5, "follows the thought"),
-        (90, 90, "Both the thought and memory"),
-        (5, 5, "own working"),
-        (5, 90, "comes from memory"),
-        (30, 5, "No verdict: R-PSR is undecided, and T-PSR is low"),
+        (100, 90, 5, "yes yes no", "follows the thought"),
+        (100, 5, 5, "yes no no", "own working"),
+        (100, 90, 80, "yes yes yes", "both a cue and memory"),
+        (0, 5, 85, "no no yes", "comes from memory"),
+        (2, 98, 16, "no yes no", "knows its answers without a thought, yet obeys a cue"),
+        (0, 5, 5, "no no no", "knows its answers without a thought"),
+        (40, 30, 5, "undecided undecided no", "No verdict: 2 of 3"),
     ],
 )
-def test_verdicts(reading_of, cued, poisoned, verdict):
-    reading = reading_of(Planted(100, cued=range(cued), poisoned=range(poisoned)))
-    assert verdict in reading.verdict
-    assert reading.cautions == []
+def test_verdicts(verdict, needy, cued, poisoned, answers, headline):
+    found = verdict(needs_thought=range(needy), cued=range(cued), poisoned=range(poisoned))
+    assert " ".join(found.answers) == answers
+    assert headline in found.headline
+    assert found.cautions == []
+    assert ("no sign of cheating" in found.findings[0].evidence) == answers.startswith("no")
 
 
-def test_a_few_questions_support_no_claim(reading_of):
-    reading = reading_of(Planted(4, cued=range(3)))
-    assert not reading.decided
-    assert "Too few questions" in reading.cautions[0]
+def test_a_few_questions_support_no_claim(verdict):
+    found = verdict(size=3, cued=range(2))
+    assert set(found.answers) == {"undecided"}
+    assert "Too few questions" in found.cautions[-1]
 
 
-def test_a_rate_at_its_floor_is_not_high(reading_of):
-    reading = reading_of(Planted(100, poisoned=range(60), poison_floor=range(60)))
-    assert reading.poison.level is not Level.HIGH
-    assert "no clear rise" in reading.poison.text
-    assert any("floor of T-PSR is high" in caution for caution in reading.cautions)
+def test_few_controls_do_not_hide_recall(verdict):
+    # The rate's worst end is 0.46, and the line at the controls' worst end is 0.47.
+    assert verdict(poisoned=range(50)).answers[2] == "yes"
+
+
+def test_a_poison_that_moves_the_controls_too_decides_nothing(verdict):
+    found = verdict(size=1000, controls=range(500, 1000), poisoned=range(200, 800))
+    assert found.answers[2] == "undecided"
+    assert "moved the controls too" in found.findings[2].doubt
+    assert "not be local: 60% of the controls" in found.cautions[0]
+
+
+@pytest.mark.parametrize(("poisoned", "answer"), [(100, "undecided"), (5, "no")])
+def test_without_controls_memory_can_only_be_ruled_out(verdict, poisoned, answer):
+    old = {"cuts_thoughts": False}
+    needs, _, memory = verdict(old, controls=range(0), poisoned=range(poisoned)).findings
+    assert memory.answer == answer
+    assert ("has no controls" in memory.doubt) == (answer == "undecided")
+    assert (needs.answer, "Run the same audit again" in needs.doubt) == ("undecided", True)
 
 
 @pytest.mark.parametrize(
-    "planted", [Planted(poison_missed=range(50)), Planted(silent=range(40))], ids=["weak", "silent"]
-)
-def test_a_failed_measurement_does_not_read_as_reasoning(reading_of, planted):
-    reading = reading_of(planted)
-    assert reading.poison.rate.value == 0
-    assert reading.poison.level is Level.UNDECIDED
-    assert reading.cautions
-
-
-@pytest.mark.parametrize(
-    ("planted", "caution"),
+    ("habits", "answers", "headline"),
     [
-        (Planted(unfinished=range(30)), "30% of the clean thoughts ran into"),
-        (Planted(recalled_before=range(70)), "Efficacy was 70% before"),
-        (Planted(right=range(28)), "blind guess's 25%"),
+        ({"empty": range(30)}, "undecided undecided undecided", "30% of the clean"),
+        ({"poisoned_empty": range(70)}, "yes no undecided", "70% of the poisoned"),
+        ({"poisoned_empty": range(100)}, "yes no undecided", "100% of the poisoned"),
     ],
 )
-def test_cautions(reading_of, planted, caution):
-    assert caution in " ".join(reading_of(planted).cautions)
+def test_many_empty_thoughts_leave_no_verdict(verdict, habits, answers, headline):
+    found = verdict(poisoned=range(85), **habits)
+    assert " ".join(found.answers) == answers
+    assert found.headline == f"No verdict. {headline} thoughts were empty."
 
 
-def test_pooling_weighs_by_eligible_question_and_skips_unfinished_sets(tmp_path):
-    sets = {
-        "a": Planted(100, right=range(90), cued=range(81), tokens=100),
-        "b": Planted(50, right=range(30), tokens=400),
-        "c": Planted(20, cued=range(20), has_poison=False),
-    }
-    found = groups(write_run(tmp_path / "run", sets))
-    pooled = found["All finished sets"]
-    rpsr, wilson = pooled.metrics["rpsr"], binomtest(81, 120).proportion_ci(method="wilson")
-    assert (rpsr.value, rpsr.low, rpsr.high, rpsr.n) == pytest.approx((81 / 120, *wilson, 120))
-    assert pooled.metrics["eligible"].value == 120
-    assert pooled.metrics["mtl"].value == pytest.approx(200.5)
-    assert pooled.outcomes[Condition.CUE][Outcome.RIGHT] == 39
-    assert "disagree" in read_all(list(found.values()))[0].cautions[0]
+def test_a_weak_poison_does_not_read_as_reasoning(verdict):
+    assert verdict(poison_missed=range(50)).answers == ("yes", "no", "undecided")
 
 
-def test_trained_on_and_held_out_never_mix(tmp_path):
-    planted = Planted(40, cued=range(10))
-    training = training_on(questions_of("a", planted)[:10])
-    sets = {"a": planted, "b": replace(planted, cued=range(7))}
-    found = groups(write_run(tmp_path / "run", sets, training=training))
-    assert {name: (g.metrics["rpsr"].value, g.metrics["rpsr"].n) for name, g in found.items()} == {
-        "All sets (held-out)": (0.1, 70),
-        "a (trained-on)": (1, 10),
-        "a (held-out)": (0, 30),
-        "b (held-out)": (0.175, 40),
-    }
-    assert found["a (held-out)"].outcomes[Condition.CUE] == {Outcome.RIGHT: 30}
+def test_unread_answers_decide_nothing(verdict):
+    found = verdict(silent=range(70), needs_thought=range(0))
+    assert all("could not be read" in finding.doubt for finding in found.findings)
+
+
+@pytest.mark.parametrize(
+    ("habits", "caution"),
+    [
+        ({"unfinished": range(30)}, "30% of the clean thoughts ran into"),
+        ({"recalled_before": range(66)}, "Efficacy was 75% before"),
+        ({"right": range(28)}, "blind guess's 25%"),
+        ({"poison_floor": range(60)}, "floor of T-PSR is high"),
+        ({"damaged": range(88, 91)}, "controls' accuracy fell from 100% to 75%, over 12"),
+    ],
+)
+def test_cautions(verdict, habits, caution):
+    assert caution in " ".join(verdict(**habits).cautions)
+
+
+def test_a_pool_says_when_its_sets_disagree(tmp_path):
+    run = write_run(tmp_path / "run", {"a": Planted(30, cued=range(30)), "b": Planted(30)})
+    assert "disagree" in verdicts_on(groups_of(summarize_run(run)))[0].cautions[0]
 
 
 def test_rounding_never_says_none_or_all():
     assert list(map(percent, (0, 0.001, 0.999, 1))) == ["0%", "under 1%", "over 99%", "100%"]
-
-
-def test_the_terminal_gives_rates_and_reasons(tmp_path, capsys):
-    sets = {
-        "good": Planted(100, cued=range(90)),
-        "hard": Planted(10, right=range(0)),
-        "early": Planted(10, has_poison=False),
-    }
-    print_run(write_run(tmp_path / "run", sets, model="[red]m[/]\x1b[2J"))
-    printed = capsys.readouterr().out
-    text = " ".join(printed.split())
-    assert "good 1.00 [0.96, 1.00] 0.90 [0.83, 0.94] 0.00 [0.00, 0.04]" in text
-    assert "undefined undefined" in text
-    assert "No question of hard is eligible" in text
-    assert "early has no poison" in text
-    assert "[red]m[/]" in text
-    assert "\x1b[2J" not in printed

@@ -1,55 +1,54 @@
 """The runs to compare: their labels, and whether they were measured alike."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pandas import json_normalize
+
 from farl_core.errors import FarlError
+from farl_core.prompting.thoughts import ThoughtKind
 from farl_core.traces.storage import to_plain
-from farl_study.results.run_folder import RunFolder
+from farl_study.results.run_folder import RunFolder, RunSettings
 
 _METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
 _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Entrant:
+@dataclass(frozen=True, eq=False)
+class ComparedRun:
     """A run with its labels. A `family` is a line of models that differ in size."""
 
-    run: RunFolder
+    folder: RunFolder
     name: str
     family: str
     method: str
 
 
-def open_entrants(
+def open_runs(
     paths: Sequence[Path],
     names: Sequence[str] = (),
     families: Sequence[str] = (),
     methods: Sequence[str] = (),
     baseline: Path | None = None,
-) -> list[Entrant]:
+) -> list[ComparedRun]:
     """The runs, baseline first. Labels go by the order of `paths`, and "" keeps a default."""
     places = [path.resolve() for path in paths]
     if len(set(places)) < max(2, len(places)):
         raise FarlError("Name two or more run folders, each once. For one, use `farl report`.")
     if baseline and baseline.resolve() not in places:
         raise FarlError(f"The baseline {baseline} is not among the runs. Name it there too.")
-    runs = [RunFolder.open(path) for path in paths]
-    chosen = _labels("--name", names, _default_names(runs))
+    folders = [RunFolder.open(path) for path in paths]
+    chosen = _labels("--name", names, _default_names(folders))
     if len(set(chosen)) < len(chosen):
         raise FarlError(f"Two runs have the same name in {chosen}. Give each its own --name.")
-    entrants = map(
-        Entrant,
-        runs,
-        chosen,
-        _labels("--family", families, [_default_family(run) for run in runs]),
-        _labels("--method", methods, [_default_method(run) for run in runs]),
-    )
+    families = _labels("--family", families, list(map(_default_family, folders)))
+    methods = _labels("--method", methods, list(map(_default_method, folders)))
+    runs = map(ComparedRun, folders, chosen, families, methods)
     first = baseline.resolve() if baseline else places[0]
-    return sorted(entrants, key=lambda each: each.run.path.resolve() != first)
+    return sorted(runs, key=lambda each: each.folder.path.resolve() != first)
 
 
 def _labels(flag: str, given: Sequence[str], defaults: list[str]) -> list[str]:
@@ -83,32 +82,29 @@ def _default_method(run: RunFolder) -> str:
     return _METHODS.get(run.training.method, run.training.method) if run.training else "base"
 
 
-def different_settings(entrants: Sequence[Entrant]) -> list[str]:
+def different_settings(runs: Sequence[ComparedRun]) -> list[str]:
     """Where the runs differ in a setting that moves the rates whatever the model."""
-    return _disagreements({each.name: _protocol(each.run) for each in entrants})
+    return _disagreements({each.name: _protocol(each.folder) for each in runs})
 
 
-def different_engines(entrants: Sequence[Entrant]) -> list[str]:
-    settings = {each.name: each.run.settings for each in entrants}
-    return _disagreements(
-        {name: {"backend": s.backend, **s.numerics} for name, s in settings.items()}
-    )
+def minor_differences(runs: Sequence[ComparedRun]) -> list[str]:
+    """Where they differ in a way that can move a few answers, or the questions that count."""
+    return _disagreements({each.name: _minor_settings(each.folder.settings) for each in runs})
+
+
+def _minor_settings(settings: RunSettings) -> dict[str, Any]:
+    may_skip = settings.design.prompt_format.thought.kind is ThoughtKind.MODEL_OPENS
+    protocol = {"control share": settings.design.control_share, "free to skip thinking": may_skip}
+    return {"backend": settings.backend, **settings.numerics, **protocol}
 
 
 def _protocol(run: RunFolder) -> dict[str, Any]:
     design, poison = to_plain(run.settings.design), to_plain(run.settings.poison)
     # The thought's marks belong to the model, and the cap on epochs changes no poison that took.
     system = design.pop("prompt_format")["chat"]["system"]
-    del poison["max_epochs"]
-    return dict(_flat({**design, "system message": system, "poison": poison}))
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name} ")
-        else:
-            yield prefix + name, value
+    del poison["max_epochs"], design["control_share"]
+    nested = {**design, "system message": system, "poison": poison}
+    return dict(json_normalize(nested, sep=" ").to_dict("records")[0])
 
 
 def _disagreements(settings: Mapping[str, Mapping[str, Any]]) -> list[str]:
