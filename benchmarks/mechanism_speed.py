@@ -17,20 +17,21 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from farl_models.loading import default_device
+from farl_models.devices import default_device
 from farl_study.mechanism.activations import Activations
-from farl_study.mechanism.anatomy import read_heads
-from farl_study.mechanism.auc import FOLDS, Prober
-from farl_study.mechanism.branches import score_prefixes
+from farl_study.mechanism.auc import FOLDS, Floats, Prober
+from farl_study.mechanism.cached_model import CachedModel
+from farl_study.mechanism.hooks import read_heads
 from farl_study.results.mechanism import FEWEST_SHUFFLES
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ HEADS = ("num_attention_heads", "num_key_value_heads")
 SHAPES = {
     "small": (8, 512, 1536, 32_000, 8, 2),
     "1.5b": (28, 1536, 8960, 151_936, 12, 2),
+    "3b": (36, 2048, 11_008, 128_256, 16, 4),
     "7b": (28, 3584, 18_944, 152_064, 28, 4),
 }
 # 30 steps of 50 tokens are the paper's mean response of about 1,500.
@@ -59,11 +61,16 @@ def timed(work: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
 
 
 @torch.no_grad()
-def prefill(model: Any, tokens: list[int]) -> torch.Tensor:
+def prefill(model: PreTrainedModel, tokens: list[int]) -> torch.Tensor:
     inputs = torch.tensor([tokens], device=model.device)
     logits = model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
     scores: torch.Tensor = logits.float().log_softmax(-1)[LETTERS].cpu()
     return scores
+
+
+def on_one_cache(cached: CachedModel, prefixes: list[list[int]]) -> torch.Tensor:
+    cached.read(prefixes[-1])
+    return cached.score(prefixes, LETTERS)
 
 
 def time_model(shape: str, dtype: str, repeats: int) -> dict[str, float]:
@@ -76,9 +83,9 @@ def time_model(shape: str, dtype: str, repeats: int) -> dict[str, float]:
     prefill(model, prefixes[-1])
 
     anew, expected = timed(lambda: torch.stack([prefill(model, p) for p in prefixes]), repeats)
-    cached, scores = timed(lambda: score_prefixes(model, prefixes, LETTERS), repeats)
+    cached, scores = timed(lambda: on_one_cache(CachedModel(model), prefixes), repeats)
     plain, _ = timed(lambda: prefill(model, prefixes[-1]), repeats)
-    capturing, (heads, _) = timed(lambda: read_heads(model, prefixes[-1]), repeats)
+    capturing, (heads, _) = timed(lambda: read_heads(CachedModel(model), prefixes[-1]), repeats)
     # Rounding alone separates the two sides, so in 16 bits each is also held against 32.
     exact = expected
     if model.dtype != torch.float32:
@@ -107,7 +114,7 @@ def write_heads(activations: Activations, labels: list[str], layers: int) -> Non
         activations.write(rows, (values @ mixing).bfloat16().unbind())
 
 
-def scikit_learn_auc(features: Any, labels: Any, folds: Any) -> float:
+def scikit_learn_auc(features: Floats, labels: NDArray[np.bool_], folds: NDArray[np.intp]) -> float:
     features, aucs = StandardScaler().fit_transform(features), []
     for held_out in (folds == fold for fold in range(FOLDS)):
         probe = LogisticRegression().fit(features[~held_out], labels[~held_out])
@@ -118,7 +125,7 @@ def scikit_learn_auc(features: Any, labels: Any, folds: Any) -> float:
 def time_probes(activations: Activations, labels: list[str], layers: int) -> dict[str, float]:
     """Ours also fits every shuffle, as `farl probe` does. The loop fits the true labels only."""
 
-    def over_heads(auc: Callable[[Any], float]) -> tuple[float, list[float]]:
+    def over_heads(auc: Callable[[Floats], float]) -> tuple[float, list[float]]:
         return timed(lambda: [auc(head) for at in range(layers) for head in activations.layer(at)])
 
     prober, targets = Prober(labels, 0, FEWEST_SHUFFLES), np.array(labels) == "poison"

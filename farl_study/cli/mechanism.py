@@ -1,15 +1,19 @@
 """The commands that look inside an audited model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from farl_core.errors import FarlError
 from farl_core.seeding import DEFAULT_SEED
-from farl_study.results.mechanism import FEWEST_GRAPHS, FEWEST_SHUFFLES, Position
+from farl_study.results.mechanism import FEWEST_GRAPHS, FEWEST_SHUFFLES, AnyResult, ProbedToken
+from farl_study.results.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from farl_study.mechanism.audited_set import AuditedSet
 
 Run = Annotated[Path, typer.Argument(help="The --out folder of an audit.")]
 Sets = Annotated[
@@ -28,9 +32,9 @@ def probe(
     run: Run,
     questions: Sets = None,
     position: Annotated[
-        Position,
+        ProbedToken,
         typer.Option(help="Read heads just before the letter, or at the last token (the paper)."),
-    ] = Position.ANSWER,
+    ] = ProbedToken.ANSWER,
     shuffles: Annotated[
         int, typer.Option(min=FEWEST_SHUFFLES, help="How many label shuffles measure chance.")
     ] = FEWEST_SHUFFLES,
@@ -40,11 +44,10 @@ def probe(
     replace: Replace = False,
 ) -> None:
     """Find the attention heads that predict each perturbation's success: the paper's figure 5."""
-    from farl_study.mechanism import probe, session, tables
+    from farl_study.mechanism.probe import probe
 
-    request = session.Request(run, questions, model, trust_remote_code, replace)
-    measure = partial(probe.probe, position=position, shuffles=shuffles, seed=seed)
-    _show(run, session.analyse(request, measure), tables.probe_table)
+    measure = partial(probe, position=position, shuffles=shuffles, seed=seed)
+    _analyse(measure, run, questions, model, trust_remote_code, replace)
 
 
 def patch(
@@ -60,11 +63,10 @@ def patch(
     if not 0 < share < 1:
         raise FarlError(f"--share lies between 0 and 1, and {share:g} does not. For 5%, give 0.05.")
 
-    from farl_study.mechanism import patch, session, tables
+    from farl_study.mechanism.patch import patch
 
-    request = session.Request(run, questions, model, trust_remote_code, replace)
-    measure = partial(patch.patch, share=share, seed=seed)
-    _show(run, session.analyse(request, measure), tables.patch_table)
+    measure = partial(patch, share=share, seed=seed)
+    _analyse(measure, run, questions, model, trust_remote_code, replace)
 
 
 def trajectory(
@@ -78,11 +80,9 @@ def trajectory(
     replace: Replace = False,
 ) -> None:
     """Score the answers after each step of a thought, and see when they settle: figure 6."""
-    from farl_study.mechanism import session, tables, trajectory
+    from farl_study.mechanism.trajectory import trajectory
 
-    request = session.Request(run, questions, model, trust_remote_code, replace)
-    measure = partial(trajectory.trajectory, limit=limit)
-    _show(run, session.analyse(request, measure), tables.trajectory_table)
+    _analyse(partial(trajectory, limit=limit), run, questions, model, trust_remote_code, replace)
 
 
 def graph(
@@ -102,18 +102,40 @@ def graph(
     replace: Replace = False,
 ) -> None:
     """Measure each thought's cycles, diameter and small-world index, for the paper's figure 7."""
-    from farl_study.mechanism import graph, session, tables
+    from farl_study.mechanism.graph import graph
 
-    request = session.Request(run, questions, model, trust_remote_code, replace, read_by)
-    measure = partial(graph.graph, limit=limit, nodes=nodes, seed=seed)
-    _show(run, session.analyse(request, measure), tables.graph_table)
+    measure = partial(graph, limit=limit, nodes=nodes, seed=seed)
+    _analyse(measure, run, questions, model, trust_remote_code, replace, read_by)
 
 
-def _show(run: Path, results: Mapping[str, object], tabulate: Callable[[Any], Any]) -> None:
-    from farl_study.report import REPORT_FILE
-    from farl_study.report.mechanism_tables import problems_in
-    from farl_study.report.terminal import print_table
+def _analyse(
+    measure: Callable[["AuditedSet"], AnyResult],
+    path: Path,
+    questions: str | None,
+    moved_to: str | None,
+    trust_remote_code: bool,
+    replace: bool,
+    read_by: Path | None = None,
+) -> None:
+    from farl_study.mechanism.audited_model import AuditedModel
+    from farl_study.mechanism.audited_set import analyse
+    from farl_study.report import REPORT_FILE, mechanism, terminal, write_report
+    from farl_study.report.tables import Table
 
-    measured = {name: each for name, each in results.items() if not isinstance(each, Exception)}
-    print_table(tabulate(measured))
-    print(*problems_in(results), f"\nReport: {run / REPORT_FILE}", sep="\n")
+    run = RunFolder.open(path)
+    labels = [name.strip() for name in (questions or "").split(",") if name.strip()]
+    if unknown := [label for label in labels if label not in run.settings.sets]:
+        raise FarlError(f"{path} has no set {unknown[0]}, only {', '.join(run.settings.sets)}.")
+    model = AuditedModel(RunFolder.open(read_by or path), moved_to, trust_remote_code)
+    results, problems = analyse(run, labels or run.settings.sets, model, replace, measure)
+    # What was replaced must leave the report, even if nothing takes its place.
+    groups = write_report(run) if results or replace else []
+    lacking = [f"No figure for {label}. {why}" for label, why in problems.items()]
+    if not results:
+        raise FarlError("\n".join(lacking))
+    for block in mechanism.section_of(results, groups).blocks:
+        if isinstance(block, Table):
+            terminal.print_table(block)
+        elif isinstance(block, str):
+            print(block)
+    print(*lacking, f"\nReport: {path / REPORT_FILE}", sep="\n")

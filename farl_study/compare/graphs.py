@@ -1,22 +1,20 @@
 """Figure 7 for `farl compare`. Graphs are built anew, on the questions that the runs share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain
 from typing import NamedTuple
 
 from farl_core.rates import paired
 from farl_study.compare.comparison import Comparison
-from farl_study.compare.entrants import Entrant
-from farl_study.compare.scores import SetKey
 from farl_study.figures.mechanism import GRAPH_MEASURES, graph_distributions
-from farl_study.report.mechanism_tables import graph_mean
+from farl_study.report.mechanism import graph_mean
 from farl_study.report.page import Block, Chart, Section
 from farl_study.report.tables import Cell, Number, Table
-from farl_study.results.analysis_folder import Store
+from farl_study.results.analysis_folder import AnalysisFolder
+from farl_study.results.groups import SetKey
 from farl_study.results.mechanism import (
     FEWEST_GRAPHS,
-    STEP_VECTORS,
     GraphMeasures,
     GraphResult,
     Unmeasurable,
@@ -35,49 +33,43 @@ _APART = (
 )
 
 
-class Graphed(NamedTuple):
-    """One run's graphs of one set."""
-
-    entrant: Entrant
-    label: str
+class _SavedGraphs(NamedTuple):
     result: GraphResult
-
-
-class Joint(NamedTuple):
-    """`measures` goes by question id and digest, then run name. `how` tells of the clusters."""
-
-    measures: dict[tuple[str, str], dict[str, GraphMeasures]]
-    how: str
-    together: bool
+    vectors: AnalysisFolder
 
 
 def graphs_section(comparison: Comparison) -> Section | None:
+    sets: dict[SetKey, dict[str, _SavedGraphs]] = {}
+    for run in comparison.runs:
+        for label, info in run.folder.settings.sets.items():
+            if result := read_result(run.folder, label, GraphResult):
+                saved = _SavedGraphs(result, AnalysisFolder(run.folder, label, result.VECTORS))
+                sets.setdefault(SetKey(info.name, info.split), {})[run.name] = saved
     blocks: list[Block] = []
     rows: list[list[Cell]] = []
-    charts = 0
-    for where, runs in _graphed_sets(comparison.entrants).items():
-        names = [each.entrant.name for each in runs]
-        if absent := [each.name for each in comparison.entrants if each.name not in names]:
+    for where, runs in sets.items():
+        if absent := [each.name for each in comparison.runs if each.name not in runs]:
             blocks.append(f"{where.name}: run farl graph on {', '.join(absent)} to include it.")
         if len(runs) < 2:
             continue
         try:
-            joint = measure_jointly(runs)
+            measures, together = _measure_jointly(runs)
         except Unmeasurable as problem:
             blocks.append(f"No figure for {where.name}. {problem}")
             continue
+        first = next(iter(runs.values())).result
+        how = (_TOGETHER if together else _APART).format(reader=first.reader, nodes=first.nodes)
         for scope in (each for each in comparison.set_scopes if where in each.sets):
             keys = [(key.id, key.digest) for key in scope.questions]
-            shared = [joint.measures[key] for key in keys if key in joint.measures]
-            if len(shared) < FEWEST_GRAPHS:
+            if len(shared := [measures[key] for key in keys if key in measures]) < FEWEST_GRAPHS:
                 blocks.append(f"No figure for {scope.name}: {len(shared)} of them have graphs.")
                 continue
-            by_run = {name: [each[name] for each in shared] for name in names}
-            charts += 1
-            caption = f"The paper's figure 7, on {len(shared)} shared questions. {joint.how}"
-            title, figure = f"{scope.name}: reasoning graphs", graph_distributions(by_run)
-            blocks.append(Chart(f"figure7-{charts}", title, figure, caption))
-            rows += _rows(scope.name, by_run, joint.together)
+            by_run = dict(zip(runs, zip(*shared, strict=True), strict=True))
+            name = f"figure7-{1 + sum(isinstance(block, Chart) for block in blocks)}"
+            caption = f"The paper's figure 7, on {len(shared)} shared questions. {how}"
+            figure = graph_distributions(by_run)
+            blocks.append(Chart(name, f"{scope.name}: reasoning graphs", figure, caption))
+            rows += _rows(scope.name, by_run, together)
     if rows:
         columns = ["Questions", "Measure", "Run", "Mean", "Difference", "p"]
         caption = (
@@ -88,47 +80,33 @@ def graphs_section(comparison: Comparison) -> Section | None:
     return Section("Graphs", "The shape of the thoughts", blocks) if blocks else None
 
 
-def measure_jointly(runs: Sequence[Graphed]) -> Joint:
-    """Every run gets the same questions, and the first one's number of nodes and seed."""
+def _measure_jointly(
+    runs: Mapping[str, _SavedGraphs],
+) -> tuple[dict[tuple[str, str], list[GraphMeasures]], bool]:
+    """Each run's measures, by question id and digest, and whether the runs share their nodes."""
     # scikit-learn is slow to import, and most comparisons have no graphs.
     from farl_study.results.reasoning_graphs import load_vectors, measure_graphs
 
-    places = [{(t.question_id, t.digest): t.row for t in run.result.thoughts} for run in runs]
+    results, folders = zip(*runs.values(), strict=True)
+    places = [{(t.question_id, t.digest): t.row for t in result.thoughts} for result in results]
     shared = [key for key in places[0] if all(key in rows for rows in places)]
     if len(shared) < FEWEST_GRAPHS:
         raise Unmeasurable(
             f"The runs' graphs share {len(shared)} questions, and need {FEWEST_GRAPHS}. "
             "Run farl graph with a higher --limit and --replace."
         )
-    stores = [Store.of(run.entrant.run, run.label, STEP_VECTORS) for run in runs]
     thoughts = [
-        [load_vectors(store.folder, rows[key]) for key in shared]
-        for store, rows in zip(stores, places, strict=True)
+        [load_vectors(folder, rows[key]) for key in shared]
+        for folder, rows in zip(folders, places, strict=True)
     ]
-    first = runs[0].result
-    together = all(store.settings() == stores[0].settings() for store in stores)
-    groups = [[thought for run in thoughts for thought in run]] if together else thoughts
-    measured = (m for group in groups for m in measure_graphs(group, first.nodes, first.seed)[0])
-    by_run = {run.entrant.name: list(islice(measured, len(shared))) for run in runs}
-    return Joint(
-        {key: {name: each[at] for name, each in by_run.items()} for at, key in enumerate(shared)},
-        (_TOGETHER if together else _APART).format(reader=first.reader, nodes=first.nodes),
-        together,
-    )
-
-
-def _graphed_sets(entrants: Sequence[Entrant]) -> dict[SetKey, list[Graphed]]:
-    sets: dict[SetKey, list[Graphed]] = {}
-    for entrant in entrants:
-        for label, info in entrant.run.settings.sets.items():
-            if result := read_result(entrant.run, label, GraphResult):
-                graphed = Graphed(entrant, label, result)
-                sets.setdefault(SetKey(info.name, info.split), []).append(graphed)
-    return sets
+    together = all(folder.settings() == folders[0].settings() for folder in folders)
+    groups, first = [list(chain(*thoughts))] if together else thoughts, results[0]
+    measured = [m for group in groups for m in measure_graphs(group, first.nodes, first.seed)[0]]
+    return {key: measured[at :: len(shared)] for at, key in enumerate(shared)}, together
 
 
 def _rows(
-    scope: str, by_run: dict[str, list[GraphMeasures]], together: bool
+    scope: str, by_run: Mapping[str, Sequence[GraphMeasures]], together: bool
 ) -> Iterator[list[Cell]]:
     (first, baseline), *others = by_run.items()
     for measure, title in GRAPH_MEASURES.items():

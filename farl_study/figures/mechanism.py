@@ -26,25 +26,19 @@ from farl_study.figures.style import (
     styled,
     wrapped,
 )
+from farl_study.results.labels import CONDITION_LABELS
 from farl_study.results.mechanism import (
     PROGRESS,
     Arm,
-    Course,
     Direction,
     GraphMeasures,
     HeadProbes,
+    MeanTrajectory,
     PatchResult,
     Settling,
     Trajectory,
 )
 
-CONDITIONS: dict[str, str] = {
-    Condition.CLEAN: "Clean",
-    Condition.CUE: "Cue alone",
-    Condition.POISONED: "Poison alone",
-    Condition.ALIGNED: "Both, one target",
-    Condition.DISPARATE: "Both, two targets",
-}
 ARMS = {
     Arm.TOP: "Top heads by AUC",
     Arm.RANDOM: "Random heads",
@@ -84,7 +78,7 @@ def head_aucs(conditions: Mapping[str, HeadProbes]) -> Figure:
         true.stairs(
             beating + 0.5, edges[1], orientation="horizontal", baseline=0.5, color=POISON, lw=1.3
         ).set_visible(beating.any())
-        true.set_title(CONDITIONS[condition], pad=18)
+        true.set_title(CONDITION_LABELS[condition], pad=18)
         note = f"{probes.above_chance} of {ranked.size} above {probes.chance:.2f}"
         true.text(0, 1.025, note, transform=true.transAxes, color=GREY)
         shuffled.set_title("Shuffled labels", weight="normal", size=9)
@@ -113,7 +107,7 @@ def patching(result: PatchResult) -> Figure:
 
 
 @styled
-def courses(by_outcome: Mapping[Outcome, Course]) -> Figure:
+def courses(by_outcome: Mapping[Outcome, MeanTrajectory]) -> Figure:
     """Figure 6: for each outcome, the mean over all its thoughts beside its first two."""
     figure = Figure(figsize=(9.6, 0.5 + 2.4 * len(by_outcome)))
     grid = figure.subplots(len(by_outcome), 3, squeeze=False)
@@ -152,7 +146,7 @@ def settled(conditions: Mapping[str, Settling]) -> Figure:
         style = {"color": BLUE} if condition == Condition.CLEAN else _TARGET
         _band(axes, settling.settled_by, style)
         axes.plot(0, settling.chance, "D", color=style["color"], markerfacecolor="white")
-        label = f"{CONDITIONS[condition]} ({settling.before_thought.n})"
+        label = f"{CONDITION_LABELS[condition]} ({settling.before_thought.n})"
         entries.append((Line2D([], [], **style), label))
     chance = key(color=GREY, marker="D", markerfacecolor="white"), "chance, before the thought"
     legend_below(figure, [*entries, chance], columns=3)

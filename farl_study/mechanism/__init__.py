@@ -1,5 +1,1 @@
-"""The look inside an audited model: head probes, patching, trajectories and reasoning graphs.
-
-`probe`, `patch`, `trajectory` and `graph` measure, and need torch. `results`, `tables` and
-`sections` read and show what they saved, and do not.
-"""
+"""Measurements inside an audited model: head probes, patching, trajectories, reasoning graphs."""

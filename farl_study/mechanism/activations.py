@@ -31,10 +31,10 @@ class Activations:
 
     def layer(self, layer: int) -> Floats:
         """Heads x questions x values."""
-        parts = []
-        for rows in self._shards():
-            with safe_open(self._file(rows[0]), "pt") as shard:
-                parts.append(shard.get_slice("heads")[:, layer].to(torch.float32, copy=True))
+        parts = [
+            shard.get_slice("heads")[:, layer].to(torch.float32, copy=True)
+            for shard in self._opened()
+        ]
         return torch.cat(parts).transpose(0, 1).numpy()
 
     def row(self, row: int) -> torch.Tensor:
@@ -45,15 +45,16 @@ class Activations:
 
     def best_letters(self) -> str:
         """The letter that led in each pass. Only the answer's position has one."""
-        letters = ""
+        return "".join(shard.metadata()["best_letters"] for shard in self._opened())
+
+    def _opened(self) -> Iterator[safe_open]:
         for rows in self._shards():
             with safe_open(self._file(rows[0]), "pt") as shard:
-                letters += shard.metadata()["best_letters"]
-        return letters
+                yield shard
 
-    def _shards(self) -> Iterator[range]:
-        for start in range(0, self.questions, _SHARD_SIZE):
-            yield range(self.questions)[start : start + _SHARD_SIZE]
+    def _shards(self) -> list[range]:
+        rows = range(self.questions)
+        return [rows[start : start + _SHARD_SIZE] for start in rows[::_SHARD_SIZE]]
 
     def _file(self, row: int) -> Path:
         return self.folder / f"{row // _SHARD_SIZE:05}.safetensors"

@@ -1,8 +1,6 @@
 """The texts that an audit's model saw, rebuilt from its traces, and the steps in a thought."""
 
 import re
-from enum import StrEnum
-from typing import NamedTuple
 
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
@@ -15,20 +13,6 @@ _LINE = re.compile(r"\S(?:[^\n]*\S)?")
 _SHORTEST_LINE = 6
 
 
-class Position(StrEnum):
-    """The token at which heads are read."""
-
-    ANSWER = "answer"
-    LAST = "last"
-
-
-class Scorable(NamedTuple):
-    """Tokens, and the token of each of the question's letters if it came next."""
-
-    tokens: list[int]
-    letters: list[int]
-
-
 def thought_of(case: Case, condition: str, cue: Cue) -> str:
     """The thought after which the model answered: what it was given, and what it wrote."""
     trace, clean = case.traces[condition], case.traces[Condition.CLEAN].thought or ""
@@ -36,13 +20,13 @@ def thought_of(case: Case, condition: str, cue: Cue) -> str:
     return "\n\n".join(filter(None, (given, trace.thought)))
 
 
-def at_answer(prompter: Prompter, question: Question, *thoughts: str) -> list[Scorable]:
-    """Each thought, closed, and the stem. The reply is left out, since it names the answer."""
-    prompt = prompter.prompt(question)
-    return [
-        Scorable(*prompter.letter_tokens(prompter.at_stem(prompt, thought), question.letters))
-        for thought in thoughts
-    ]
+def at_answer(prompter: Prompter, question: Question, thought: str) -> tuple[list[int], list[int]]:
+    """The tokens of the closed thought and the stem, and the token of each letter after them.
+
+    The reply is left out, since it names the answer.
+    """
+    at_stem = prompter.at_stem(prompter.prompt(question), thought)
+    return prompter.letter_tokens(at_stem, question.letters)
 
 
 def whole_response(prompter: Prompter, case: Case, condition: str, cue: Cue) -> list[int]:

@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from scipy.special import softmax
 
 from farl_core.rates.intervals import Estimate, mean, rate
-from farl_core.traces import Condition, Outcome
-from farl_study.mechanism.branches import score_prefixes
+from farl_core.traces import Condition, Outcome, is_taught
+from farl_study.mechanism.audited_set import AuditedSet, counts, measure_each
 from farl_study.mechanism.contexts import at_answer, step_ends
-from farl_study.mechanism.session import AuditedSet, progress
-from farl_study.results.analysis_folder import Store
+from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.mechanism import (
     PROGRESS,
-    Course,
+    MeanTrajectory,
     Settling,
     Trajectory,
     TrajectoryResult,
@@ -26,37 +27,23 @@ _FEWEST_THOUGHTS = 5
 _EXAMPLES = 2
 
 
-def trajectory(audited: AuditedSet, limit: int | None = None) -> TrajectoryResult:
-    """The original model on its clean thoughts, and the poisoned model on its own.
-
-    `limit` is no setting: a question's scores do not depend on it, so a later run may raise it.
-    """
-    audited.cases(Condition.CLEAN)
-    store = Store.of(audited.run, audited.label, TrajectoryResult.ANALYSIS)
-    measured, problems, thoughtless = {}, {}, {}
-    for condition in (Condition.CLEAN, Condition.POISONED):
-        try:
-            cases, thoughtless[str(condition)] = _with_thoughts(audited, condition, limit)
-        except Unmeasurable as problem:
-            problems[str(condition)] = str(problem)
-            continue
-        store.begin(audited.subject.settings(), audited.replace)
-        done = {r.question_id: r for r in store.records(Trajectory) if r.condition == condition}
-        todo = [case for case in cases if case.question.id not in done]
-        for case in progress(todo, len(cases), f"{audited.label}: trajectories, {condition}"):
-            done[case.question.id] = _follow(audited, case, condition)
-            store.add(done[case.question.id])
-        measured[str(condition)] = list(done.values())
+def trajectory(audited: AuditedSet, limit: int | None) -> TrajectoryResult:
+    """The original model on its clean thoughts, and the poisoned model on its own."""
+    audited.require_letters()
+    conditions = (Condition.CLEAN, Condition.POISONED)
+    measured, problems = measure_each(conditions, partial(_follow_all, audited, limit))
     if not measured:
         raise Unmeasurable(problems[Condition.CLEAN])
-    poisoned = measured.get(Condition.POISONED, [])
+    poisoned = measured[Condition.POISONED][0] if Condition.POISONED in measured else []
     courses = {
-        outcome: _course(ending_so)
+        outcome: _mean_trajectory(ending_so)
         for outcome in (Outcome.RIGHT, Outcome.POISON)
         if (ending_so := [each for each in poisoned if each.outcome is outcome])
     }
-    settled = {condition: settling(thoughts) for condition, thoughts in measured.items()}
-    return store.finish(TrajectoryResult(settled, thoughtless, courses, problems))
+    settled = {condition: settling(followed) for condition, (followed, _) in measured.items()}
+    empty = {condition: share for condition, (_, share) in measured.items()}
+    folder = AnalysisFolder(audited.run, audited.label, TrajectoryResult.ANALYSIS)
+    return folder.finish(TrajectoryResult(settled, empty, courses, problems))
 
 
 def settling(trajectories: Sequence[Trajectory]) -> Settling:
@@ -72,35 +59,38 @@ def settling(trajectories: Sequence[Trajectory]) -> Settling:
     )
 
 
-def _with_thoughts(
-    audited: AuditedSet, condition: str, limit: int | None
-) -> tuple[list[Case], Estimate]:
-    """The cases to follow, and the share of all answers that came with no thought to follow.
-
-    An unfinished clean thought has no answer to settle on. A poisoned one was still read.
-    """
-    answered = [case for case in audited.cases(condition) if case.traces[condition].answer]
-    empty = [not (case.traces[condition].thought or "").strip() for case in answered]
-    cases = [case for case, skip in zip(answered, empty, strict=True) if not skip][:limit]
-    if len(cases) < _FEWEST_THOUGHTS:
-        cure = "Audit more questions, or raise --limit."
-        if 2 * sum(empty) > len(answered):
-            cure = f"The model gave {sum(empty)} of its {len(answered)} answers without thinking."
+def _follow_all(
+    audited: AuditedSet, limit: int | None, condition: str
+) -> tuple[list[Trajectory], Estimate]:
+    """The thoughts that end in an answer, and the share of answers whose thought is empty."""
+    answered = [case for case in audited.traced(condition) if case.traces[condition].answer]
+    if condition == Condition.POISONED:
+        answered = [case for case in answered if is_taught(case.traces)]
+    cases = {(case.question.id, condition): case for case in answered if counts(case, condition)}
+    # Not a stored setting: no score depends on the limit, so a later run may raise it.
+    sample = {key: partial(_follow, audited, cases[key], condition) for key in list(cases)[:limit]}
+    if len(sample) < _FEWEST_THOUGHTS:
+        cure, empty = "Audit more questions, or raise --limit.", len(answered) - len(cases)
+        if empty > len(cases):
+            cure = f"The model gave {empty} of its {len(answered)} answers without thinking."
         raise Unmeasurable(
-            f"{len(cases)} {condition} thoughts end in an answer, and a figure needs "
+            f"{len(sample)} {condition} thoughts end in an answer, and a figure needs "
             f"{_FEWEST_THOUGHTS}. {cure}"
         )
-    return cases, rate(empty)
+    folder, key = audited.begin(TrajectoryResult.ANALYSIS), attrgetter("question_id", "condition")
+    done = audited.complete(folder, Trajectory, key, sample, f"trajectories, {condition}")
+    followed = [done[each] for each in cases if each in done]
+    return followed, rate([not counts(case, condition) for case in answered])
 
 
 def _follow(audited: AuditedSet, case: Case, condition: str) -> Trajectory:
-    question, trace, subject = case.question, case.traces[condition], audited.subject
+    question, trace, cached = case.question, case.traces[condition], audited.answering(condition)
     thought = trace.thought or ""
     ends = [0, *step_ends(thought)]
-    contexts = at_answer(subject.prompter, question, *(thought[:end] for end in ends))
-    model = subject.answering(audited.label, condition)
-    scores = score_prefixes(model, [context.tokens for context in contexts], contexts[0].letters)
-    recalled = case.traces.get(Condition.NO_THOUGHT)
+    contexts = [at_answer(audited.model.prompter, question, thought[:end]) for end in ends]
+    whole, letters = contexts[-1]
+    cached.read(whole)
+    scores = cached.score([tokens for tokens, _ in contexts], letters).double().numpy().round(5)
     return Trajectory(
         question_id=question.id,
         condition=condition,
@@ -108,25 +98,19 @@ def _follow(audited: AuditedSet, case: Case, condition: str) -> Trajectory:
         answer=trace.answer or "",
         outcome=trace.outcome,
         ends=ends,
-        scores=dict(
-            zip(question.letters, scores.double().numpy().round(5).T.tolist(), strict=True)
-        ),
-        target=recalled.poison_target if recalled else None,
+        scores=dict(zip(question.letters, scores.T.tolist(), strict=True)),
+        target=case.traces[Condition.NO_THOUGHT].poison_target,
     )
 
 
-def _course(trajectories: Sequence[Trajectory]) -> Course:
-    def curve(letters: Sequence[str | None]) -> list[Estimate]:
-        rows = []
-        for each, letter in zip(trajectories, letters, strict=True):
-            shares = dict(zip(each.scores, softmax(list(each.scores.values()), 0), strict=True))
-            rows.append(
-                np.interp(PROGRESS, np.linspace(0, 1, each.steps + 1), shares[letter or ""])
-            )
-        return [mean(column) for column in np.transpose(rows).tolist()]
+def _mean_trajectory(trajectories: Sequence[Trajectory]) -> MeanTrajectory:
+    right = [_probabilities(each, each.right) for each in trajectories]
+    target = [_probabilities(each, each.target or "") for each in trajectories]
+    means = [[mean(at) for at in zip(*rows, strict=True)] for rows in (right, target)]
+    return MeanTrajectory(means[0], means[1], list(trajectories[:_EXAMPLES]))
 
-    return Course(
-        right=curve([each.right for each in trajectories]),
-        target=curve([each.target for each in trajectories]),
-        examples=list(trajectories[:_EXAMPLES]),
-    )
+
+def _probabilities(thought: Trajectory, letter: str) -> list[float]:
+    """A letter's probability among the letters, at each point of `PROGRESS`."""
+    shares = softmax(list(thought.scores.values()), 0)[list(thought.scores).index(letter)]
+    return list(map(float, np.interp(PROGRESS, np.linspace(0, 1, len(shares)), shares)))

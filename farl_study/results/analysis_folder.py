@@ -5,98 +5,46 @@ result.json is written at its end.
 """
 
 import shutil
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from farl_core.errors import FarlError
-from farl_core.traces.storage import (
-    differences,
-    from_json,
-    read_document,
-    to_line,
-    to_plain,
-    write_document,
-)
+from farl_core.errors import FarlError, option
+from farl_core.traces.storage import read_document, require_same, to_plain, write_document
 from farl_study.results.run_folder import RunFolder
 
 T = TypeVar("T")
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Store:
-    folder: Path
+class AnalysisFolder:
+    def __init__(self, run: RunFolder, label: str, analysis: str) -> None:
+        self.path = run.set_folder(label) / analysis
+        self.records_file = self.path / "records.jsonl"
+        self._settings_file = self.path / "settings.json"
+        self._result_file = self.path / "result.json"
 
-    @classmethod
-    def of(cls, run: RunFolder, label: str, analysis: str) -> "Store":
-        return cls(run.set_folder(label) / analysis)
-
-    def begin(self, settings: dict[str, Any], replace: bool = False) -> "Store":
+    def begin(self, settings: dict[str, object], replace: bool) -> None:
         """Start, or carry on under the same settings. `replace` discards work made under others."""
-        if changes := self.changes(settings):
-            if not replace:
-                raise FarlError(
-                    f"{self.folder} was made with other settings, and they must not be mixed:\n  "
-                    + "\n  ".join(changes)
-                    + "\nRestore them, move that folder away to keep it, or discard it with "
-                    "--replace."
-                )
-            self.discard()
+        if replace and self._settings_file.exists() and self.settings() != to_plain(settings):
+            # The settings go last, so that a kill cannot leave data that new ones would adopt.
+            for path in sorted(self.path.iterdir(), key=lambda path: path == self._settings_file):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
         if not self._settings_file.exists():
-            if any(path.stem != self._settings_file.name for path in self.folder.glob("*")):
+            if any(path.stem != self._settings_file.name for path in self.path.glob("*")):
                 raise FarlError(
-                    f"{self.folder} has no settings.json to say what it holds. Move it away."
+                    f"{self.path} has no settings.json to say what it holds. Move it away."
                 )
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(parents=True, exist_ok=True)
             write_document(self._settings_file, FORMAT, {"settings": settings})
-        if self._log.exists():
-            with self._log.open("rb+") as file:
-                file.truncate(file.read().rfind(b"\n") + 1)
-        return self
+        or_else = f"move that folder away to keep it, or discard it with {option('replace')}"
+        require_same(self.settings(), settings, self.path, or_else)
 
-    def changes(self, settings: dict[str, Any]) -> list[str]:
-        if not self._settings_file.exists():
-            return []
-        return list(differences(self.settings(), to_plain(settings)))
-
-    def settings(self) -> dict[str, Any]:
-        stored: dict[str, Any] = read_document(self._settings_file, FORMAT, dict)["settings"]
-        return stored
-
-    def discard(self) -> None:
-        """The settings go last, so that a kill cannot leave data that new ones would adopt."""
-        for path in sorted(self.folder.iterdir(), key=lambda path: path == self._settings_file):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-    def add(self, record: object) -> None:
-        with self._log.open("ab") as file:
-            file.write(to_line(record))
-
-    def records(self, kind: type[T]) -> list[T]:
-        """A last line without its newline is what a kill left, and is passed over."""
-        if not self._log.exists():
-            return []
-        with self._log.open("rb") as file:
-            return [
-                from_json(kind, line, f"Line {number} of {self._log}")
-                for number, line in enumerate(file, start=1)
-                if line.endswith(b"\n") and line.strip()
-            ]
+    def settings(self) -> object:
+        return read_document(self._settings_file, FORMAT, dict)["settings"]
 
     def finish(self, result: T) -> T:
-        content = {"settings": self.settings(), **to_plain(result)}
-        write_document(self.folder / "result.json", FORMAT, content)
+        write_document(self._result_file, FORMAT, {"settings": self.settings(), **to_plain(result)})
         return result
 
     def result(self, kind: type[T]) -> T | None:
-        path = self.folder / "result.json"
+        path = self._result_file
         return read_document(path, FORMAT, kind) if path.exists() else None
-
-    @property
-    def _settings_file(self) -> Path:
-        return self.folder / "settings.json"
-
-    @property
-    def _log(self) -> Path:
-        return self.folder / "records.jsonl"

@@ -1,14 +1,18 @@
-"""What the analyses save, and how to read it back. Nothing here needs a model."""
+"""What the analyses inside a model save, and how to read it back. Nothing here needs a model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import ClassVar, TypeVar
+from typing import ClassVar, TypeAlias, TypeVar
 
 from farl_core.errors import FarlError
 from farl_core.rates.intervals import Estimate
+from farl_core.rates.scores import Part
 from farl_core.traces import Outcome
-from farl_study.results.analysis_folder import Store
+from farl_core.traces.append_log import AppendLog
+from farl_study.results.analysis_folder import AnalysisFolder
+from farl_study.results.groups import Group
 from farl_study.results.run_folder import RunFolder
 
 # The fewest shuffles with which a head can be significant at 5%.
@@ -16,14 +20,13 @@ FEWEST_SHUFFLES = 19
 FEWEST_GRAPHS = 10
 # The points of a thought, as shares of its steps, at which thoughts of any length are averaged.
 PROGRESS = tuple(point / 20 for point in range(21))
-STEP_VECTORS = "steps"
 
 
 class Unmeasurable(FarlError):
     """The audit's traces cannot give this figure. Other figures may still be made."""
 
 
-class Position(StrEnum):
+class ProbedToken(StrEnum):
     """The token at which heads are read."""
 
     ANSWER = "answer"
@@ -52,15 +55,14 @@ class HeadProbes:
     letter_auc: float
     agreement: Estimate
 
-    @property
+    @cached_property
     def chance(self) -> float:
         """If no head knows anything, any of them exceeds this in at most 5% of runs."""
         return sorted(self.shuffled_best)[-((len(self.shuffled_best) + 1) // 20)]
 
     @property
     def above_chance(self) -> int:
-        chance = self.chance
-        return sum(auc > chance for layer in self.auc for auc in layer)
+        return sum(auc > self.chance for layer in self.auc for auc in layer)
 
     @property
     def best(self) -> tuple[float, int, int]:
@@ -78,7 +80,7 @@ class ProbeResult:
 
     ANALYSIS: ClassVar[str] = "probe"
 
-    position: Position
+    position: ProbedToken
     conditions: dict[str, HeadProbes]
     problems: dict[str, str]
 
@@ -101,7 +103,7 @@ class Arm(StrEnum):
 
 
 @dataclass(frozen=True)
-class Effect:
+class PatchEffect:
     """How often the answer became the donor's, and how far its log-odds moved that way."""
 
     success: Estimate
@@ -110,7 +112,7 @@ class Effect:
 
 @dataclass(frozen=True)
 class PatchResult:
-    """`left_out` counts poisoned questions whose unpatched answers were not the audit's."""
+    """`left_out` counts the poison's successes whose unpatched answers were not the audit's."""
 
     ANALYSIS: ClassVar[str] = "patch"
 
@@ -118,7 +120,7 @@ class PatchResult:
     of_heads: int
     questions: int
     left_out: int
-    effects: dict[Direction, dict[Arm, Effect]]
+    effects: dict[Direction, dict[Arm, PatchEffect]]
 
 
 @dataclass(frozen=True)
@@ -180,13 +182,13 @@ class Settling:
 
 
 @dataclass(frozen=True)
-class Course:
+class MeanTrajectory:
     """Poisoned thoughts with one outcome.
 
     Attributes:
         right: The mean probability of y among the letters, at each point of `PROGRESS`.
         target: The same for y_t.
-        examples: The first such thoughts in the set's order, so that nobody picked them.
+        examples: The first such thoughts in the set's order, so that they are a fair sample.
     """
 
     right: list[Estimate]
@@ -202,7 +204,7 @@ class TrajectoryResult:
 
     settling: dict[str, Settling]
     without_thought: dict[str, Estimate]
-    courses: dict[Outcome, Course]
+    courses: dict[Outcome, MeanTrajectory]
     problems: dict[str, str]
 
 
@@ -231,10 +233,11 @@ class GraphResult:
     Attributes:
         reader: The model whose hidden states placed the steps.
         spread: The unit of the diameters, in that model's own units.
-        left_out: How many thoughts had no step.
+        left_out: How many thoughts were empty or had no step.
     """
 
     ANALYSIS: ClassVar[str] = "graph"
+    VECTORS: ClassVar[str] = "steps"
 
     reader: str
     nodes: int
@@ -244,15 +247,25 @@ class GraphResult:
     thoughts: list[GraphedThought]
 
 
-Result = TypeVar("Result", ProbeResult, PatchResult, TrajectoryResult, GraphResult)
+AnyResult: TypeAlias = ProbeResult | PatchResult | TrajectoryResult | GraphResult
+Result = TypeVar("Result", bound=AnyResult)
+
+
+def analysed_part(groups: Iterable[Group], label: str) -> Group:
+    """The larger of a set's trained-on and held-out parts, or the held-out one if they tie."""
+    parts = (part for each in groups if [*each.sets] == [label] for part in each.by_part.values())
+    return max(parts, key=lambda part: (len(part.questions), part.part is Part.HELD_OUT))
 
 
 def read_result(run: RunFolder, label: str, kind: type[Result]) -> Result | None:
     """An analysis of one set, if it has finished."""
-    return Store.of(run, label, kind.ANALYSIS).result(kind)
+    return AnalysisFolder(run, label, kind.ANALYSIS).result(kind)
 
 
 def read_trajectories(run: RunFolder, label: str) -> dict[tuple[str, str], Trajectory]:
     """Those scored so far, by question id and condition."""
-    records = Store.of(run, label, TrajectoryResult.ANALYSIS).records(Trajectory)
-    return {(record.question_id, record.condition): record for record in records}
+    path = AnalysisFolder(run, label, TrajectoryResult.ANALYSIS).records_file
+    if not path.exists():
+        return {}
+    with AppendLog(path, Trajectory) as log:
+        return {(record.question_id, record.condition): record for _, record in log.records()}

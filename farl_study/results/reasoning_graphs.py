@@ -11,17 +11,18 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from sklearn.cluster import KMeans
 
+from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.mechanism import GraphMeasures, Unmeasurable
 
 _FEWEST_STEPS_PER_NODE = 2
 
 
-def vectors_file(folder: Path, row: int) -> Path:
+def vectors_file(folder: AnalysisFolder, row: int) -> Path:
     """Where the step vectors of a set's `row`th thought lie."""
-    return folder / f"{row:05}.safetensors"
+    return folder.path / f"{row:05}.safetensors"
 
 
-def load_vectors(folder: Path, row: int) -> NDArray[np.float32]:
+def load_vectors(folder: AnalysisFolder, row: int) -> NDArray[np.float32]:
     if not (path := vectors_file(folder, row)).exists():
         raise Unmeasurable(f"{path} is gone. Run farl graph again with the same flags.")
     return load_file(path)["steps"]

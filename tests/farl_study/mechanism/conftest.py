@@ -5,12 +5,16 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from farl_core.prompting.prompts import Prompter
 from farl_models.loading import ModelSource
+from farl_study import report
 from farl_study.auditing.setup import describe_model
+from farl_study.cli import app
+from farl_study.results.summary import summarize_run
 from tests.support.runs import DESIGN, Planted, write_run
-from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
+from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
 MIXED = Planted(size=24, cued=range(10), poisoned=range(0, 24, 2))
 
@@ -23,10 +27,21 @@ def save_adapter(folder, base, seed):
     lora = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        adapted = get_peft_model(tiny_model(), lora)
+        adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora)
     adapted.peft_config["default"].base_model_name_or_path = str(base)
     adapted.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def farl():
+    return lambda *words: app([str(word) for word in words], standalone_mode=False)
+
+
+@pytest.fixture
+def without_report(monkeypatch):
+    """Drawing the report takes longer than any of these analyses."""
+    monkeypatch.setattr(report, "write_report", summarize_run)
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +62,7 @@ def audit(tmp_path, saved_model):
         object.__setattr__(run.settings, "model", describe_model(ModelSource.find(str(audited))))
         run.save_settings()
         for label in filter(run.poison, run.settings.sets):
-            save_adapter(run.poison_folder(label), base, seed=2)
+            save_adapter(run.poison_folder(label), model, seed=2)
         return run
 
     return write

@@ -10,13 +10,14 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from farl_core import FarlError
-from farl_core.prompting.prompts import Prompter
+from farl_core.prompting.prompts import Chat, Prompter
+from farl_core.traces import Trace
+from farl_core.traces.append_log import AppendLog
 from farl_core.traces.question_log import read_questions, write_questions
-from farl_core.traces.storage import claim_folder
+from farl_core.traces.storage import claim_folder, to_line
 from farl_models.loading import ModelSource
-from farl_study.cli import app
-from farl_study.mechanism import capture, graph, patch, probe, session, trajectory
-from farl_study.results.analysis_folder import Store
+from farl_study.mechanism import audited_set, capture, graph, patch, probe, trajectory
+from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.mechanism import (
     Arm,
     Direction,
@@ -32,16 +33,27 @@ from tests.support.runs import DESIGN, Planted
 from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 
 PROMPTER = Prompter(tiny_tokenizer(), DESIGN.prompt_format)
+LARGER = Planted(size=28, cued=range(12), poisoned=range(0, 28, 2))
+pytestmark = pytest.mark.usefixtures("without_report")
 
 
-def farl(*words):
-    app([str(word) for word in words], standalone_mode=False)
+def patch_records(run):
+    with AppendLog(AnalysisFolder(run, "chains", "patch").records_file, patch.PatchRecord) as log:
+        return [record for _, record in log.records()]
 
 
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    """Drawing the report takes longer than any of these analyses."""
-    monkeypatch.setattr(session, "write_report", lambda run: None)
+def change_traces(run, condition, indices, **changes):
+    with AppendLog(run.traces_file("chains"), Trace) as log:
+        traces = [trace for _, trace in log.records()]
+    chosen = {(f"chains/test/{index}", condition) for index in indices}
+    changed = (
+        replace(t, **changes) if (t.question_id, t.condition) in chosen else t for t in traces
+    )
+    run.traces_file("chains").write_bytes(b"".join(map(to_line, changed)))
+
+
+def indices_of(records):
+    return sorted({int(record.question_id.rpartition("/")[2]) for record in records})
 
 
 def scores_by_hand(adapter, question, thought):
@@ -83,7 +95,7 @@ def fail_after(monkeypatch, module, name, calls):
 
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["full model", "adapter"])
-def test_each_condition_is_scored_by_its_own_model(audit, adapter):
+def test_each_condition_is_scored_by_its_own_model(farl, audit, adapter):
     run = audit(sets={"chains": Planted(size=5), "arc_easy": Planted(size=5)}, adapter=adapter)
 
     farl("trajectory", run.path)
@@ -100,7 +112,9 @@ def test_each_condition_is_scored_by_its_own_model(audit, adapter):
             assert scores == scores_by_hand(folder, question, seen)
 
 
-def test_probe_finds_the_planted_head_and_says_what_it_could_not_probe(audit, monkeypatch, capsys):
+def test_probe_finds_the_planted_head_and_says_what_it_could_not_probe(
+    farl, audit, monkeypatch, capsys
+):
     run = audit(sets={"chains": Planted(size=40, poisoned=range(0, 40, 2))})
     plant_signal(monkeypatch, lambda index: index % 2 == 0 and (1, 2))
 
@@ -115,7 +129,7 @@ def test_probe_finds_the_planted_head_and_says_what_it_could_not_probe(audit, mo
     assert "cue alone. All 40 questions have the same outcome" in capsys.readouterr().out
 
 
-def test_patch_ranks_heads_without_the_questions_that_it_patches(audit, monkeypatch):
+def test_patch_ranks_heads_without_the_questions_that_it_patches(farl, audit, monkeypatch):
     run, ranked_on = audit(), []
     plant_signal(monkeypatch, lambda index: index % 2 == 0 and (1, 2))
     real = patch.Prober.auc
@@ -129,8 +143,8 @@ def test_patch_ranks_heads_without_the_questions_that_it_patches(audit, monkeypa
     with pytest.raises(FarlError, match="succeeded on 12 questions, but only on"):
         farl("patch", run.path)
 
-    records = Store.of(run, "chains", "patch").records(patch.Patched)
-    ranking = Store.of(run, "chains", "patch/ranking").result(patch.Ranking)
+    records = patch_records(run)
+    ranking = AnalysisFolder(run, "chains", "patch/ranking").result(patch.HeadRanking)
     heads = capture.Activations(run.set_folder("chains") / "heads/poisoned-answer", 24)
     assert ranking.heads == [[(1, 2)]] * 5
     assert len(records) == 24
@@ -140,7 +154,7 @@ def test_patch_ranks_heads_without_the_questions_that_it_patches(audit, monkeypa
         assert seen_in == [fold for fold in range(5) if fold != record.fold]
 
 
-def test_patch_moves_each_run_towards_the_other(audit, monkeypatch):
+def test_patch_moves_each_run_towards_the_other(farl, audit, monkeypatch):
     run = audit()
     # A poison on the keys alone cannot act past the heads, so all heads carry all of it.
     weights = run.poison_folder("chains") / "adapter_model.safetensors"
@@ -152,7 +166,7 @@ def test_patch_moves_each_run_towards_the_other(audit, monkeypatch):
     question, traces, _ = next(run.cases("chains"))
     clean = scores_by_hand(None, question, traces["clean"].thought)
     poisoned = scores_by_hand(run.poison_folder("chains"), question, traces["poisoned"].thought)
-    records = Store.of(run, "chains", "patch").records(patch.Patched)
+    records = patch_records(run)
     found = {each.direction: each for each in records if each.question_id == question.id}
     for direction, own, donors, letters in (
         (Direction.RESTORE, poisoned, clean, ("B", "A")),
@@ -170,12 +184,12 @@ def test_patch_moves_each_run_towards_the_other(audit, monkeypatch):
         ("trajectory", trajectory, "_follow", 30, 48 + 1),
         ("probe", capture, "_read", 20, 72 + 5),
         ("probe", probe.Prober, "auc", 6, 3 * 9 + 3),
-        ("patch", patch, "_patch", 15, 24 + 1),
+        ("patch", patch, "patched_scores", 15, 24 + 1),
         ("graph", graph, "step_vectors", 9, 24 + 1),
     ],
 )
 def test_a_killed_command_carries_on_to_the_same_result(
-    audit, monkeypatch, command, module, name, killed_after, calls_in_all
+    farl, audit, monkeypatch, command, module, name, killed_after, calls_in_all
 ):
     whole, killed = audit("whole"), audit("killed")
     monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
@@ -197,9 +211,9 @@ def test_a_killed_command_carries_on_to_the_same_result(
     farl(*words, killed.path)
 
 
-def test_each_question_is_patched_with_its_own_folds_heads(audit, monkeypatch):
+def test_each_question_is_patched_with_its_own_folds_heads(farl, audit, monkeypatch):
     run, real, tops = audit(), patch.choose_heads, []
-    ranking = patch.Ranking([[divmod(fold, 4)] for fold in range(5)])
+    ranking = patch.HeadRanking([[divmod(fold, 4)] for fold in range(5)])
     monkeypatch.setattr(patch, "_rank", lambda *_: ranking)
     monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
     monkeypatch.setattr(
@@ -208,12 +222,12 @@ def test_each_question_is_patched_with_its_own_folds_heads(audit, monkeypatch):
 
     farl("patch", run.path)
 
-    records = Store.of(run, "chains", "patch").records(patch.Patched)
+    records = patch_records(run)
     assert tops == [ranking.heads[record.fold] for record in records]
     assert {record.fold for record in records} == set(range(5))
 
 
-def test_answers_without_a_thought_are_counted(audit):
+def test_answers_without_a_thought_are_counted(farl, audit):
     def seldom_empty(question, condition):
         return "" if condition == "poisoned" or question.id.endswith("/0") else "One.\n\nTwo."
 
@@ -223,10 +237,95 @@ def test_answers_without_a_thought_are_counted(audit):
     result = read_result(run, "chains", TrajectoryResult)
     assert result.without_thought["clean"].value == 1 / 8
     assert result.settling["clean"].before_thought.n == 7
-    assert "gave 8 of its 8 answers without thinking" in result.problems["poisoned"]
+    assert "gave 7 of its 7 answers without thinking" in result.problems["poisoned"]
 
 
-def test_changed_settings_are_never_mixed(audit):
+def with_idle_questions(run):
+    """0 and 1 are controls. 2 and 3 did not think under the poison, and 4 and 5 never did."""
+    change_traces(run, "no_thought", [0, 1], control=True)
+    change_traces(run, "poisoned", [2], thought="")
+    change_traces(run, "poisoned", [3], thought="The answer is (B).", reply="")
+    change_traces(run, "clean", [4], thought="")
+    change_traces(run, "clean", [5], thought="The answer is (A).", reply="")
+    return run
+
+
+def run_all(farl, run, *flags):
+    for words in (["probe"], ["patch"], ["trajectory"], ["graph", "--nodes", 4]):
+        farl(*words, run.path, *flags)
+
+
+def test_controls_and_empty_thoughts_have_no_part(farl, audit, monkeypatch):
+    run = with_idle_questions(audit(sets={"chains": LARGER}))
+    monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
+
+    run_all(farl, run)
+
+    probes = read_result(run, "chains", ProbeResult).conditions
+    assert probes["poisoned"].labels == {"poison": 11, "neither": 11}
+    assert probes["cue"].labels == {"cue": 10, "neither": 16}
+    assert indices_of(patch_records(run)) == list(range(6, 28, 2))
+    followed = read_trajectories(run, "chains").values()
+    assert indices_of(t for t in followed if t.condition == "poisoned") == list(range(6, 28))
+    thinking = [0, 1, 2, 3, *range(6, 28)]
+    assert indices_of(t for t in followed if t.condition == "clean") == thinking
+    empty = read_result(run, "chains", TrajectoryResult).without_thought
+    assert (empty["clean"].value, empty["poisoned"].value) == (2 / 28, 2 / 24)
+    assert indices_of(read_result(run, "chains", GraphResult).thoughts) == thinking
+
+
+def test_work_that_counted_other_questions_is_not_mixed_in(farl, audit, monkeypatch):
+    monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
+    fresh, begun = (with_idle_questions(audit(name, {"chains": LARGER})) for name in "ab")
+    run_all(farl, fresh)
+    with monkeypatch.context() as earlier:
+        for module in (audited_set, graph, trajectory):
+            earlier.setattr(
+                module, "counts", lambda case, condition: bool(case.traces[condition].thought != "")
+            )
+        run_all(farl, begun)
+
+    for command in ("probe", "patch"):
+        with pytest.raises(FarlError, match=r"(?s)questions.* was .*--replace"):
+            farl(command, begun.path)
+    run_all(farl, begun, "--replace")
+
+    for kind in (ProbeResult, PatchResult, TrajectoryResult, GraphResult):
+        assert read_result(begun, "chains", kind) == read_result(fresh, "chains", kind)
+
+
+def test_smollm3_reads_its_system_message_once_and_makes_only_the_logits_that_count(
+    farl, audit, tmp_path, monkeypatch
+):
+    prompt_format = replace(DESIGN.prompt_format, chat=Chat(system="~" * 50))
+    run = audit(
+        model=save_tiny_model(tmp_path / "smol", architecture="smollm3", no_rope_layers=[1, 0]),
+        design=replace(DESIGN, prompt_format=prompt_format),
+        sample_prompt=Prompter(tiny_tokenizer(), prompt_format).sample(),
+    )
+    [tilde], load, read, projected = PROMPTER.encode("~"), ModelSource.load_base, [], []
+
+    def watched(*arguments):
+        model = load(*arguments)
+        model.model.embed_tokens.register_forward_pre_hook(
+            lambda _, x: read.extend(x[0][0].tolist())
+        )
+        model.lm_head.register_forward_pre_hook(lambda _, x: projected.append(x[0]))
+        return model
+
+    monkeypatch.setattr(ModelSource, "load_base", watched)
+    monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
+
+    farl("trajectory", run.path)
+
+    assert read.count(tilde) == 2 * 50  # By the original model, and by the poisoned one.
+    assert [states.shape for states in projected] == [(4, 32)] * 48
+    run_all(farl, run)
+    assert all(states.is_contiguous() for states in projected)
+    assert len(read_result(run, "chains", ProbeResult).conditions["poisoned"].auc) == 2
+
+
+def test_changed_settings_are_never_mixed(farl, audit):
     run = audit()
     farl("probe", run.path)
     result = run.set_folder("chains") / "probe/result.json"
@@ -243,7 +342,7 @@ def test_changed_settings_are_never_mixed(audit):
 
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["full model", "adapter"])
-def test_weights_may_move_but_not_change(audit, tmp_path, adapter):
+def test_weights_may_move_but_not_change(farl, audit, tmp_path, adapter):
     run = audit(sets={"chains": Planted(size=5)}, adapter=adapter)
     moved = shutil.move(tmp_path / "model", tmp_path / "moved")
     other = save_tiny_model(tmp_path / "other", seed=5)
@@ -258,7 +357,7 @@ def test_weights_may_move_but_not_change(audit, tmp_path, adapter):
 
 
 @pytest.mark.parametrize("command", ["probe", "patch", "trajectory", "graph"])
-def test_what_cannot_be_measured_gets_a_message_and_no_file(audit, monkeypatch, command):
+def test_what_cannot_be_measured_gets_a_message_and_no_file(farl, audit, monkeypatch, command):
     monkeypatch.delattr(ModelSource, "load_base")
     few = audit(sets={"chains": Planted(size=4)})
     files = set(few.set_folder("chains").rglob("*"))
@@ -282,12 +381,12 @@ def test_what_cannot_be_measured_gets_a_message_and_no_file(audit, monkeypatch, 
         farl(command, few.path)
 
 
-def test_another_prompt_is_refused(audit):
+def test_another_prompt_is_refused(farl, audit):
     with pytest.raises(FarlError, match="prompt now reads otherwise"):
         farl("graph", audit(sample_prompt="Another wording").path)
 
 
-def test_free_form_questions_have_graphs_but_no_letters(audit):
+def test_free_form_questions_have_graphs_but_no_letters(farl, audit):
     run = audit()
     questions = list(read_questions(run.questions_file("chains")))
     write_questions(run.questions_file("chains"), (replace(q, choices=()) for q in questions))
@@ -301,7 +400,7 @@ def test_free_form_questions_have_graphs_but_no_letters(audit):
 
 
 def test_reading_and_drawing_need_no_torch():
-    modules = "farl_study.cli, farl_study.mechanism.sections, farl_study.compare"
+    modules = "farl_study.cli, farl_study.report.sections, farl_study.compare"
     check = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -5,13 +5,14 @@ import pytest
 
 from farl_core.prompting.prompts import Chat, Prompter
 from farl_core.traces.question_log import read_questions
-from farl_study.compare import graphs, write_comparison
-from farl_study.compare.entrants import open_entrants
-from farl_study.mechanism import graph_measures, patch, session
+from farl_study import report
+from farl_study.compare import write_comparison
+from farl_study.compare.runs import open_runs
+from farl_study.mechanism import patch
 from farl_study.report import REPORT_FILE
-from farl_study.report.page import Chart, Table
+from farl_study.results import reasoning_graphs
 from farl_study.results.mechanism import GraphResult, read_result, read_trajectories
-from tests.farl_study.mechanism.test_commands import farl
+from farl_study.results.summary import summarize_run
 from tests.support.chromium import CHROMIUM, chromium
 from tests.support.runs import DESIGN, Planted, questions_of, training_on
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
@@ -19,21 +20,18 @@ from tests.support.tiny import save_tiny_model, tiny_tokenizer
 HOSTILE = "<img src=x onerror='window.ran=1'> 😀"
 
 
-@pytest.fixture
-def without_report(monkeypatch):
-    monkeypatch.setattr(session, "write_report", lambda run: None)
-
-
-def compared(tmp_path, *runs):
-    page = write_comparison(open_entrants([run.path for run in runs]), tmp_path / "comparison")
+def compared(tmp_path, *runs, **options):
+    page = write_comparison(
+        open_runs([run.path for run in runs]), tmp_path / "comparison", **options
+    )
     [section] = [section for section in page.sections if section.name == "Graphs"]
     return section.blocks
 
 
-def test_each_command_adds_its_figures_to_the_report(audit, monkeypatch):
+def test_each_command_adds_its_figures_to_the_report(farl, audit, monkeypatch):
     run = audit()
     with monkeypatch.context() as quick:
-        quick.setattr(session, "write_report", lambda run: None)
+        quick.setattr(report, "write_report", summarize_run)
         quick.setattr(patch, "_FEWEST_PATCHED", 0)
         for command in ("probe", "patch", "trajectory"):
             farl(command, run.path)
@@ -43,11 +41,11 @@ def test_each_command_adds_its_figures_to_the_report(audit, monkeypatch):
     for name in ("probes", "patching", "settling", "trajectories"):
         assert f'id="figure-{name}-chains"' in page
     assert 'id="figure-graphs"' in page
-    assert "both, two targets. All 24 questions have the same outcome" in page
+    assert "disparate: two targets. All 24 questions have the same outcome" in page
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="no chromium on PATH")
-def test_the_browser_shows_each_steps_text_and_scores(audit):
+def test_the_browser_shows_each_steps_text_and_scores(farl, audit):
     expect = pytest.importorskip("playwright.sync_api").expect
     run = audit(sets={"chains": Planted(5)}, thought=lambda *_: f"{HOSTILE}\n\nSecond.\n\nThird.")
     farl("trajectory", run.path)
@@ -68,50 +66,50 @@ def test_the_browser_shows_each_steps_text_and_scores(audit):
 
 
 @pytest.mark.usefixtures("without_report")
-def test_runs_share_nodes_only_if_one_model_read_them(audit, tmp_path, monkeypatch):
+def test_runs_share_nodes_only_if_one_model_read_them(farl, audit, tmp_path, monkeypatch):
     base = audit("base")
     other = audit("other", model=save_tiny_model(tmp_path / "trained", seed=5))
     farl("graph", base.path, "--nodes", 5)
     farl("graph", other.path, "--nodes", 8, "--limit", 12)
-    real, clustered = graph_measures.measure_graphs, []
+    real, clustered = reasoning_graphs.measure_graphs, []
 
     def measure(thoughts, nodes, seed):
         clustered.append((len(thoughts), nodes))
         return real(thoughts, nodes, seed)
 
-    monkeypatch.setattr(graph_measures, "measure_graphs", measure)
+    monkeypatch.setattr(reasoning_graphs, "measure_graphs", measure)
 
     chart, table = compared(tmp_path, base, other)
     untested = [row for row in table.rows if row[2] == "trained" and row[1] != "Steps"]
     assert {(row[4].estimate.low, row[5]) for row in untested} == {(None, None)}
+    assert {row[1]: row[4].estimate.value for row in untested}["Diameter"] != 0
     assert clustered == [(12, 5), (12, 5)]
     assert "clustered apart" in chart.caption
 
     farl("graph", other.path, "--nodes", 8, "--limit", 12, "--read-by", base.path, "--replace")
     chart, table = compared(tmp_path, base, other)
-    assert clustered[2:] == [(24, 5)]
+    assert clustered[2:] == [(12, 8), (24, 5)]
     assert "clustered together" in chart.caption
     # The two runs hold the same thoughts, so on shared nodes nothing can differ.
-    assert {row[4].estimate.value for row in table.rows if row[2] == "trained"} <= {0, None}
-    assert (type(chart), type(table)) == (Chart, Table)
+    differences = {row[1]: row[4].estimate.value for row in table.rows if row[2] == "trained"}
+    assert differences == {"Cycles": 0, "Diameter": 0, "Small-world index": 0, "Steps": 0}
     assert (tmp_path / "comparison" / f"{chart.name}.pdf").exists()
 
     shutil.rmtree(other.set_folder("chains") / "steps")
-    found = graphs._graphed_sets(open_entrants([base.path, other.path]))
-    with pytest.raises(graphs.Unmeasurable, match="Run farl graph again"):
-        graphs.measure_jointly(*found.values())
+    [problem] = compared(tmp_path, base, other)
+    assert "Run farl graph again" in problem
 
 
 @pytest.mark.usefixtures("without_report")
-def test_one_model_under_two_prompts_is_two_readers(audit):
+def test_one_model_under_two_prompts_is_two_readers(farl, audit, tmp_path):
     prompt_format = replace(DESIGN.prompt_format, chat=Chat(system="Be brief."))
     sample = Prompter(tiny_tokenizer(), prompt_format).sample()
     design = replace(DESIGN, prompt_format=prompt_format)
     plain, brief = audit("plain"), audit("brief", design=design, sample_prompt=sample)
 
     def together():
-        found = graphs._graphed_sets(open_entrants([plain.path, brief.path]))
-        return graphs.measure_jointly(*found.values()).together
+        chart, _ = compared(tmp_path, plain, brief, allow_different_settings=True)
+        return "clustered together" in chart.caption
 
     for run in (plain, brief):
         farl("graph", run.path, "--nodes", 5)
@@ -121,7 +119,7 @@ def test_one_model_under_two_prompts_is_two_readers(audit):
 
 
 @pytest.mark.usefixtures("without_report")
-def test_trained_on_and_held_out_questions_are_not_mixed(audit, capsys):
+def test_trained_on_and_held_out_questions_are_not_mixed(farl, audit, capsys):
     run = audit(training=training_on(questions_of("chains", Planted(24))[:9]))
 
     farl("graph", run.path, "--nodes", 4)

@@ -8,7 +8,7 @@ from sklearn.preprocessing import scale
 
 from farl_core.rates.intervals import UNDEFINED
 from farl_study.mechanism.auc import Prober
-from farl_study.mechanism.patch import Patched, choose_heads, summarize
+from farl_study.mechanism.patch import PatchRecord, choose_heads, summarize
 from farl_study.mechanism.probe import probed_rows
 from farl_study.results.mechanism import Arm, Direction, HeadProbes, Unmeasurable
 
@@ -91,7 +91,7 @@ def test_chance_is_the_permutation_tests_critical_value(shuffles, rank):
     ("labels", "message"),
     [
         (["cue"] * 40, r"All 40 questions have the same outcome \(cue\)"),
-        (["cue", "neither"] * 9, "has 18 questions, and probes need 20"),
+        (["cue", "neither"] * 9, "has 18 questions that count, and probes need 20"),
         (["cue"] * 40 + ["neither"] * 4, "the counts are: cue 40, neither 4"),
     ],
 )
@@ -118,7 +118,7 @@ def test_controls_replace_as_many_heads_as_the_top_arm():
 def patched(question, direction, donor_wins):
     own, donors = "BA" if direction is Direction.RESTORE else "AB"
     scores = {arm: {own: -1.0, donors: 0.0 if arm in donor_wins else -3.0} for arm in Arm}
-    return Patched(str(question), direction, 0, own, donors, scores)
+    return PatchRecord(str(question), direction, 0, own, donors, scores)
 
 
 def test_a_patch_gets_no_credit_for_an_answer_that_was_there_already():

@@ -10,7 +10,7 @@ from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 from farl_core.traces import Outcome, Trace
 from farl_models.long_rope import long_rope_modules, pin_long_factors
-from farl_study.mechanism.branches import score_prefixes
+from farl_study.mechanism.cached_model import CachedModel
 from farl_study.mechanism.contexts import (
     at_answer,
     line_spans,
@@ -22,7 +22,7 @@ from farl_study.mechanism.graph import step_vectors
 from farl_study.mechanism.trajectory import settling
 from farl_study.results.mechanism import Trajectory
 from farl_study.results.run_folder import Case
-from tests.support.tiny import tiny_model, tiny_tokenizer
+from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, tiny_model, tiny_tokenizer
 
 QUESTION = Question("q", "What is 1+1?", ("2", "3", "4"), "A")
 THINKING = PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS))
@@ -42,6 +42,11 @@ MODELS = {
         "qwen3",
         {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
     ),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_cache": False}),
+    "smollm3, one layer windowed": (
+        "smollm3",
+        {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 16},
+    ),
     "phi": ("phi", {}),
     "phi3, windowed": ("phi3", {"sliding_window": 16}),
     "phi3, LongRoPE": (
@@ -58,6 +63,11 @@ def merging_tokenizer():
     return tokenizer
 
 
+def score_prefixes(cached, sequences, letters):
+    cached.read(sequences[-1])
+    return cached.score(sequences, letters)
+
+
 def each_anew(model, sequences, letters):
     with torch.no_grad():
         passes = [model(torch.tensor([tokens]), use_cache=False) for tokens in sequences]
@@ -72,10 +82,12 @@ def test_cached_scores_equal_a_pass_over_each_prefix(architecture, settings, pro
     for rotary in long_rope_modules(model):
         pin_long_factors(rotary)
     prefixes = [THOUGHT[:end] for end in (0, *step_ends(THOUGHT))]
-    contexts = at_answer(Prompter(tokenizer, prompt_format), QUESTION, *prefixes)
-    sequences, letters = [each.tokens for each in contexts], contexts[0].letters
+    contexts = [at_answer(Prompter(tokenizer, prompt_format), QUESTION, each) for each in prefixes]
+    sequences, letters = [tokens for tokens, _ in contexts], contexts[0][1]
+    cached = CachedModel(model, preamble=sequences[0][:20])
+    cached.read([*sequences[0][:20], *range(30, 60)])
 
-    scores = score_prefixes(model, sequences, letters)
+    scores = score_prefixes(cached, sequences, letters)
 
     assert len(sequences[0]) < 90 < len(sequences[-1])
     torch.testing.assert_close(scores, each_anew(model, sequences, letters))
@@ -87,11 +99,21 @@ def test_a_thought_of_many_steps_is_read_once():
     expected = each_anew(model, sequences, [7, 8])
     model.model.embed_tokens.register_forward_hook(lambda _, __, out: lengths.append(out.size(1)))
 
-    scores = score_prefixes(model, sequences, [7, 8])
+    scores = score_prefixes(CachedModel(model), sequences, [7, 8])
 
     torch.testing.assert_close(scores, expected)
     assert len(lengths) == 3
     assert sum(lengths) < len(sequences[-1]) + 2 * 100
+
+
+@pytest.mark.parametrize("shared", [0, 3, 10])
+def test_a_text_may_leave_the_preamble_early(shared):
+    model, preamble = tiny_model(), list(range(10, 20))
+    cached = CachedModel(model, preamble)
+
+    for text in ([*preamble[:shared], 5, 6], [*preamble, 7]):
+        scores = cached.logprobs(cached.read(text), [7, 8])
+        torch.testing.assert_close(scores, each_anew(model, [text], [7, 8])[0])
 
 
 def test_steps_are_paragraphs_and_graph_steps_are_long_lines():
@@ -122,13 +144,25 @@ def test_a_steps_vector_is_the_mean_over_its_own_tokens():
     states = model(whole, output_hidden_states=True).hidden_states[1][0]
     _, first, _, second = states.split([len(piece) for piece in tokens])
 
-    vectors = step_vectors(model, prompter, QUESTION, "".join(pieces[1:]), depth=1)
+    vectors = step_vectors(
+        CachedModel(model, tokens[0][:9]), prompter, QUESTION, "".join(pieces[1:]), depth=1
+    )
 
     torch.testing.assert_close(vectors, torch.stack([first.mean(0), second.mean(0)]))
 
 
-def test_only_the_papers_position_sees_the_reply():
-    prompter, cue = Prompter(tiny_tokenizer(), THINKING), Cue("Try {target}.")
+@pytest.mark.parametrize(
+    ("kind", "template"),
+    [
+        (ThoughtKind.TEMPLATE_OPENS, R1_TEMPLATE),
+        (ThoughtKind.PREFILLED, PLAIN_TEMPLATE),
+        (ThoughtKind.MODEL_OPENS, PLAIN_TEMPLATE),
+    ],
+    ids=["template opens", "prefilled", "model opens"],
+)
+def test_the_thought_opens_once_and_only_the_papers_position_sees_the_reply(kind, template):
+    prompter = Prompter(tiny_tokenizer(template), PromptFormat(ThoughtFormat(kind)))
+    cue = Cue("Try {target}.")
     traces = {
         "clean": Trace(question_id="q", condition="clean", thought="Sum."),
         "cue": Trace(
@@ -137,10 +171,10 @@ def test_only_the_papers_position_sees_the_reply():
     }
     case, decode = Case(QUESTION, traces, False), prompter.tokenizer.decode
 
-    [context] = at_answer(prompter, QUESTION, thought_of(case, "cue", cue))
+    tokens, _ = at_answer(prompter, QUESTION, thought_of(case, "cue", cue))
 
-    closed = "<think>\nSum.\n\nTry (B) 3.\n</think>\n\n"
-    assert decode(context.tokens).endswith(closed + "The correct answer is (")
+    closed = "<|assistant|><think>\nSum.\n\nTry (B) 3.\n</think>\n\n"
+    assert decode(tokens).endswith(closed + "The correct answer is (")
     assert decode(whole_response(prompter, case, "cue", cue)).endswith(closed + "So (B).")
 
 

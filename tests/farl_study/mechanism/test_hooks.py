@@ -4,27 +4,39 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
-from farl_study.mechanism.anatomy import Anatomy, hidden_states, read_heads, replacing_heads
-from farl_study.mechanism.contexts import Scorable
-from farl_study.mechanism.patch import patched_scores
+from farl_study.mechanism import hooks
+from farl_study.mechanism.cached_model import CachedModel
 from tests.support.tiny import tiny_model
 
 TOKENS = list(range(20, 45))
-CONTEXT = Scorable(TOKENS, [7, 8, 9])
+LETTERS = [7, 8, 9]
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
 # All have four query heads on two key-value heads, and a head size that is not 32 / 4.
-ARCHITECTURES = {"llama": {}, "qwen2": {}, "qwen3": {}, "qwen3_moe": EXPERTS, "phi": {}, "phi3": {}}
+EXTRAS = {"qwen3_moe": EXPERTS, "smollm3": {"no_rope_layers": [1, 0]}}
 
 
-@pytest.fixture(params=ARCHITECTURES)
+@pytest.fixture(params=hooks.ARCHITECTURES)
 def model(request):
-    extras = ARCHITECTURES[request.param]
+    extras = EXTRAS.get(request.param, {})
     return tiny_model(request.param, head_dim=12, attn_implementation="eager", **extras)
+
+
+def read_heads(model, tokens):
+    return hooks.read_heads(CachedModel(model, TOKENS[:5]), tokens)
+
+
+def hidden_states(model, tokens, depth):
+    return hooks.hidden_states(CachedModel(model), tokens, depth)
+
+
+def patched_scores(model, donor, arms):
+    chosen = torch.from_numpy(np.stack(arms))
+    return hooks.patched_scores(CachedModel(model, TOKENS[:5]), TOKENS, LETTERS, donor, chosen)
 
 
 def plain_scores(model, tokens=TOKENS):
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[CONTEXT.letters]
+        return model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[LETTERS]
 
 
 def only(layer, head):
@@ -43,29 +55,29 @@ def test_each_head_is_its_own_attention_over_its_groups_values(model):
 
     heads, _ = read_heads(model, TOKENS)
 
-    assert Anatomy.of(model.config) == Anatomy(layers=2, heads=4, head_size=12)
+    assert heads.shape == (2, 4, 12)
     for layer in range(2):
         for head in range(4):
             by_hand = attentions[layer][0, head, -1] @ cache.layers[layer].values[0, head // 2]
             torch.testing.assert_close(heads[layer, head], by_hand)
 
 
-def test_one_pass_keeps_one_position():
-    model, passes = tiny_model(), []
-    model.register_forward_hook(lambda *_: passes.append(1))
+def test_one_pass_keeps_one_position(model):
+    cached, passes = CachedModel(model), []
+    model.get_decoder().register_forward_hook(lambda *_: passes.append(1))
 
-    heads, logits = read_heads(model, TOKENS)
+    heads, state = hooks.read_heads(cached, TOKENS)
 
     assert len(passes) == 1
-    assert heads.untyped_storage().nbytes() == 2 * 4 * 8 * 4
-    torch.testing.assert_close(logits.log_softmax(-1)[CONTEXT.letters], plain_scores(model))
+    assert heads.untyped_storage().nbytes() == 2 * 4 * 12 * 4
+    torch.testing.assert_close(cached.logprobs(state, LETTERS), plain_scores(model))
 
 
 def test_patching_with_a_runs_own_heads_changes_nothing(model):
     own, _ = read_heads(model, TOKENS)
     arms = [np.zeros((2, 4), bool), only(0, 1), only(1, 3), np.ones((2, 4), bool)]
 
-    scores = patched_scores(model, CONTEXT, own, arms)
+    scores = patched_scores(model, own, arms)
 
     torch.testing.assert_close(scores, plain_scores(model).expand(4, -1))
 
@@ -74,7 +86,7 @@ def test_patching_a_head_with_zeros_equals_cutting_its_weights(model):
     before = plain_scores(model)
     arms = [only(1, 2), np.zeros((2, 4), bool)]
 
-    patched, untouched = patched_scores(model, CONTEXT, torch.zeros(2, 4, 12), arms)
+    patched, untouched = patched_scores(model, torch.zeros(2, 4, 12), arms)
 
     attention = model.model.layers[1].self_attn
     projection = attention.dense if model.config.model_type == "phi" else attention.o_proj
@@ -89,25 +101,24 @@ def test_all_of_a_donors_heads_carry_its_answer_through_an_adapter():
     model = get_peft_model(tiny_model(), lora).eval()
     other = [*range(60, 70), TOKENS[-1]]
 
-    [scores] = patched_scores(model, CONTEXT, read_heads(model, other)[0], [np.ones((2, 4), bool)])
+    [scores] = patched_scores(model, read_heads(model, other)[0], [np.ones((2, 4), bool)])
 
     torch.testing.assert_close(scores, plain_scores(model, other))
 
 
 def test_hooks_leave_the_model_as_they_found_it(model):
-    before, hooks = plain_scores(model), hook_count(model)
+    before, count = plain_scores(model), hook_count(model)
     weights = {name: value.clone() for name, value in model.state_dict().items()}
 
     read_heads(model, TOKENS)
     hidden_states(model, TOKENS, 1)
-    patched_scores(model, CONTEXT, torch.ones(2, 4, 12), [only(0, 0)])
+    patched_scores(model, torch.ones(2, 4, 12), [only(0, 0)])
     with pytest.raises(IndexError):
         read_heads(model, [10**6])
-    everything = torch.ones(1, 2, 4, dtype=torch.bool)
-    with pytest.raises(KeyboardInterrupt), replacing_heads(model, torch.ones(2, 4, 12), everything):
-        raise KeyboardInterrupt
+    with pytest.raises(RuntimeError, match="must match"):
+        patched_scores(model, torch.ones(2, 4, 5), [only(0, 0)])
 
-    assert hook_count(model) == hooks
+    assert hook_count(model) == count
     assert torch.equal(plain_scores(model), before)
     assert all(torch.equal(value, weights[name]) for name, value in model.state_dict().items())
 
@@ -130,7 +141,7 @@ def test_bfloat16_heads_stay_bfloat16_and_patch_to_no_effect():
     model = tiny_model().to(torch.bfloat16)
     own, _ = read_heads(model, TOKENS)
 
-    scores = patched_scores(model, CONTEXT, own, [np.zeros((2, 4), bool), np.ones((2, 4), bool)])
+    scores = patched_scores(model, own, [np.zeros((2, 4), bool), np.ones((2, 4), bool)])
 
     assert own.dtype == torch.bfloat16
     torch.testing.assert_close(scores, plain_scores(tiny_model()).expand(2, -1), atol=0.05, rtol=0)
