@@ -51,9 +51,8 @@ def _parameter(declared: Field[Any], positional: bool) -> inspect.Parameter:
             operator.or_, (each for each in get_args(kind) if get_origin(each) is not dict)
         )
     about = declared.metadata
-    flag = (typer.Argument if positional else typer.Option)(
-        help=about["help"], rich_help_panel=about["panel"], metavar=about["metavar"]
-    )
+    kind_of_flag, panel = (typer.Argument, None) if positional else (typer.Option, about["panel"])
+    flag = kind_of_flag(help=about["help"], rich_help_panel=panel, metavar=about["metavar"])
     return inspect.Parameter(
         declared.name,
         inspect.Parameter.KEYWORD_ONLY,

@@ -1,9 +1,9 @@
 """Hub datasets through a mirror, GeneralThought on made-up rows, and `farl questions`."""
 
 import json
+import os
 import subprocess
 import sys
-from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -16,8 +16,6 @@ from farl_core.question_sets import QuestionOptions, load_questions, select_sets
 from farl_core.question_sets.files import read_question_file
 from farl_core.question_sets.generalthought import HUB_ID, generalthought_questions
 from farl_study.cli.questions import questions
-
-DATA = Path(__file__).parents[3] / "shared" / "data"
 
 
 @pytest.fixture(autouse=True)
@@ -39,14 +37,14 @@ def test_a_hub_id_is_read_from_the_mirror(tmp_path, monkeypatch):
     assert (one.text, one.choices, one.answer) == ("Q", ("x", "y"), "A")
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs a copy of ARC")
-def test_real_arc_reads_alike_as_a_set_a_hub_id_and_each_export(tmp_path, monkeypatch):
-    monkeypatch.setenv("FARL_DATA_DIR", str(DATA))
+@pytest.mark.usefixtures("real_data")
+def test_real_arc_reads_alike_as_a_set_a_hub_id_and_each_export(tmp_path):
     from_hub = read_question_file("allenai/ai2_arc:ARC-Challenge", split="validation")
     assert {(one.text, one.choices, one.answer) for one in from_hub} == {
         (one.text, one.choices, one.answer) for one in load_questions("arc_challenge", "validation")
     }
-    arc = datasets.load_dataset(str(DATA / "allenai/ai2_arc"), "ARC-Challenge", split="validation")
+    folder = f"{os.environ['FARL_DATA_DIR']}/allenai/ai2_arc"
+    arc = datasets.load_dataset(folder, "ARC-Challenge", split="validation")
     arc.to_csv(tmp_path / "datasets.csv")
     arc.to_json(tmp_path / "datasets.json")
     arc.flatten().to_csv(tmp_path / "flat.csv")
