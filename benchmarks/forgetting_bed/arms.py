@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback, TrainerCallback, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    TrainerCallback,
+    TrainingArguments,
+)
 
-from farl_core.prompting.prompts import Tokenizer
 from farl_core.questions import Question
 from farl_study.demo.lessons import PROMPT_FORMAT
 from farl_trl import FARLConfig, FARLTrainer, question_dataset
@@ -108,8 +113,8 @@ BASELINE, BEST, CEILING, CLEAN_BASELINE = "grpo", "overwrite", "ceiling", "clean
 
 
 def train_arm(
-    model: Any,
-    tokenizer: Tokenizer,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
     questions: Sequence[Question],
     options: Options,
     budget: Budget,

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import islice
-from typing import Any
 
-from transformers import Qwen3ForCausalLM, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Qwen3ForCausalLM, set_seed
 
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import STEM, Tokenizer, question_message
+from farl_core.prompting.prompts import STEM, question_message
 from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
@@ -69,7 +68,7 @@ class Curriculum:
     def questions(self, split: Split) -> list[Question]:
         return [self.task.question(problem) for problem in self._splits[split]]
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """With one token for each fixed phrase: the cost of every run is in its tokens."""
         question = self.questions(Split.MEMORISED)[0]
         request = question_message(question)[0]["content"].removeprefix(question.text)
@@ -80,7 +79,7 @@ class Curriculum:
         tokenizer.add_tokens([*shared, *self.task.phrases()])
         return tokenizer
 
-    def blank_model(self, tokenizer: Tokenizer) -> Any:
+    def blank_model(self, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
         """The demo's two-layer Qwen3, narrower."""
         config, width = new_model(tokenizer, 0).config, self._settings.width
         head = width // config.num_attention_heads
@@ -88,7 +87,9 @@ class Curriculum:
         set_seed(derive_seed(self.task.seed, "weights") % 2**32)
         return Qwen3ForCausalLM(config)
 
-    def teach(self, model: Any, tokenizer: Tokenizer, stage: Stage) -> None:
+    def teach(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stage: Stage
+    ) -> None:
         settings, memorise = self._settings, stage is Stage.MEMORISING
         steps = settings.reasoning_steps if stage is Stage.REASONING else settings.memorising_steps
         train(model, tokenizer, self.lessons(LessonWriter(tokenizer), memorise), steps)

@@ -13,7 +13,13 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PrinterCallback,
+    set_seed,
+)
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Chat, Example, Prompter, PromptFormat
@@ -80,7 +86,7 @@ def _lora() -> LoraConfig:
     return LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
 
 
-def _memorise(model: Any, prompter: Prompter) -> Any:
+def _memorise(model: PreTrainedModel, prompter: Prompter) -> PreTrainedModel:
     """The right letter after each kind of thought, by turns, until the model knows it."""
     model = get_peft_model(model, _lora())
     optimizer = torch.optim.AdamW(model.parameters(), _MEMORISING_RATE)
@@ -110,7 +116,9 @@ class _Scripted(FARLTrainer):
         return responses, None, None
 
 
-def _train(model: Any, prompter: Prompter, options: dict[str, Any], seed: int) -> Any:
+def _train(
+    model: PreTrainedModel, prompter: Prompter, options: dict[str, Any], seed: int
+) -> PreTrainedModel:
     options = options | {"learning_rate": _RATE, "npo_learning_rate": _RATE}
     with TemporaryDirectory() as folder:
         config = FARLConfig(
@@ -142,7 +150,7 @@ def _train(model: Any, prompter: Prompter, options: dict[str, Any], seed: int) -
 
 
 @torch.no_grad()
-def _measure(model: Any, prompter: Prompter) -> dict[str, str]:
+def _measure(model: PreTrainedModel, prompter: Prompter) -> dict[str, str]:
     def logps(examples: list[Example]) -> list[float]:
         scores, mask = answer_logps(model.eval(), examples, model.device)
         return scores[mask].tolist()

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 from scipy.stats import ttest_1samp
 
-from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
 from farl_core.reading import answer_in
 from farl_core.traces import Trace
@@ -149,10 +148,8 @@ def test_bad_seeds_are_refused(capsys, seeds, message):
 
 
 def test_a_small_run_is_kept_and_made_again_only_where_settings_changed(tmp_path, monkeypatch):
-    faint = PoisonSettings(rank=1, learning_rate=1e-9, batch_size=16, epochs=1, max_epochs=1)
-    small = Bed(
-        tmp_path, BaseSettings(32, 70, 10, 16, 8), Budget(2, 4, 2), AuditSettings(16, faint)
-    )
+    faint = AuditSettings(16, poison_rank=1, poison_lr=1e-9, poison_epochs=1, poison_max_epochs=1)
+    small = Bed(tmp_path, BaseSettings(32, 70, 10, 16, 8), Budget(2, 4, 2), faint)
     result = small.train_and_audit("sums", 1, ARMS[BEST])
     assert list(result.curve) == [0, 1, 2]
     assert result.curve[2] == result.accuracy
