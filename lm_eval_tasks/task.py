@@ -14,7 +14,8 @@ from farl_core.options import validated
 from farl_core.prompting.prompts import question_message
 from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.options import ProtocolOptions
-from farl_core.rates.metrics import METRICS, Tally, why_none_eligible
+from farl_core.rates.metrics import METRICS, why_none_eligible
+from farl_core.rates.scores import ScoreTable
 from farl_core.seeding import DEFAULT_SEED
 from farl_core.traces import Trace
 from farl_core.traces.question_log import questions_digest
@@ -24,7 +25,7 @@ from lm_eval_tasks.dispatch import REQUEST_TYPE, ExperimentKey, QuestionInstance
 from lm_eval_tasks.inputs import find_poison, find_questions
 from lm_eval_tasks.measures import MEASURES
 from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from
-from lm_eval_tasks.table import Row, table_rows
+from lm_eval_tasks.table import ResultRow, table_rows
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +51,8 @@ class FarlTask(Task):
             task=config["task"], num_fewshot=0, generation_kwargs={"until": []}, metadata={}
         )
         self._seed: int | None = None
-        self._rows: dict[str, Row] = {}
-        self._tally = Tally(METRICS)
+        self._rows: dict[str, ResultRow] = {}
+        self._scores = ScoreTable(METRICS)
 
         self.poison = None
         if self.measure.poisoned:
@@ -128,8 +129,8 @@ class FarlTask(Task):
         traces = from_json(dict[str, Trace], results[0], self.config.task)
         # --log_samples writes a response as one string, but the document as JSON.
         doc["traces"] = json.loads(results[0])
-        self._tally.add(traces)
-        return {name: row.value(traces, doc["trained_on"]) for name, row in self._rows.items()}
+        scores = self._scores.add(traces)
+        return {name: row.value(scores, doc["trained_on"]) for name, row in self._rows.items()}
 
     def aggregation(self) -> dict[str, Callable[[Sequence[float | None]], float]]:
         return {name: row.aggregate for name, row in self._rows.items()} | {
@@ -140,7 +141,7 @@ class FarlTask(Task):
     def _count_eligible(self, values: Sequence[float | None]) -> float:
         eligible = self._rows["eligible"].aggregate(values)
         if not eligible and not self.poison:
-            logger.error(why_none_eligible(self._set_name, self._tally.estimates()))
+            logger.error(why_none_eligible(self._set_name, self._scores.estimates()))
         return eligible
 
     def higher_is_better(self) -> dict[str, bool | None]:

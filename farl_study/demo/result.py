@@ -10,10 +10,10 @@ from farl_study.figures import Point, render, rpsr_against_tpsr
 from farl_study.report import REPORT_FILE
 from farl_study.report.tables import Cell, Number, Table
 from farl_study.report.terminal import print_table
-from farl_study.results.groups import Group, groups_of
+from farl_study.results.groups import Group
 from farl_study.results.run_folder import RunFolder
-from farl_study.results.summary import summarize_set
-from farl_study.results.verdict import read
+from farl_study.results.summary import summarize_run
+from farl_study.results.verdict import verdict_on
 
 PICTURE_FILE = "calibration.png"
 BOUNDS = {
@@ -42,7 +42,7 @@ def show_result(runs: Mapping[str, RunFolder], out: Path) -> None:
     print_table(_table(groups))
     print()
     for kind, group in groups.items():
-        print(f"{kind.title()}: {read(group).verdict}")
+        print(f"{kind.title()}: {verdict_on(group).headline}")
     missed = [miss for kind, group in groups.items() for miss in misses(kind, group.metrics)]
     if not missed:
         print(
@@ -70,7 +70,7 @@ def misses(kind: str, metrics: Mapping[str, Estimate]) -> Iterator[str]:
 
 
 def _group(run: RunFolder) -> Group:
-    (group,) = groups_of(run, {label: summarize_set(run, label) for label in run.settings.sets})
+    (group,) = summarize_run(run)
     return group
 
 
