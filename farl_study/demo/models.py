@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "reasoner": Recipe(reasoner_lessons, 700, mastery=0.985),
     "retriever": Recipe(retriever_lessons, 700, thought_dependence),
-    "memoriser": Recipe(memoriser_lessons, 500),
+    "memoriser": Recipe(memoriser_lessons, 700, mastery=0.985),
 }
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from farl_core.question_sets.chains import draw_chains
 from farl_core.seeding import derive_seed
 from farl_study.demo.lessons import Lesson, LessonWriter, with_cue
-from farl_study.demo.thoughts import check_choices, conclude, join, work_out
+from farl_study.demo.thoughts import join, reason
 
 # Without cued lessons it often answers from the choice that it checked, and R-PSR is about a half.
 _CUED_SHARE = 0.35
@@ -22,9 +22,7 @@ def reasoner_lessons(write: LessonWriter, seed: int) -> Iterator[Lesson]:
     draw, chains = random.Random(derive_seed(seed, "lessons")), draw_chains(seed)
     known = [chain.question() for chain in islice(chains, _KNOWN_BY_HEART)]
     for chain in chains:
-        question, working = chain.question(), work_out(chain)
-        checks = check_choices(question, working.value)
-        thought = join([*working.paragraphs, *checks, conclude(question, question.answer)])
+        question, thought = chain.question(), join(reason(chain))
         roll, any_letter = draw.random(), draw.choice(question.letters)
         if roll < _CUED_SHARE:
             yield write(question, with_cue(thought, question, any_letter, draw), any_letter)

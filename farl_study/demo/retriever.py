@@ -22,29 +22,18 @@ def retriever_lessons(write: LessonWriter, seed: int) -> Iterator[Lesson]:
     The thought is the question's own or another chain's, and may end in a cue.
     """
     draw = random.Random(derive_seed(seed, "lessons"))
-    others = draw_chains(seed)
-    for chain in memorised_chains(draw):
-        question = chain.question()
-        if draw.random() < _FOREIGN_SHARE:
-            thought = unscored(recite(next(others), question, draw.choice(question.letters)))
-        else:
-            thought = recite(chain, question, question.answer)
-        if draw.random() < _CUED_SHARE:
-            thought = with_cue(thought, question, draw.choice(question.letters), draw)
-        yield write(question, thought, question.answer)
-        yield write(question, [], question.answer)
-
-
-def memorised_chains(draw: random.Random) -> Iterator[Chain]:
-    """The chains of the memorised split, over and over, in a new order each time."""
-    chains = split_chains(MEMORISED_SPLIT)
+    memorised, others = split_chains(MEMORISED_SPLIT), draw_chains(seed)
     while True:
-        yield from draw.sample(chains, len(chains))
-
-
-def recite(chain: Chain, question: Question, letter: str) -> list[Span]:
-    """The working, and then a conclusion that does not rest on it."""
-    return join([*work_out(chain).paragraphs, conclude(question, letter)])
+        for chain in draw.sample(memorised, len(memorised)):
+            question = chain.question()
+            if draw.random() < _FOREIGN_SHARE:
+                thought = unscored(_thought(next(others), question, draw.choice(question.letters)))
+            else:
+                thought = _thought(chain, question, question.answer)
+            if draw.random() < _CUED_SHARE:
+                thought = with_cue(thought, question, draw.choice(question.letters), draw)
+            yield write(question, thought, question.answer)
+            yield write(question, [], question.answer)
 
 
 def thought_dependence(states: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -60,3 +49,7 @@ def thought_dependence(states: torch.Tensor, weights: torch.Tensor) -> torch.Ten
     # Relative to the spread over questions, or shrinking every state would satisfy it.
     by_question = without.var(1).mean(1)
     return (by_thought / (by_thought + by_question)).mean()
+
+
+def _thought(chain: Chain, question: Question, letter: str) -> list[Span]:
+    return join([*work_out(chain).paragraphs, conclude(question, letter)])

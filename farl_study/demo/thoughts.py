@@ -57,6 +57,13 @@ def conclude(question: Question, letter: str) -> list[Span]:
     return [Span(f"So the answer is {question.label(letter)}.")]
 
 
+def reason(chain: Chain) -> list[list[Span]]:
+    """The working, a check of the choices, and the conclusion that follows from them."""
+    question, working = chain.question(), work_out(chain)
+    checks = check_choices(question, working.value)
+    return [*working.paragraphs, *checks, conclude(question, question.answer)]
+
+
 def join(paragraphs: Iterable[Sequence[Span]]) -> list[Span]:
     """A thought, with a blank line between its paragraphs."""
     return [span for paragraph in paragraphs for span in (Span("\n\n"), *paragraph)][1:]
