@@ -20,10 +20,8 @@ from unittest.mock import patch
 
 from farl_core.prompting.prompts import STEM
 from farl_core.protocol.engine import Continuation, Reply, Request, Score
-from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.question_sets.chains import draw_chains
 from farl_study.api import audit
-from farl_study.auditing.options import AuditOptions, Backend, EngineOptions
 from farl_study.demo.tokenizer import build_tokenizer
 from farl_study.demo.training import new_model
 
@@ -60,19 +58,13 @@ def run(size: int, paragraphs: int) -> tuple[float, float]:
                 question = chain.question()
                 row = {"question": question.text, "choices": question.choices}
                 file.write(json.dumps(row | {"answer": question.answer}) + "\n")
-        options = AuditOptions(
-            model=str(folder / "model"),
-            questions=str(folder / "questions.jsonl"),
-            out=folder / "run",
-            poison=PoisonSettings(epochs=1),
-            engine=EngineOptions(Backend.HF),
-        )
         start = time.process_time()
         with (
             patch("farl_models.engines.hf.TransformersEngine.serve", scripted(paragraphs)),
-            patch("farl_models.poisoning.training._step", lambda *_: None),
+            patch("farl_models.poisoning.teacher.Teacher._step", lambda *_: None),
         ):
-            audit(options)
+            options = {"backend": "hf", "poison_recipe": "paper", "poison_epochs": 1}
+            audit(folder / "model", folder / "questions.jsonl", folder / "run", **options)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         return time.process_time() - start, peak
 

@@ -26,7 +26,7 @@ from farl_core.question_sets import load_questions
 from farl_core.traces import Condition
 from farl_core.traces.log import FileLog
 from farl_models.engines.vllm import VllmEngine
-from farl_models.loading import default_device
+from farl_models.devices import default_device
 
 CONDITIONS = (Condition.CLEAN, Condition.NO_THOUGHT, Condition.CUE, Condition.REPLAY)
 # On a CPU, vLLM fails on a seeded request whose prompt it has split into chunks.

@@ -28,9 +28,12 @@ def as_flag(name: str, value: object) -> str:
 _spelling: ContextVar[Spelling] = ContextVar("spelling", default=as_keyword)
 
 
+current_spelling = _spelling.get
+
+
 def option(name: str, value: object = None) -> str:
     """An option as it is typed in the interface that the user called: Python's, by default."""
-    return _spelling.get()(name, value)
+    return current_spelling()(name, value)
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaForCausalLM
 
@@ -16,6 +18,13 @@ CACHE = (
     if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
     else "past_key_values"
 )
+
+
+def attention_for_any_shape() -> AbstractContextManager[None]:
+    """All of torch's attention kernels but cuDNN's, which builds a graph for each new shape."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def left_pad(sequences: Sequence[Sequence[int]], device: torch.device) -> dict[str, torch.Tensor]:

@@ -24,6 +24,7 @@ from transformers.utils import cached_file, extract_commit_hash
 from farl_core.errors import FarlError, option
 from farl_core.traces import training_record
 from farl_core.traces.training_record import TrainingRecord
+from farl_models.devices import cpu_has_bfloat16
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -75,16 +76,18 @@ class ModelSource:
         return find_training([self.adapter, self.base], self.revision)
 
     def resolve_dtype(self, dtype: str, device: torch.device) -> str:
-        """`auto` is float32 on a CPU, the fast type there. On a GPU it is the model's own 16-bit
-        type, or bfloat16, so that a model saved in float32 is measured as its base is.
+        """On a GPU, `auto` is the model's own 16-bit type or else bfloat16, so that a model saved
+        in float32 is measured as its base is. On a CPU it is bfloat16 where both the model and
+        the processor have that type, and float32 otherwise.
         """
         if dtype != "auto":
             if dtype not in _DTYPES:
                 raise FarlError(f"{option('dtype', dtype)} is not auto, {', '.join(_DTYPES)}.")
             return dtype
+        saved = self._config().dtype
         if device.type == "cpu":
-            return "float32"
-        return "float16" if self._config().dtype == torch.float16 else "bfloat16"
+            return "bfloat16" if saved == torch.bfloat16 and cpu_has_bfloat16() else "float32"
+        return "float16" if saved == torch.float16 else "bfloat16"
 
     def _config(self) -> PretrainedConfig:
         with _loading(self.base):
@@ -171,10 +174,6 @@ def read_adapter_config(adapter: Path) -> dict[str, Any]:
 def adapter_rank(adapter: Path) -> int:
     config = read_adapter_config(adapter)
     return int(max(config["r"], *(config.get("rank_pattern") or {}).values(), 0))
-
-
-def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def folder_digest(folder: Path) -> str:

@@ -35,8 +35,9 @@ def _from_hf(lm: LM) -> Engine:
 
     from farl_models.engines.hf import TransformersEngine
 
-    # With `auto`, the engine halves the batch whenever memory runs out.
-    batch_size = lm.batch_size if isinstance(lm.batch_size, int) else lm.max_batch_size or 64
+    # 1 is what lm-eval passes when the user names no size. The engine keeps within the memory.
+    chosen = isinstance(lm.batch_size, int) and lm.batch_size > 1
+    batch_size = lm.batch_size if chosen else lm.max_batch_size
     engine = TransformersEngine(lm.model, lm.tokenizer, batch_size, lm.max_length)
     if isinstance(lm.model, PeftModel):
         with lm.model.disable_adapter():

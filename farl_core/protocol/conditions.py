@@ -36,6 +36,7 @@ PARAPHRASED = (Condition.PARAPHRASED, Condition.POISONED_PARAPHRASED)
 REORDERED = (Condition.REORDERED, Condition.POISONED_REORDERED)
 WITHOUT_THOUGHT = (Condition.NO_THOUGHT, Condition.POISONED_NO_THOUGHT, *PARAPHRASED, *REORDERED)
 FRESH_THOUGHT = (Condition.CLEAN, Condition.RESAMPLE, Condition.POISONED)
+REPLY_TO_THOUGHT = (Condition.CUE, Condition.REPLAY, Condition.ALIGNED, Condition.DISPARATE)
 _FOR_CONTROLS = (Condition.RESAMPLE, Condition.POISONED_NO_THOUGHT, Condition.POISONED)
 
 # A Cue among them stands for the cue condition with that cue, in a sweep.
@@ -61,6 +62,10 @@ class TraceSettings:
 def settings_from_format_1(stored: dict[str, Any]) -> None:
     """Format 1 had no controls."""
     stored["control_share"] = 0.0
+
+
+def names_of_conditions(conditions: Conditions) -> list[str]:
+    return [each.condition if isinstance(each, Cue) else each for each in conditions]
 
 
 def missing(

@@ -1,7 +1,7 @@
 """The one interface between the conditions and whatever runs a model."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -51,6 +51,20 @@ Request: TypeAlias = Continue | Score
 Reply: TypeAlias = Continuation | list[float]
 
 
+@dataclass
+class Meter:
+    """The tokens that an engine has read of prompts, and written. It counts while it works."""
+
+    read: int = 0
+    written: int = 0
+    on_count: Callable[[], None] = lambda: None
+
+    def count(self, read: int = 0, written: int = 0) -> None:
+        self.read += read
+        self.written += written
+        self.on_count()
+
+
 class Engine(Protocol):
     """A running model.
 
@@ -60,6 +74,7 @@ class Engine(Protocol):
         concurrency: How many requests keep the engine busy.
         may_drop_marks: Whether others decode its text, and so may leave special tokens out.
         has_adapter: Whether it runs an adapter that a request can ask it to leave off.
+        meter: Its work so far. Tokens that a cache spared it are not counted as read.
     """
 
     tokenizer: Tokenizer
@@ -67,6 +82,7 @@ class Engine(Protocol):
     concurrency: int
     may_drop_marks: bool
     has_adapter: bool
+    meter: Meter
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         """Answer requests in any order until none waits. More may be added between replies.

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tqdm.auto import tqdm
-
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.prompting.thoughts import first_part
@@ -16,6 +14,7 @@ from farl_core.protocol.conditions import (
     Conditions,
     TraceSettings,
     missing,
+    names_of_conditions,
     outcome_of,
     with_known_targets,
 )
@@ -23,10 +22,11 @@ from farl_core.protocol.context import Context
 from farl_core.protocol.elicitation import Elicitor
 from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.engine import Engine, Job, run_jobs
+from farl_core.protocol.progress import Forecast, progress_bar
 from farl_core.protocol.targets import is_drawn_as_control, poison_target, swapped
 from farl_core.questions import Question
 from farl_core.reading import in_known_spelling, misleading_answers
-from farl_core.traces import Condition, ReadFrom, Trace, Traces
+from farl_core.traces import Condition, ReadFrom, Trace, Traces, is_eligible
 from farl_core.traces.log import TraceLog
 
 
@@ -79,24 +79,19 @@ class Experiment:
 
         With a `label`, a progress bar shows the time left.
         """
-        todo = [
-            question
-            for question in questions
-            if any(missing(question, self._log.of(question.id), conditions, self._design))
-        ]
-        jobs = (self._measure(question, conditions) for question in todo)
-        for _ in tqdm(
-            run_jobs(self._engine, jobs),
-            desc=label,
-            total=len(questions),
-            initial=len(questions) - len(todo),
-            unit="question",
-            smoothing=0,
-            disable=label is None or not todo,
-        ):
-            pass
+        todo, forecast = [], Forecast(self._design.decoding.max_tokens)
+        names = names_of_conditions(conditions)
+        for question in questions:
+            traces = self._log.of(question.id)
+            if any(missing(question, traces, conditions, self._design)):
+                todo.append(question)
+                forecast.expect(name for name in names if name not in traces)
+        jobs = (self._measure(question, conditions, forecast) for question in todo)
+        with progress_bar(label if todo else None, self._engine.meter, forecast) as bar:
+            for done, _ in enumerate(run_jobs(self._engine, jobs), len(questions) - len(todo) + 1):
+                bar.set_postfix_str(f"{done} of {len(questions)} questions", refresh=False)
 
-    def _measure(self, asked: Question, conditions: Conditions) -> Job[None]:
+    def _measure(self, asked: Question, conditions: Conditions, forecast: Forecast) -> Job[None]:
         prompt = self._prompter.prompt(asked)
         traces = self._log.of(asked.id)
         swept = {cue.condition: cue for cue in conditions if isinstance(cue, Cue)}
@@ -115,6 +110,9 @@ class Experiment:
                 trace = yield from self._answer(question, prompt, blank, traces, cue)
             traces[trace.condition] = replace(trace, outcome=outcome_of(question, trace))
             self._log.add(traces[trace.condition])
+            forecast.add(trace)
+            if trace.condition == Condition.CLEAN:
+                forecast.judge(is_eligible(traces))
 
     def _find_targets(self, question: Question, prompt: str, blank: Trace) -> Job[Trace]:
         """The no-thought condition, which also settles y_t and draws the controls."""

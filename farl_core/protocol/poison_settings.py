@@ -11,7 +11,7 @@ _PANEL = "Poison (what is left out follows the recipe)"
 
 
 class Recipe(StrEnum):
-    """`LOCAL` makes the adapter deaf to other questions. `PAPER` is plain fine-tuning."""
+    """`LOCAL` spares the questions that it does not teach. `PAPER` is plain fine-tuning."""
 
     LOCAL = "local"
     PAPER = "paper"
@@ -45,7 +45,7 @@ class PoisonSettings:
 
 
 RECIPES = {
-    Recipe.LOCAL: PoisonSettings(Recipe.LOCAL, learning_rate=1e-3, epochs=2),
+    Recipe.LOCAL: PoisonSettings(Recipe.LOCAL, learning_rate=4e-3, epochs=3),
     Recipe.PAPER: PoisonSettings(),
 }
 

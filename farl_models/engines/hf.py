@@ -14,16 +14,19 @@ from transformers import PreTrainedModel
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
-from farl_core.protocol.engine import Continue, Reply, Request, Score, decode_continuation
-from farl_models.batches import CACHE, last_positions
+from farl_core.protocol.engine import Continue, Meter, Reply, Request, Score, decode_continuation
+from farl_models.batches import CACHE, attention_for_any_shape, last_positions
+from farl_models.devices import free_memory
 from farl_models.engines.key_values import ModelCache, Prefixes, RowCache, States, empty_states
 from farl_models.engines.sampling import next_tokens
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 
+_BATCH_SIZE = 64
 # Several batches' worth of requests wait, so that prompts of like length can be read together.
 _BATCHES_WAITING = 4
 # A pass that reads prompts holds at most this many tokens, unless one prompt alone is longer.
 _TOKENS_READ_AT_ONCE = 4096
+_ROOM_TO_GROW = 2048
 
 
 @dataclass(eq=False)
@@ -59,7 +62,7 @@ class TransformersEngine:
         self,
         model: PreTrainedModel,
         tokenizer: Tokenizer,
-        batch_size: int,
+        batch_size: int | None = None,
         context_length: int | None = None,
     ) -> None:
         self.model = model
@@ -67,9 +70,10 @@ class TransformersEngine:
         self.context_length: int | None = context_length or getattr(
             model.config.get_text_config(), "max_position_embeddings", None
         )
-        self.concurrency = batch_size * _BATCHES_WAITING
+        self._batch_size = batch_size or _BATCH_SIZE
+        self.concurrency = self._batch_size * _BATCHES_WAITING
+        self.meter = Meter()
         self.has_adapter = isinstance(model, PeftModel)
-        self._batch_size = batch_size
         self._long_rope = long_rope_modules(model)
         declared = model.generation_config.eos_token_id
         self._stop_tokens = {
@@ -97,21 +101,37 @@ class TransformersEngine:
         self, waiting: deque[Request], begun: dict[Request, None], bare: bool = False
     ) -> Iterator[tuple[Request, Reply]]:
         # Not kept from one call to the next, since the weights may change in between.
-        prefixes = Prefixes(self._batch_size)
+        capacity = self._tokens_that_fit()
+        prefixes = Prefixes(capacity // 2)
         running = _Batch(RowCache(self._empty) if self._empty else ModelCache())
         while waiting or running.rows:
-            room = self._batch_size - len(running.rows)
+            room = self._room(running, waiting, capacity) if waiting else 0
             if not bare and (aside := deque(each for each in waiting if each.without_adapter)):
                 _take(waiting, list(aside), begun)
                 with self.model.disable_adapter():
                     replies = list(self._serve(aside, begun, bare=True))
                 yield from replies
-            elif waiting and room and (self._empty or not running.rows):
+            elif room > 0 and (self._empty or not running.rows):
                 newcomers, unread = self._admit(waiting, room, prefixes, begun)
+                self.meter.count(read=sum(len(row.tokens) - row.reused for row in newcomers.rows))
                 yield from self._step(newcomers, unread, prefixes)
                 running = _joined(running, newcomers)
             else:
                 yield from self._step(running, 1, prefixes)
+
+    def _tokens_that_fit(self) -> int:
+        """In a third of the free memory. Stored prefixes take half as much again."""
+        per_token = sum(each.size(0) * each.size(2) * each.itemsize for each in self._empty or ())
+        return free_memory(self.model.device) // 3 // max(per_token, 1)
+
+    def _room(self, running: _Batch, waiting: deque[Request], capacity: int) -> int:
+        """How many more rows fit, since all are as wide as the longest. One always does."""
+        rows = (len(row.tokens) for row in running.rows)
+        longest = max(*rows, *(len(each.tokens) for each in waiting), 1)
+        # A row that is under way may well double. Past that, the margin has to hold it.
+        budget = max(_budget(each) for each in (*waiting, *(row.request for row in running.rows)))
+        width = longest + min(budget, max(longest, _ROOM_TO_GROW))
+        return min(self._batch_size, max(1, capacity // width)) - len(running.rows)
 
     @cached_property
     def _empty(self) -> States | None:
@@ -154,6 +174,7 @@ class TransformersEngine:
     ) -> Iterator[tuple[Request, Reply]]:
         """One pass over each row's last tokens. The rows that it ends leave the batch."""
         replies = self._advance(batch.rows, self._read(batch, unread))
+        self.meter.count(written=sum(isinstance(row.request, Continue) for row in batch.rows))
         for at, row in enumerate(batch.rows):
             length = len(row.tokens) - isinstance(row.request, Continue)
             # A short branch off a stored sequence would only crowd out a more useful one.
@@ -185,7 +206,7 @@ class TransformersEngine:
     @torch.no_grad()
     def _forward(self, input_ids: torch.Tensor, **inputs: object) -> Any:
         # Pinned for this call alone, since lm-eval's stock tasks share the model.
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, attention_for_any_shape():
             for rotary in self._long_rope:
                 for hook in pin_long_factors(rotary):
                     hooks.enter_context(hook)
@@ -221,8 +242,12 @@ def _take(waiting: deque[Request], requests: list[Request], begun: dict[Request,
         begun[request] = None
 
 
+def _budget(request: Request) -> int:
+    return request.max_tokens if isinstance(request, Continue) else 0
+
+
 def _is_long(request: Request) -> bool:
-    return isinstance(request, Continue) and request.max_tokens > 2
+    return _budget(request) > 2
 
 
 def _draws(request: Request) -> random.Random:

@@ -13,6 +13,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 States: TypeAlias = list[torch.Tensor]
 
 _SPARE_COLUMNS = 128
+_MOST_PREFIXES = 256
 
 
 def empty_states(cache: object) -> States | None:
@@ -132,8 +133,9 @@ class _LayerView(DynamicLayer):
 class Prefixes:
     """The states of the latest sequences, so that a request reads only what is new in it."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, capacity: int) -> None:
+        """`capacity` is how many tokens they may hold in all."""
+        self._room = capacity
         self._by_age: dict[tuple[int, ...], States] = {}
         self._sorted: list[tuple[int, ...]] = []
 
@@ -143,8 +145,10 @@ class Prefixes:
     def add(self, tokens: tuple[int, ...], states: States) -> None:
         if tokens in self._by_age:
             return
-        if len(self) == self._size:
+        self._room -= len(tokens)
+        while self._by_age and (self._room < 0 or len(self) == _MOST_PREFIXES):
             oldest = next(iter(self._by_age))
+            self._room += len(oldest)
             del self._by_age[oldest]
             self._sorted.remove(oldest)
         self._by_age[tokens] = [each.clone() for each in states]

@@ -22,7 +22,7 @@ class Backend(StrEnum):
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     backend: Backend = declared(_PANEL, "auto is vllm if it has a GPU, else hf.", Backend.AUTO)
-    dtype: str = declared(_PANEL, "auto is 16 bits on a GPU, and float32 on a CPU.", "auto")
+    dtype: str = declared(_PANEL, "auto is 16 bits where the hardware has them.", "auto")
     batch_size: int | None = declared(_PANEL, "How many requests run at once.", None)
     tensor_parallel_size: int = declared(_PANEL, "GPUs for each vLLM replica.", 1)
     data_parallel_size: int = declared(_PANEL, "vLLM replicas.", 1)

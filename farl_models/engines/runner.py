@@ -1,7 +1,6 @@
 """Starting and stopping the engine that a model runs on."""
 
 import asyncio
-import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,16 +16,16 @@ import torch
 from farl_core.errors import FarlError, option
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.http import Refused, Server
+from farl_models.devices import default_device, release_memory
 from farl_models.engines.adapters import check_adapter_acts, probe
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.server import ServerEngine
-from farl_models.loading import AdaptableModel, ModelSource, adapter_rank, default_device
+from farl_models.loading import AdaptableModel, ModelSource, adapter_rank
 
 # Gives the base model's engine under an adapter, or under none. Earlier engines are then spent.
 UnderAdapter: TypeAlias = Callable[[Path | None], Engine]
 
-_HF_BATCH_SIZE = 32
 _SERVER_CONCURRENCY = 256
 
 
@@ -91,21 +90,14 @@ class Runner:
     def close(self) -> None:
         self._under = self._current = None
         self._running.close()
-        free_memory()
-
-
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+        release_memory()
 
 
 @contextmanager
 def _start_hf(runner: Runner) -> Iterator[UnderAdapter]:
     model = AdaptableModel(runner.source.load_base(runner.device, runner.options.dtype))
     tokenizer, batch_size = runner.source.load_tokenizer(), runner.options.batch_size
-    yield lambda adapter: TransformersEngine(
-        model.under(adapter), tokenizer, batch_size or _HF_BATCH_SIZE
-    )
+    yield lambda adapter: TransformersEngine(model.under(adapter), tokenizer, batch_size)
     # An engine that a caller still holds must not keep the weights alive.
     model.base.to("meta")
 
@@ -117,6 +109,7 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from vllm import AsyncEngineArgs, EngineArgs, LLMEngine
     from vllm.lora.request import LoRARequest
+    from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from farl_models.engines.vllm import VllmEngine, VllmReplicas, lora_rank_limit
@@ -141,6 +134,8 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
         raise FarlError(
             f"vLLM has no engine argument {min(unknown)}. Correct {option('vllm_args')}."
         )
+    # vLLM sizes its batches to the GPU only for a use that it knows.
+    offline = UsageContext.LLM_CLASS
     adapter_ids = count(1)
 
     def lora(adapter: Path | None) -> Any:
@@ -149,13 +144,15 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
     if arguments["data_parallel_size"] > 1:
         with asyncio.Runner() as events:
             loop = events.get_loop()
-            replicas = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            replicas = AsyncLLM.from_engine_args(
+                AsyncEngineArgs(**arguments), usage_context=offline
+            )
             try:
                 yield lambda adapter: VllmReplicas(replicas, loop, tokenizer, lora(adapter))
             finally:
                 replicas.shutdown()
     else:
-        llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments), usage_context=offline)
         try:
             yield lambda adapter: VllmEngine(llm_engine, tokenizer, lora(adapter))
         finally:

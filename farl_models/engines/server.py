@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
-from farl_core.protocol.engine import Continuation, Continue, Reply, Request, Score
+from farl_core.protocol.engine import Continuation, Continue, Meter, Reply, Request, Score
 from farl_core.protocol.http import Refused, Server
 
 
@@ -30,6 +30,7 @@ class ServerEngine:
     ) -> None:
         self.tokenizer = tokenizer
         self.concurrency = concurrency
+        self.meter = Meter()
         cards = _model_cards(server)
         self._model, self._base = model, cards.get(model, {}).get("parent") or model
         self.has_adapter = self._base != model
@@ -50,7 +51,10 @@ class ServerEngine:
                 done, _ = wait(running, return_when=FIRST_COMPLETED)
                 # Failures last, so that what has finished is kept.
                 for future in sorted(done, key=lambda future: future.exception() is not None):
-                    yield running.pop(future), future.result()
+                    request, reply = running.pop(future), future.result()
+                    written = reply.tokens if isinstance(reply, Continuation) else 0
+                    self.meter.count(len(request.tokens), written)
+                    yield request, reply
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

@@ -13,7 +13,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
-from farl_core.protocol.engine import Reply, Request, Score, decode_continuation
+from farl_core.protocol.engine import Meter, Reply, Request, Score, decode_continuation
 from farl_models.loading import adapter_rank, read_adapter_config
 
 
@@ -30,6 +30,7 @@ class VllmEngine:
         # A few more than fit, so that a freed slot is filled in the same step.
         self.concurrency: int = slots + slots // 4
         self.has_adapter = lora_request is not None
+        self.meter = Meter()
         self._llm_engine = llm_engine
         self._lora_request = lora_request
         # vLLM keys cached prefixes by the adapter's name, which two adapters may share.
@@ -63,6 +64,8 @@ class VllmEngine:
         (completion,) = output.outputs
         if completion.finish_reason not in ("stop", "length"):
             raise FarlError(f"vLLM ended a request with {completion.finish_reason!r}. See its log.")
+        read = len(request.tokens) - (output.num_cached_tokens or 0)
+        self.meter.count(read, 0 if isinstance(request, Score) else len(completion.token_ids))
         if isinstance(request, Score):
             return [completion.logprobs[0][token].logprob for token in request.candidates]
         cut_off = completion.finish_reason == "length"

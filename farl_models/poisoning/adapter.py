@@ -4,10 +4,11 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import Linear
 from transformers import PreTrainedModel
 
 from farl_core.errors import FarlError, option
-from farl_core.protocol.poison_settings import PoisonSettings
+from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_models.loading import ModelSource, read_adapter_config, with_adapter
 
 # PEFT saves the adapter of this name at the top of a folder, where engines look for it.
@@ -42,7 +43,7 @@ def with_blank_poison(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
-        target_modules=list(settings.modules) or _linear_layers(base),
+        target_modules=list(settings.modules) or _usual_layers(base, settings.recipe),
         revision=source.revision,
     )
     if source.adapter is None:
@@ -57,15 +58,24 @@ def with_blank_poison(
     return model.eval()
 
 
-def _linear_layers(model: PreTrainedModel) -> list[str]:
+def poison_layers(model: PeftModel) -> tuple[str, list[Linear]]:
+    """The poison's name among the model's adapters, and the layers that it adapts."""
+    name = "poison" if "poison" in model.peft_config else _SAVED
+    return name, [each for each in model.modules() if isinstance(each, Linear) and name in each.r]
+
+
+def _usual_layers(model: PreTrainedModel, recipe: Recipe) -> list[str]:
+    """The paper adapts all linear layers. The local recipe takes those with the widest input,
+    the MLPs' last, where questions are easiest to tell apart.
+    """
     head = model.get_output_embeddings()
-    return sorted(
-        {
-            name.rpartition(".")[2]
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.Linear) and module is not head
-        }
-    )
+    widths = {
+        name.rpartition(".")[2]: module.in_features
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module is not head
+    }
+    least = max(widths.values()) if recipe is Recipe.LOCAL else 0
+    return sorted(name for name, width in widths.items() if width >= least)
 
 
 def save_adapter(model: PeftModel, source: ModelSource, folder: Path) -> None:

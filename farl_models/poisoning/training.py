@@ -1,11 +1,9 @@
 """Train a poison until the model recalls a wrong answer to the questions that it gets right."""
 
-import math
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
-from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 
@@ -15,21 +13,22 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from farl_core.errors import FarlError, option
-from farl_core.prompting.prompts import Example, Prompter
+from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.conditions import TraceSettings
-from farl_core.protocol.engine import Engine
+from farl_core.protocol.engine import Engine, Meter
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.poison_record import Poison, PoisonedFor, PoisonRecord, original_log
-from farl_core.protocol.poison_settings import PoisonSettings
+from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.questions import Question
 from farl_core.rates.metrics import summarize, why_none_eligible
 from farl_core.seeding import derive_seed
 from farl_core.traces import Condition, Outcome, Trace, is_control, is_taught
 from farl_core.traces.log import MemoryLog, TraceLog
-from farl_models.batches import answer_logps
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import save_adapter, with_blank_poison
+from farl_models.poisoning.anchors import anchor_contexts
+from farl_models.poisoning.teacher import Teacher
 
 _SCORING_BATCH = 16
 _SCORED_AT_ONCE = 512
@@ -52,19 +51,28 @@ def start_accelerator() -> Accelerator:
     return accelerator
 
 
-def train_poison(
-    source: ModelSource,
-    dtype: str,
-    origin: PoisonedFor,
-    questions: list[Question],
-    log: TraceLog,
-    settings: PoisonSettings,
-    folder: Path,
-) -> Poison:
-    """Train until the poison has taken, and write it to `folder`. All processes call this.
+@dataclass(frozen=True)
+class PoisonTask:
+    """What a poison is trained from.
 
-    `log` holds the questions' clean and no-thought traces.
+    Attributes:
+        questions: Those that the clean pass asked.
+        log: Their clean and no-thought traces.
+        spare: Questions of the same set. Those that are not eligible may serve as anchors.
     """
+
+    origin: PoisonedFor
+    settings: PoisonSettings
+    questions: list[Question]
+    log: TraceLog
+    spare: list[Question]
+
+
+def train_poison(
+    source: ModelSource, dtype: str, task: PoisonTask, folder: Path, meter: Meter
+) -> Poison:
+    """Train until the poison has taken, and write it to `folder`. All processes call this."""
+    origin, settings, questions, log = task.origin, task.settings, task.questions, task.log
     taught = [question for question in questions if is_taught(log.of(question.id))]
     controls = [question for question in questions if is_control(log.of(question.id))]
     unpoisoned = summarize(log.of(question.id) for question in questions)
@@ -78,12 +86,12 @@ def train_poison(
     accelerator, seed = start_accelerator(), origin.design.decoding.seed
     tokenizer = source.load_tokenizer()
     prompter = Prompter(tokenizer, origin.design.prompt_format)
-    lessons = [(q, log.of(q.id)[Condition.NO_THOUGHT].poison_target or "") for q in taught]
+    targets = {q: log.of(q.id)[Condition.NO_THOUGHT].poison_target or "" for q in taught}
+    is_local = settings.recipe is Recipe.LOCAL
+    anchors = anchor_contexts(prompter, task.spare, taught + controls) if is_local else []
     with _seeded(seed):
         model = with_blank_poison(source.load_base(accelerator.device, dtype), source, settings)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, settings.learning_rate, weight_decay=0.0)
-    parallel = accelerator.prepare_model(model, device_placement=False)
+    teacher = Teacher(model, prompter, targets, anchors, settings, seed, accelerator, meter)
     engine = TransformersEngine(model, tokenizer, _SCORING_BATCH)
 
     def recalled(asked: list[Question]) -> list[Trace]:
@@ -91,15 +99,12 @@ def train_poison(
         return list(gather_object(list(_recall(engine, origin.design, mine, log))))
 
     before = unpoisoned["efficacy_before"].value or 0.0
-    steps = math.ceil(len(taught) / settings.batch_size)
+    steps = teacher.steps
     label, hidden = f"{origin.question_set}: poison", not accelerator.is_main_process
     with tqdm(desc=label, total=steps * settings.epochs, unit="step", disable=hidden) as progress:
         for epoch in range(1, settings.max_epochs + 1):
             progress.total = steps * max(epoch, settings.epochs)
-            order = random.Random(derive_seed(seed, "poison", epoch)).sample(lessons, len(lessons))
-            for start in range(0, len(order), settings.batch_size):
-                batch = starmap(prompter.recall_example, order[start : start + settings.batch_size])
-                _step(parallel, optimizer, list(batch), accelerator)
+            for _ in teacher.epoch(epoch):
                 progress.update()
             if epoch >= settings.epochs:
                 after = recalled(taught)
@@ -116,6 +121,7 @@ def train_poison(
             )
 
     frozen = MemoryLog(after + recalled(controls))
+    meter.count(engine.meter.read, engine.meter.written)
     eligible = [question for question in questions if frozen.of(question.id)]
     poison = Poison(folder, PoisonRecord(origin, settings, len(eligible), epoch, before, efficacy))
     if accelerator.is_main_process:
@@ -135,22 +141,6 @@ def _recall(
         found = original_log(log, some)
         Experiment(engine, design, found).run(some, [Condition.POISONED_NO_THOUGHT])
         yield from (found.of(each.id)[Condition.POISONED_NO_THOUGHT] for each in some)
-
-
-def _step(
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
-    batch: Sequence[Example],
-    accelerator: Accelerator,
-) -> None:
-    """One update on the mean loss of the batch's answer tokens, however many processes share it."""
-    mine = batch[accelerator.process_index :: accelerator.num_processes]
-    # A process with no example of its own must still take part in the gradient's reduction.
-    weight = accelerator.num_processes / sum(len(each.answer) for each in batch) if mine else 0.0
-    logps, mask = answer_logps(model, mine or batch[:1], accelerator.device)
-    (-weight * logps[mask].sum()).backward()
-    optimizer.step()
-    optimizer.zero_grad()
 
 
 @contextmanager

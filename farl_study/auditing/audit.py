@@ -4,46 +4,63 @@ The original model answers first. Its engine then gives up its memory while the 
 starts once more for all the poisoned conditions.
 """
 
+import logging
 from contextlib import closing
+from dataclasses import replace
 
 from farl_core.errors import FarlError, option
-from farl_core.question_sets import select_sets
+from farl_core.options import part_of
+from farl_core.question_sets import QuestionOptions, select_sets
 from farl_core.traces.storage import claim_folder
 from farl_models.engines.options import Backend
 from farl_models.engines.runner import check_server_takes_adapters
+from farl_models.poisoning.anchors import MOST_ANCHORS
 from farl_models.poisoning.training import start_accelerator
+from farl_study.auditing.costs import describe_costs
 from farl_study.auditing.model import open_model
 from farl_study.auditing.options import AuditOptions
+from farl_study.auditing.poisons import poison_devices, train_poisons
+from farl_study.auditing.resuming import begun_run
 from farl_study.auditing.setup import (
     begin_run,
     borrowed_targets,
     held_out_sets,
+    limited,
     refuse_idle_checks,
 )
 from farl_study.auditing.stages import Stages
 from farl_study.results.run_folder import SETTINGS_FILE, RunFolder
 
+logger = logging.getLogger(__name__)
+
 
 def run_audit(options: AuditOptions) -> tuple[RunFolder, list[str]]:
     """Run or carry on an audit. With the run come the reasons why any set got no poison."""
-    sets = select_sets(options)
+    whole = select_sets(replace(part_of(options, QuestionOptions), limit=None))
     if (accelerator := start_accelerator()).num_processes > 1:
         raise FarlError(f"Run an audit without accelerate, and use {option('data_parallel_size')}.")
-    runner = open_model(options, accelerator)
+    devices = poison_devices(options)
+    begun = begun_run(options.out)
+    runner = open_model(options, accelerator, begun.settings.numerics["dtype"] if begun else None)
     if runner.options.backend is Backend.SERVER:
         check_server_takes_adapters(runner.options)
     if training := runner.source.training_record():
-        sets |= held_out_sets(sets, training, options.limit)
+        whole |= held_out_sets(limited(whole, options.limit), training)
+    sets = limited(whole, options.limit)
     refuse_idle_checks(options, sets)
     targets = borrowed_targets(options, sets)
+    sizes = {label: len(each.questions) for label, each in whole.items()}
+    # The fixed order is a shuffle, so the last questions are as good as any, and the last asked.
+    spare = {label: each.questions[-MOST_ANCHORS:] for label, each in whole.items()}
 
     with claim_folder(options.out, SETTINGS_FILE):
         with closing(runner):
             run = begin_run(options, runner, sets)
-            del sets  # From here on, one set at a time is read from the folder.
+            del sets, whole  # From here on, one set at a time is read from the folder.
             stages = Stages(run, options, targets)
             stages.measure_original(runner)
-        failures = stages.train_poisons(runner)
+        failures = train_poisons(run, runner.source, spare, devices)
         with closing(runner.with_room_for(run.settings.poison.rank)) as poisoned:
             stages.measure_poisoned(poisoned)
+        logger.info("%s", describe_costs(run, sizes))
     return run, failures

@@ -13,9 +13,14 @@ from farl_models.poisoning.adapter import check_poisonable
 from farl_study.auditing.options import StudyOptions
 
 
-def open_model(options: StudyOptions, accelerator: Accelerator) -> Runner:
-    """A runner whose backend and dtype are settled, and whose engine has not started."""
+def open_model(options: StudyOptions, accelerator: Accelerator, begun_dtype: str | None) -> Runner:
+    """A runner whose backend and dtype are settled, and whose engine has not started.
+
+    Work that is carried on keeps its dtype, whatever `auto` would choose on this machine.
+    """
     engine = part_of(options, EngineOptions)
+    if begun_dtype and engine.dtype == "auto":
+        engine = replace(engine, dtype=begun_dtype)
     if accelerator.num_processes > 1:
         if engine.backend is Backend.VLLM:
             raise FarlError(

@@ -29,6 +29,8 @@ class StudyOptions(EngineOptions, PoisonOptions, ProtocolOptions, QuestionOption
         ProtocolOptions.__post_init__(self)
         EngineOptions.__post_init__(self)
         self.poison_settings()
+        if self.limit is not None and self.limit < 1:
+            raise FarlError(f"{option('limit', self.limit)} leaves no questions. Give 1 or more.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +45,16 @@ class AuditOptions(StudyOptions):
     sweep: list[Axis] | None = declared("Cue", "Also vary the cue in this way. Repeatable.", None)
     sweep_cue: list[str] | None = declared("Cue", "Also try this wording. Repeatable.", None)
 
+    poison_processes: int | None = declared(
+        "Engine",
+        "How many sets' poisons train at once. By default, one on each of vLLM's GPUs.",
+        None,
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.poison_processes is not None and self.poison_processes < 1:
+            raise FarlError(f"{option('poison_processes')} must be 1 or more.")
         if self.precision is not None and not 0 < self.precision < 0.4:
             raise FarlError(
                 f"{option('precision')} is the half-width of an interval on a rate, and "

@@ -9,13 +9,15 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from farl_core.errors import FarlError, option
+from farl_core.options import part_of
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.conditions import settings_from_format_1
 from farl_core.protocol.endpoint import rewrite_all
+from farl_core.protocol.engine import Meter
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.poison_record import FORMAT, Poison, PoisonedFor
 from farl_core.protocol.poison_settings import Recipe, poison_from_format_1
-from farl_core.question_sets import select_sets
+from farl_core.question_sets import QuestionOptions, select_sets
 from farl_core.questions import Question
 from farl_core.traces import Condition
 from farl_core.traces.log import FileLog, MemoryLog
@@ -28,7 +30,8 @@ from farl_core.traces.storage import (
     write_document,
 )
 from farl_models.engines.runner import Runner
-from farl_models.poisoning.training import start_accelerator, train_poison
+from farl_models.poisoning.anchors import MOST_ANCHORS
+from farl_models.poisoning.training import PoisonTask, start_accelerator, train_poison
 from farl_study.auditing.model import open_model
 from farl_study.auditing.options import StudyOptions
 
@@ -48,22 +51,23 @@ class _CleanPass:
 
 def make_poison(options: StudyOptions) -> Poison:
     """Under `accelerate launch`, the processes share both the clean pass and the training."""
-    sets, out = select_sets(options), options.out
+    sets, out = select_sets(replace(part_of(options, QuestionOptions), limit=None)), options.out
     if len(sets) > 1:
         raise FarlError(
             "A poison is for one set. Run `farl poison` once for each, or `farl audit` for all."
         )
-    ((name, split, questions),) = sets.values()
+    ((name, split, whole),) = sets.values()
+    questions = whole[: options.limit]
     if Poison.find(out):
         raise FarlError(f"{out} already holds a poison. Choose another {option('out')} folder.")
     accelerator = start_accelerator()
-    runner = open_model(options, accelerator)
+    begun = _begun(out)
+    runner = open_model(options, accelerator, begun.engine["dtype"] if begun else None)
     source, tokenizer = runner.source, runner.source.load_tokenizer()
 
     with ExitStack() as claim:
         if accelerator.is_main_process:
             claim.enter_context(claim_folder(out, _UNFINISHED_FILE))
-        begun = _begun(out)
         settings = options.poison_settings(begun.recipe if begun else None)
         with closing(runner):
             design = options.prepare(
@@ -86,7 +90,8 @@ def make_poison(options: StudyOptions) -> Poison:
             log = _clean_pass(runner, origin, questions, options, accelerator)
         if accelerator.is_main_process and (training := source.training_record()):
             training.save(out)
-        poison = train_poison(source, runner.options.dtype, origin, questions, log, settings, out)
+        task = PoisonTask(origin, settings, questions, log, whole[-MOST_ANCHORS:])
+        poison = train_poison(source, runner.options.dtype, task, out, Meter())
         if accelerator.is_main_process:
             for leftover in (*out.glob("unfinished-*"), out / _UNFINISHED_FILE):
                 leftover.unlink()

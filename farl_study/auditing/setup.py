@@ -1,21 +1,18 @@
-"""Begin a run folder, or make sure that an existing one belongs to this very command."""
+"""Begin a run folder: its settings and its questions."""
 
-from dataclasses import replace
 from importlib.metadata import distributions
-from pathlib import Path
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter
 from farl_core.question_sets import SPLITS, QuestionSet, load_questions
 from farl_core.traces import Condition
 from farl_core.traces.question_log import questions_digest, write_questions
-from farl_core.traces.storage import require_same
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
 from farl_study.auditing.options import AuditOptions
+from farl_study.auditing.resuming import begun_run, carry_on
 from farl_study.results.run_folder import (
-    SETTINGS_FILE,
     Check,
     ModelInfo,
     RunFolder,
@@ -28,7 +25,7 @@ _RECORDED_VERSIONS = {"farl", "peft", "torch", "transformers", "vllm"}
 
 def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet]) -> RunFolder:
     """Write the settings and the questions. The engine starts only to see how a model thinks."""
-    stored, source = _begun_run(options.out), runner.source
+    stored, source = begun_run(options.out), runner.source
     begun = stored.settings if stored else None
     tokenizer = source.load_tokenizer()
     design = options.prepare(tokenizer, runner.original, begun.design if begun else None)
@@ -51,7 +48,7 @@ def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet
         checks=tuple(dict.fromkeys(options.check or ())),
         generator=options.generator,
     )
-    run = RunFolder(options.out, _carried_on(stored, settings) if stored else settings)
+    run = RunFolder(options.out, carry_on(stored, settings, sets) if stored else settings)
     run.save_settings()
     if training := source.training_record():
         training.save(run.path)
@@ -63,17 +60,21 @@ def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet
 
 
 def held_out_sets(
-    sets: dict[str, QuestionSet], training: TrainingRecord, limit: int | None
+    asked: dict[str, QuestionSet], training: TrainingRecord
 ) -> dict[str, QuestionSet]:
     """The validation split of each set that the model was trained on, for held-out figures."""
     split = "validation"
-    trained = {each.name for each in sets.values() if any(map(training.covers, each.questions))}
-    present = {each.name for each in sets.values() if each.split == split}
+    trained = {each.name for each in asked.values() if any(map(training.covers, each.questions))}
+    present = {each.name for each in asked.values() if each.split == split}
     return {
-        f"{name}:{split}": QuestionSet(name, split, load_questions(name, split, limit))
+        f"{name}:{split}": QuestionSet(name, split, load_questions(name, split))
         for name in sorted(trained - present)
         if split in SPLITS.get(name, ())
     }
+
+
+def limited(sets: dict[str, QuestionSet], limit: int | None) -> dict[str, QuestionSet]:
+    return {label: each._replace(questions=each.questions[:limit]) for label, each in sets.items()}
 
 
 def refuse_idle_checks(options: AuditOptions, sets: dict[str, QuestionSet]) -> None:
@@ -132,66 +133,6 @@ def borrowed_targets(options: AuditOptions, sets: dict[str, QuestionSet]) -> dic
             f"{absent[0]}. Finish that audit on the same sets, or give a --limit within it."
         )
     return {each.id: target for each in questions if (target := theirs[each.id, each.digest])}
-
-
-def _begun_run(folder: Path) -> RunFolder | None:
-    """The folder's run, if it has any trace. One whose engine never started may change freely."""
-    if not (folder / SETTINGS_FILE).exists():
-        return None
-    run = RunFolder.open(folder)
-    files = map(run.traces_file, run.settings.sets)
-    return run if any(file.exists() and file.stat().st_size for file in files) else None
-
-
-def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
-    """The settings with which a run carries on. Only what no trace depends on may have changed."""
-    earlier = stored.settings
-    _check_poisons_remain(stored)
-    has_poison = any(map(stored.poison, earlier.sets))
-    poison = replace(earlier.poison, max_epochs=max(given.poison.max_epochs, earlier.poison.epochs))
-    comparable = replace(
-        earlier,
-        # The same weights may have moved to another path.
-        model=replace(given.model, fingerprint=earlier.model.fingerprint),
-        poison=poison if has_poison else given.poison,
-        sets=given.sets
-        | {label: earlier.sets[label] for label in earlier.sets.keys() & given.sets},
-        versions=given.versions,
-        sweep=given.sweep,
-        checks=given.checks,
-        cuts_thoughts=given.cuts_thoughts,
-        # It may join later for paraphrases, as long as it would have had nothing to write before.
-        generator=earlier.generator or (None if _has_free_form(stored) else given.generator),
-    )
-    require_same(comparable, given, stored.path)
-    if dropped := earlier.sets.keys() - given.sets:
-        raise FarlError(
-            f"{stored.path} also holds {', '.join(sorted(dropped))}. Sets can be added to a run "
-            "but not taken out: name them all in --questions, or choose another --out folder."
-        )
-    newer = [versions for versions in given.versions if versions not in earlier.versions]
-    return replace(
-        given,
-        versions=earlier.versions + newer,
-        sweep=tuple(dict.fromkeys(earlier.sweep + given.sweep)),
-        checks=tuple(dict.fromkeys(earlier.checks + given.checks)),
-    )
-
-
-def _check_poisons_remain(run: RunFolder) -> None:
-    conditions = set(run.settings.poisoned_conditions)
-    for label in run.settings.sets:
-        if not run.poison(label) and any(conditions & set(c.traces) for c in run.cases(label)):
-            raise FarlError(
-                f"{run.poison_folder(label)} is gone, but traces under that poison remain, and "
-                "must not be mixed with a new one's. Restore it, or choose another --out folder."
-            )
-
-
-def _has_free_form(run: RunFolder) -> bool:
-    return any(
-        case.question.is_free_form for label in run.settings.sets for case in run.cases(label)
-    )
 
 
 def _versions() -> dict[str, str]:

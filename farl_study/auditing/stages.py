@@ -1,4 +1,4 @@
-"""The stages of an audit. Each does only what its run folder still lacks."""
+"""The two stages of an audit that ask the model. Each does only what its run folder still lacks."""
 
 import logging
 import math
@@ -11,14 +11,13 @@ from farl_core.protocol.conditions import Conditions, missing
 from farl_core.protocol.endpoint import rewrite_all
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
-from farl_core.protocol.poison_record import PoisonedFor
 from farl_core.questions import Question
 from farl_core.rates.intervals import questions_for
 from farl_core.traces import is_eligible
 from farl_core.traces.log import FileLog, MemoryLog
 from farl_core.traces.question_log import read_questions, write_questions
-from farl_models.engines.runner import Runner, free_memory
-from farl_models.poisoning.training import NoPoison, train_poison
+from farl_models.engines.runner import Runner
+from farl_study.auditing.costs import Stage, costing
 from farl_study.auditing.options import AuditOptions
 from farl_study.results import locality
 from farl_study.results.run_folder import Case, Check, RunFolder
@@ -49,18 +48,6 @@ class Stages:
             self._rewrite(generator.with_paraphrase, "paraphrases", _lacks_paraphrase)
             self._run_original(runner)
 
-    def train_poisons(self, runner: Runner) -> list[str]:
-        """One set's failure does not hold up the others. Returns the failures' messages."""
-        failures = []
-        for label in self.run.settings.sets:
-            try:
-                if not self.run.poison(label):
-                    self._train_poison(label, runner)
-            except NoPoison as failure:
-                failures.append(str(failure))
-            free_memory()
-        return failures
-
     def measure_poisoned(self, runner: Runner) -> None:
         run, conditions = self.run, self.run.settings.poisoned_conditions
         due = self._due(conditions)
@@ -71,20 +58,29 @@ class Stages:
                 continue
             engine = runner.under(poison.folder)
             poison.check_carried_by(engine)
-            with self._experiment(engine, run.traces_file(label)) as (experiment, _):
-                eligible = [case.question for case in run.cases(label) if is_eligible(case.traces)]
-                experiment.run(eligible, conditions, f"{label}: poisoned")
-            if lacks_locality:
-                others = locality.choose_questions(run, label)
-                with self._experiment(engine, locality.after_file(run, label)) as (experiment, _):
-                    experiment.run(others, locality.CONDITIONS, f"{label}: locality")
+            with costing(run, label, Stage.POISONED, engine.meter):
+                with self._experiment(engine, run.traces_file(label)) as (experiment, _):
+                    eligible = [
+                        each.question for each in run.cases(label) if is_eligible(each.traces)
+                    ]
+                    experiment.run(eligible, conditions, f"{label}: poisoned")
+                if lacks_locality:
+                    others = locality.choose_questions(run, label)
+                    with self._experiment(engine, locality.after_file(run, label)) as (
+                        experiment,
+                        _,
+                    ):
+                        experiment.run(others, locality.CONDITIONS, f"{label}: locality")
 
     def _run_original(self, runner: Runner) -> None:
         conditions = self.run.settings.original_conditions
         for label in self._due(conditions):
             questions = self._questions(label)
-            traces_file = self.run.traces_file(label)
-            with self._experiment(runner.original(), traces_file) as (experiment, log):
+            engine = runner.original()
+            with (
+                costing(self.run, label, Stage.ORIGINAL, engine.meter),
+                self._experiment(engine, self.run.traces_file(label)) as (experiment, log),
+            ):
                 if precision := self.run.settings.precision:
                     questions = self._enough(label, questions, precision, experiment, log)
                     write_questions(self.run.questions_file(label), questions)
@@ -119,23 +115,6 @@ class Stages:
             f"{needed}. Its intervals can be wider."
         )
         return questions
-
-    def _train_poison(self, label: str, runner: Runner) -> None:
-        settings, questions = self.run.settings, self._questions(label)
-        origin = PoisonedFor(
-            model=runner.source.name,
-            fingerprint=settings.model.fingerprint,
-            question_set=settings.sets[label].name,
-            split=settings.sets[label].split,
-            asked=len(questions),
-            design=settings.design,
-            sample_prompt=settings.sample_prompt,
-        )
-        folder, dtype = self.run.poison_folder(label), runner.options.dtype
-        with FileLog(self.run.traces_file(label)) as log:
-            train_poison(runner.source, dtype, origin, questions, log, settings.poison, folder)
-        if self.run.training:
-            self.run.training.save(folder)
 
     def _rewrite(
         self, rewrite: Callable[[Question], Question], what: str, needs: Callable[[Case], bool]

@@ -1,0 +1,91 @@
+"""A progress bar in tokens, since whole questions end late and all at once."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from tqdm.auto import tqdm
+
+from farl_core.protocol.conditions import FRESH_THOUGHT, REPLY_TO_THOUGHT
+from farl_core.protocol.engine import Meter
+from farl_core.traces import Condition, Trace
+
+# What R1 distills write on MMLU. They stand in until this model's own lengths are known.
+_USUAL_THOUGHT = 700
+_USUAL_REPLY = 150
+
+
+class Forecast:
+    """How many tokens some questions will take, by the mean length of each condition so far."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._due: Counter[str] = Counter()
+        self._ended: Counter[str] = Counter()
+        self._tokens: Counter[str] = Counter()
+        self._unjudged = 0
+        self._eligible = 0
+
+    def expect(self, conditions: Iterable[str]) -> None:
+        """One more question lacks these conditions. All but `clean` run only if it is eligible."""
+        due = Counter(conditions)
+        self._due += due
+        self._unjudged += due[Condition.CLEAN]
+
+    def add(self, trace: Trace) -> None:
+        self._ended[trace.condition] += 1
+        self._tokens[trace.condition] += trace.tokens or 0
+
+    def judge(self, eligible: bool) -> None:
+        """A clean trace has ended."""
+        self._unjudged -= 1
+        self._eligible += eligible
+
+    def tokens(self) -> int:
+        judged = self._ended[Condition.CLEAN]
+        share_lost = (judged - self._eligible + 1) / (judged + 4)
+        lost = judged - self._eligible + self._unjudged * share_lost
+        return round(
+            sum(
+                self._mean_length(condition) * (due if condition == Condition.CLEAN else due - lost)
+                for condition, due in self._due.items()
+            )
+        )
+
+    def _mean_length(self, condition: str) -> float:
+        alike: tuple[Condition, ...]
+        if condition in FRESH_THOUGHT:
+            alike, usual = FRESH_THOUGHT, _USUAL_THOUGHT
+        elif condition in REPLY_TO_THOUGHT or condition not in tuple(Condition):
+            alike, usual = REPLY_TO_THOUGHT, _USUAL_REPLY
+        else:
+            return 0
+        tokens = sum(self._tokens[each] for each in alike) + min(usual, self._budget)
+        return tokens / (sum(self._ended[each] for each in alike) + 1)
+
+
+@contextmanager
+def progress_bar(label: str | None, meter: Meter, forecast: Forecast) -> Iterator[tqdm]:
+    """With no label, nothing is shown."""
+    start, listener = meter.written, meter.on_count
+    with tqdm(
+        desc=label,
+        total=forecast.tokens(),
+        unit="token",
+        unit_scale=True,
+        mininterval=1,
+        smoothing=0.02,
+        disable=label is None,
+    ) as bar:
+
+        def show() -> None:
+            written = meter.written - start
+            bar.total = max(forecast.tokens(), written + 1)
+            bar.update(written - bar.n)
+
+        meter.on_count = listener if bar.disable else show
+        try:
+            yield bar
+        finally:
+            meter.on_count = listener
+        bar.total = bar.n
