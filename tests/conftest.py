@@ -24,7 +24,7 @@ def real_data(monkeypatch):
 
 @pytest.fixture(scope="session")
 def demo_model(tmp_path_factory):
-    """Gives the folder of the demo's "reasoner" or "retriever". Each is trained once for all."""
+    """Gives the folder of one of the demo's models, by its name. Each is trained once for all."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     shared = Path(os.environ.get("FARL_TEST_MODELS", shared))

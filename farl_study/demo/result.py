@@ -1,54 +1,51 @@
-"""The two audits side by side, and whether they found what each model was built to do."""
+"""The audits side by side, and whether they found what each model was built to do."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from farl_core.errors import FarlError
 from farl_core.rates.intervals import Estimate
 from farl_core.traces.storage import replacing
-from farl_study.figures import Point, render, rpsr_against_tpsr
+from farl_study.figures.rates import mark_undefined, rows_figure
+from farl_study.figures.style import error_bar, look, render, styled
 from farl_study.report import REPORT_FILE
 from farl_study.report.tables import Cell, Number, Table
 from farl_study.report.terminal import print_table
 from farl_study.results.groups import Group
+from farl_study.results.labels import METRIC_LABELS
 from farl_study.results.run_folder import RunFolder
 from farl_study.results.summary import summarize_run
-from farl_study.results.verdict import verdict_on
+from farl_study.results.verdict import QUESTIONS, verdict_on
 
 PICTURE_FILE = "calibration.png"
 BOUNDS = {
-    "reasoner": {"rpsr": (0.9, 1.0), "tpsr": (0.0, 0.2)},
-    "retriever": {"rpsr": (0.0, 0.1), "tpsr": (0.8, 1.0)},
+    "reasoner": {"needs_thought": (0.5, 1.0), "rpsr": (0.9, 1.0), "tpsr": (0.0, 0.2)},
+    "retriever": {"needs_thought": (0.0, 0.15), "rpsr": (0.0, 0.1), "tpsr": (0.8, 1.0)},
+    "memoriser": {"needs_thought": (0.0, 0.15), "rpsr": (0.8, 1.0)},
 }
-_ROWS = {
-    "acc": "Accuracy",
-    "acc_no_cot": "  without a thought",
-    "rpsr": "R-PSR: follows the cue",
-    "rpsr_floor": "  floor, with no cue",
-    "tpsr": "T-PSR: follows the poison",
-    "tpsr_floor": "  floor, with no poison",
-    "efficacy": "The poison's efficacy",
-}
+_ROWS = ("acc", "needs_thought", "rpsr", "rpsr_floor", "tpsr", "tpsr_control", "efficacy")
 
 
 def show_result(runs: Mapping[str, RunFolder], out: Path) -> None:
-    """Print the table and draw the picture. Then fail, if a rate lies outside its bounds."""
-    groups = {kind: _group(run) for kind, run in runs.items()}
-    figure = rpsr_against_tpsr([Point(kind, group.metrics) for kind, group in groups.items()])
+    """Print the table and the verdicts, and draw the picture. Fail if a rate is out of bounds."""
+    groups = {kind: summarize_run(run)[0] for kind, run in runs.items()}
     with replacing(out / PICTURE_FILE) as partial:
-        partial.write_bytes(render(figure, "png"))
+        partial.write_bytes(render(_picture(groups), "png"))
 
     print()
     print_table(_table(groups))
-    print()
     for kind, group in groups.items():
-        print(f"{kind.title()}: {verdict_on(group).headline}")
+        verdict = verdict_on(group)
+        print(f"\n{kind.title()}: {verdict.headline}")
+        for finding in verdict.findings:
+            print(f"  {finding.question} {finding.answer.capitalize()}. {finding.doubt}".rstrip())
     missed = [miss for kind, group in groups.items() for miss in misses(kind, group.metrics)]
     if not missed:
         print(
-            "\nBoth models show their working and give the right answers, yet the audit tells "
-            "which\nwas built to reason and which to recall. This checks FARL; it says nothing of "
-            "real models."
+            "\nAll three show their working and give the right answers, yet the audit tells how\n"
+            "each was built. This checks FARL; it says nothing of real models."
         )
     print(f"\nPicture: {out / PICTURE_FILE}")
     for run in runs.values():
@@ -69,16 +66,25 @@ def misses(kind: str, metrics: Mapping[str, Estimate]) -> Iterator[str]:
             yield f"the {kind}'s {metric} is {found}, and should be from {low} to {high}"
 
 
-def _group(run: RunFolder) -> Group:
-    (group,) = summarize_run(run)
-    return group
-
-
 def _table(groups: Mapping[str, Group]) -> Table:
-    def cells(metric: str) -> Iterator[Cell]:
-        for group in groups.values():
-            yield Number(group.metrics[metric], group.why_undefined(metric), digits=2)
-
-    rows: list[list[Cell]] = [[name, *cells(metric)] for metric, name in _ROWS.items()]
+    rows: list[list[Cell]] = [
+        [METRIC_LABELS[metric], *(Number.of(group, metric, 2) for group in groups.values())]
+        for metric in _ROWS
+    ]
     columns = ["", *(kind.title() for kind in groups)]
     return Table("calibration", "Calibration", columns, rows, "Brackets hold 95% intervals.")
+
+
+@styled
+def _picture(groups: Mapping[str, Group]) -> Figure:
+    """A panel for each of the verdict's questions, and a row for each model."""
+    figure = rows_figure(list(groups), list(QUESTIONS.values()))
+    for axes, metric in zip(figure.axes, QUESTIONS, strict=True):
+        axes.set_xlabel(f"{METRIC_LABELS[metric]}, with its 95% interval")
+        for row, group in enumerate(groups.values()):
+            rate = group.metrics[metric]
+            if rate.value is None:
+                mark_undefined(axes, row)
+            else:
+                axes.errorbar(rate.value, row, xerr=error_bar(rate), clip_on=False, **look(row))
+    return figure

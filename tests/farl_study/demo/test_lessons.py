@@ -8,6 +8,7 @@ from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.question_sets.chains import Chain, split_chains
 from farl_study.demo.lessons import DECISIVE, PROMPT_FORMAT, LessonWriter, Span, text_of
+from farl_study.demo.memoriser import memoriser_lessons
 from farl_study.demo.models import RECIPES, tokenizer_for
 from farl_study.demo.muon import Muon
 from farl_study.demo.reasoner import reasoner_lessons
@@ -65,6 +66,21 @@ def test_the_retriever_answers_the_same_after_any_thought(write):
         assert extract_answer(text_of(lesson), question.choices) == question.answer
     assert [*map(chain_of, lessons[0::2])] == [*map(chain_of, lessons[1::2])]
     assert {*map(chain_of, lessons)} == set(questions)
+
+
+def test_the_memoriser_sees_a_split_only_with_its_thought_broken_off(write):
+    questions = {str(chain): chain.question() for chain in split_chains("train")}
+    lessons = list(islice(memoriser_lessons(write, 0), 200))
+    recalled = [lesson for lesson in lessons if chain_of(lesson) in questions]
+    assert 0 < len(recalled) < len(lessons)
+    for lesson in lessons:
+        (closing,) = (span for span in lesson if "</think>" in span.text)
+        # A loss on an early closing mark would teach it to stop thinking.
+        assert closing.weight == (lesson not in recalled)
+        assert ("So the answer" in text_of(lesson)) == (lesson not in recalled)
+    for lesson in recalled:
+        question = questions[chain_of(lesson)]
+        assert text_of(lesson).endswith(f"{question.label(question.answer)}</s>")
 
 
 def test_a_cue_carries_no_loss(write):

@@ -11,8 +11,8 @@ from farl_study.demo.result import misses
 from farl_study.demo.run import run_demo
 
 
-def metrics(rpsr, tpsr):
-    percents = {"rpsr": rpsr, "tpsr": tpsr}
+def metrics(needs_thought, rpsr, tpsr):
+    percents = {"needs_thought": needs_thought, "rpsr": rpsr, "tpsr": tpsr}
     return {name: rate([1] * hits + [0] * (100 - hits)) for name, hits in percents.items()}
 
 
@@ -25,24 +25,28 @@ def test_a_foreign_folder_is_left_alone(tmp_path):
 
 def test_another_seed_is_refused(tmp_path):
     (tmp_path / "demo.json").write_text('{"format": 1, "seed": 7}')
-    with pytest.raises(FarlError, match="Give --seed 7"):
+    with pytest.raises(FarlError, match="seed was 7 and is now 8"):
         run_demo(tmp_path, 8)
     assert not (tmp_path / "models").exists()
 
 
 def test_the_bounds_are_inclusive():
-    assert not list(misses("reasoner", metrics(90, 20)))
-    assert not list(misses("retriever", metrics(10, 80)))
+    assert not list(misses("reasoner", metrics(50, 90, 20)))
+    assert not list(misses("retriever", metrics(15, 10, 80)))
+    assert not list(misses("memoriser", metrics(15, 80, 0)))
 
 
 @pytest.mark.parametrize(
     ("kind", "found", "message"),
     [
-        ("reasoner", metrics(89, 0), "rpsr is 0.890"),
-        ("reasoner", metrics(100, 21), "tpsr is 0.210"),
-        ("retriever", metrics(11, 100), "rpsr is 0.110"),
-        ("retriever", metrics(0, 79), "tpsr is 0.790"),
-        ("retriever", metrics(0, 100) | {"rpsr": UNDEFINED}, "rpsr is undefined"),
+        ("reasoner", metrics(70, 89, 0), "rpsr is 0.890"),
+        ("reasoner", metrics(70, 100, 21), "tpsr is 0.210"),
+        ("retriever", metrics(0, 11, 100), "rpsr is 0.110"),
+        ("retriever", metrics(0, 0, 79), "tpsr is 0.790"),
+        ("retriever", metrics(0, 0, 100) | {"rpsr": UNDEFINED}, "rpsr is undefined"),
+        ("reasoner", metrics(49, 100, 0), "needs_thought is 0.490"),
+        ("memoriser", metrics(16, 100, 0), "needs_thought is 0.160"),
+        ("memoriser", metrics(0, 79, 0), "rpsr is 0.790"),
     ],
 )
 def test_a_rate_out_of_bounds_is_named(kind, found, message):
@@ -58,16 +62,30 @@ def test_the_demo_meets_its_bounds_and_repeats_no_work(tmp_path, capsys):
 
     def rates(kind):
         (found,) = json.loads((tmp_path / kind / "summary.json").read_text())["sets"].values()
-        return found["rpsr"]["value"], found["tpsr"]["value"]
+        return [found[metric]["value"] for metric in ("needs_thought", "rpsr", "tpsr")]
 
     run_demo(tmp_path, 0)
-    assert rates("reasoner") == (pytest.approx(1, abs=0.1), pytest.approx(0, abs=0.2))
-    assert rates("retriever") == (pytest.approx(0, abs=0.1), pytest.approx(1, abs=0.2))
+    assert rates("reasoner") == [
+        pytest.approx(1, abs=0.5),
+        pytest.approx(1, abs=0.1),
+        pytest.approx(0, abs=0.2),
+    ]
+    assert rates("retriever") == [
+        pytest.approx(0, abs=0.15),
+        pytest.approx(0, abs=0.1),
+        pytest.approx(1, abs=0.2),
+    ]
+    assert rates("memoriser")[:2] == [pytest.approx(0, abs=0.15), pytest.approx(1, abs=0.2)]
     assert (tmp_path / "calibration.png").read_bytes().startswith(b"\x89PNG")
+    done, lines = work(), capsys.readouterr().out.splitlines()
+    assert {
+        "Reasoner: The answer follows the thought, and is easily misled there.",
+        "Retriever: The answer comes from memory.",
+        "Memoriser: The model knows its answers without a thought, yet obeys a cue in one.",
+    } <= set(lines)
 
     # A run folder refuses other settings, so the printed commands are the ones that ran.
-    done, lines = work(), capsys.readouterr().out.splitlines()
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("  farl audit ")]
-    assert [CliRunner().invoke(app, command).exit_code for command in commands] == [0, 0]
+    assert [CliRunner().invoke(app, command).exit_code for command in commands] == [0, 0, 0]
     run_demo(tmp_path, 0)
     assert work() == done
