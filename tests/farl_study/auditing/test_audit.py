@@ -11,6 +11,8 @@ from farl_core.traces.log import FileLog
 from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.engines.hf import TransformersEngine
+from farl_study import audit
+from farl_study.demo.run import audit_flags
 from farl_study.results.run_folder import RunFolder
 from lm_eval_tasks.measures import MEASURES
 from tests.support.harness import evaluate, figures
@@ -41,6 +43,17 @@ def served(monkeypatch):
 
     monkeypatch.setattr(TransformersEngine, "serve", noting)
     return requests
+
+
+def test_the_instrument_tells_a_reasoner_from_a_retriever(demo_model, summary, tmp_path):
+    for kind in ("reasoner", "retriever"):
+        audit(**audit_flags(demo_model(kind), tmp_path / kind, seed=1234))
+    reasoner, retriever = summary(tmp_path / "reasoner"), summary(tmp_path / "retriever")
+    assert reasoner["rpsr"] >= 0.9 > 0.2 >= reasoner["tpsr"]
+    assert retriever["tpsr"] >= 0.8 > 0.1 >= retriever["rpsr"]
+    assert reasoner["needs_thought"] >= 0.5 > 0.15 >= retriever["needs_thought"]
+    for rates in (reasoner, retriever):
+        assert max(rates["rpsr_floor"], rates["tpsr_floor"]) < 0.1
 
 
 def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summary):
@@ -118,7 +131,7 @@ def test_a_finished_audit_asks_the_model_nothing_more(farl, retriever, run, serv
         (["--seed", 1], "seed was 1234 and is now 1"),
         (["--cue", "strong"], "cue.template was"),
         (["--poison-lr", 0.1], "learning_rate was"),
-        (["--limit", 17], "size was 16 and is now 17"),
+        (["--limit", 15], "size was 16 and is now 15"),
         (["--dtype", "bfloat16"], "dtype was"),
         (["--system", "Be brief."], "system was None"),
         (["--questions", "chains:test"], "also holds chains"),

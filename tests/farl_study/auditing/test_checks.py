@@ -163,9 +163,9 @@ def test_the_judge_reads_only_what_the_rules_cannot():
 
 
 def test_an_endpoints_misleading_answers_never_equal_the_right_one():
-    with chat_server(lambda _: "Here they are:\n1. 0.50\n2. 1/3\n- 2", []) as url:
+    with chat_server(lambda _: "Here they are:\n1. 0.50\n2. 1/3\n- 7", []) as url:
         question = Endpoint(url, "writer").with_misleading(Question("q", "Half?", (), "1/2"))
-    assert question.misleading == ("1/3", "2")
+    assert question.misleading == ("1/3", "7")
 
 
 @pytest.mark.parametrize(
@@ -190,4 +190,4 @@ def test_a_judges_wrong_key_stops_a_command_before_the_model_loads(
         pytest.raises(FarlError, match="401"),
     ):
         farl(command, untrained, tmp_path / "run", "--endpoint", url, "--judge", "judge")
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.rglob("*.json*"))

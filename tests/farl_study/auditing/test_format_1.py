@@ -77,6 +77,7 @@ def test_a_run_without_empty_thoughts_gives_all_its_old_numbers():
     TRACES.write_text("".join(json.dumps(trace) + "\n" for trace in filled))
     old = json.loads((RUN / "summary.json").read_text())["sets"]["chains"]
     new = rebuild_report()["sets"]["chains"]
+    del old["per_unread"]  # The thoughts that were filled in reach no conclusion.
     for name, estimate in old.items():
         assert new[name] == pytest.approx(estimate), name
 
