@@ -1,7 +1,10 @@
 """`farl graph`: the shape of each clean thought's path through the model's hidden states."""
 
+from typing import cast
+
 import torch
 from safetensors.torch import save_file
+from transformers import PreTrainedTokenizerBase
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Prompter
@@ -61,9 +64,8 @@ def step_vectors(
 ) -> torch.Tensor:
     """Steps x width: the mean hidden state of each line's tokens, read in their context."""
     text = prompter.thinking(prompter.prompt(question), thought)
-    encoded = prompter.tokenizer(
-        text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
+    tokenizer = cast(PreTrainedTokenizerBase, prompter.tokenizer)
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     if len(encoded["input_ids"]) > cached.model.config.max_position_embeddings:
         raise FarlError(
             f"The thought on {question.id} does not fit the context of the model that reads it. "

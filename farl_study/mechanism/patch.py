@@ -143,7 +143,7 @@ def summarize(records: Sequence[PatchRecord], heads: int, of_heads: int) -> Patc
         success = rate([record.answer(arm) == record.donors for record in kept])
         return PatchEffect(success, mean([r.lead(arm) - r.lead(Arm.NONE) for r in kept]))
 
-    arms = [arm for arm in Arm if arm is not Arm.NONE]
+    arms: list[Arm] = [arm for arm in Arm if arm is not Arm.NONE]
     effects = {direction: {arm: effect(direction, arm) for arm in arms} for direction in Direction}
     return PatchResult(heads, of_heads, len(asked - unfit), len(unfit), effects)
 
