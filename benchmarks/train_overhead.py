@@ -3,29 +3,37 @@
     python benchmarks/train_overhead.py [--size 1.5b] [--lora]
 
 Both sides train the same randomly initialised Qwen2 on the same prompts, with the paper's settings
-and rollouts of a fixed length from transformers. Each has a fresh process, so that neither
-inherits the other's memory. On a CPU the time is CPU time, which other programs do not disturb.
+and rollouts of one fixed length from transformers. Each has its own process, so that its memory is
+its own, and the two begin every step together. On a CPU they share one core and count CPU time, so
+whatever slows the machine slows both within the same few milliseconds. On a GPU they take turns.
+
+`ratio` is the geometric mean of the steps' paired ratios, with a 95% interval from `low` to `high`.
+`--control` trains stock GRPO on both sides, which shows how far noise alone moves them from 1.
 """
 
 import argparse
 import json
+import math
 import os
 import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import fields
 from multiprocessing import get_context
-from typing import Any
+from threading import Barrier, BrokenBarrierError, Lock
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from scipy.stats import ttest_1samp
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     PreTrainedTokenizerFast,
+    PrinterCallback,
     Qwen2Config,
     TrainerCallback,
 )
@@ -48,16 +56,33 @@ TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}\n<thi
 ON_GPU = torch.cuda.is_available()
 
 
+class Measured(NamedTuple):
+    """One side. `weights_changed` is a share, which shows that it really trained."""
+
+    seconds: list[float]
+    peak_gb: float
+    weights_changed: float
+
+
 class StepTimer(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, together: Barrier, gpu: Lock) -> None:
+        self.together = together
         self.seconds: list[float] = []
+        self._gpu = gpu
         self._began = 0.0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.together.wait()
+        # A side that has failed never gives its turn back, and breaks the barrier instead.
+        while ON_GPU and not self._gpu.acquire(timeout=1):
+            if self.together.broken:
+                raise BrokenBarrierError
         self._began = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(now() - self._began)
+        if ON_GPU:
+            self._gpu.release()
 
 
 def now() -> float:
@@ -93,7 +118,9 @@ def varied_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [float(sum(ids) % 2) for ids in completion_ids]
 
 
-def measure(side: str, folder: str, options: argparse.Namespace) -> dict[str, float]:
+def measure(side: str, folder: str, timer: StepTimer, options: argparse.Namespace) -> Measured:
+    if not ON_GPU:
+        torch.set_num_threads(1)
     settings = FARLConfig(
         output_dir=f"{folder}/{side}",
         prompts_per_step=options.prompts,
@@ -108,7 +135,7 @@ def measure(side: str, folder: str, options: argparse.Namespace) -> dict[str, fl
         logging_strategy="no",
         disable_tqdm=True,
     )
-    questions, timer = load_questions("chains"), StepTimer()
+    questions = load_questions("chains")
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")
     shared = {
         "model": folder,
@@ -127,23 +154,36 @@ def measure(side: str, folder: str, options: argparse.Namespace) -> dict[str, fl
             train_dataset=Dataset.from_dict({"prompt": prompts}),
             **shared,
         )
+    trainer.remove_callback(PrinterCallback)
     layer = trainer.model.get_decoder().layers[-1]
     watched = [weight for weight in layer.parameters() if weight.requires_grad]
     before = [weight.detach().to("cpu", copy=True) for weight in watched]
     trainer.train()
     changed = sum((new.cpu() != old).sum().item() for new, old in zip(watched, before, strict=True))
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {
-        # The first step also allocates the optimizer's state and warms the kernels.
-        "seconds": statistics.median(timer.seconds[1:]),
-        "peak_gb": (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 1e9,
-        "weights_changed": changed / sum(weight.numel() for weight in watched),
-    }
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else resident
+    # The first step also allocates the optimizer's state and warms the kernels.
+    return Measured(timer.seconds[1:], peak / 1e9, changed / sum(map(torch.numel, watched)))
 
 
-def in_fresh_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def side_by_side(sides: list[str], folder: str, options: argparse.Namespace) -> list[Measured]:
+    if not ON_GPU and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    context = get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
+        timer = StepTimer(manager.Barrier(2), manager.Lock())
+        jobs = [pool.submit(measure, side, folder, timer, options) for side in sides]
+        for job in as_completed(jobs):
+            if error := job.exception():
+                timer.together.abort()
+                raise error
+        return [job.result() for job in jobs]
+
+
+def paired_ratio(stock: list[float], ours: list[float]) -> dict[str, float]:
+    logs = [math.log(second / first) for first, second in zip(stock, ours, strict=True)]
+    low, high = map(math.exp, ttest_1samp(logs, 0).confidence_interval())
+    return {"ratio": math.exp(statistics.fmean(logs)), "low": low, "high": high}
 
 
 def main() -> None:
@@ -153,19 +193,24 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=32 if ON_GPU else 4, help="in each step")
     parser.add_argument("--tokens", type=int, default=256, help="in each rollout")
     parser.add_argument("--batch-size", type=int, default=16 if ON_GPU else 4, help="of a pass")
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--steps", type=int, default=12, help="timed, after one that is not")
+    parser.add_argument("--control", action="store_true", help="time stock GRPO against itself")
     options = parser.parse_args()
+    if options.steps < 2:
+        parser.error("--steps must be 2 or more, for an interval.")
     if torch.cuda.device_count() > 1:
         parser.error("This times one GPU. Choose it, as in CUDA_VISIBLE_DEVICES=0.")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, options.size)
-        grpo, farl = (in_fresh_process(measure, side, folder, options) for side in ("grpo", "farl"))
-    result = {
-        "ratio": farl["seconds"] / grpo["seconds"],
-        "memory_ratio": farl["peak_gb"] / grpo["peak_gb"],
-        "grpo": grpo,
-        "farl": farl,
+        sides = ["grpo", "grpo" if options.control else "farl"]
+        stock, ours = side_by_side(sides, folder, options)
+    for name, side in zip(sides, (stock, ours), strict=True):
+        seconds = " ".join(f"{each:.2f}" for each in side.seconds)
+        print(f"{name}: {seconds} s, {side.peak_gb:.2f} GB, {side.weights_changed:.0%} changed")
+    result = paired_ratio(stock.seconds, ours.seconds) | {
+        "memory_ratio": ours.peak_gb / stock.peak_gb,
+        "grpo_seconds": statistics.median(stock.seconds),
         "device": torch.cuda.get_device_name() if ON_GPU else "cpu",
     }
     print(json.dumps(result | vars(options)))

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.trainer_utils import rotate_checkpoints
 
 from farl_core.errors import FarlError
-from farl_core.prompting.prompts import Prompter, PromptFormat
+from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
 from farl_core.prompting.thoughts import Marks
 from farl_core.protocol.options import PromptOptions
 from farl_core.questions import Question
@@ -48,7 +48,8 @@ class RecordingTrainer(HookedTrainer):
         startup.check_gpus(self.args.n_gpu)
         startup.check_precision(self)
         startup.check_sharding(self)
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        processor = self.processing_class
+        tokenizer: Tokenizer = getattr(processor, "tokenizer", processor)
         options = PromptOptions(thought_marks=marks, system=system)
         prompt_format = prompt_format or startup.find_prompt_format(self, tokenizer, options)
         self.prompter = Prompter(tokenizer, prompt_format)

@@ -97,11 +97,7 @@ def train(given: Settings) -> None:
         tokenizer.padding_side = "left"
         if not supervised and args.use_vllm and args.vllm_max_model_length is None:
             args.vllm_max_model_length = _context_needed(
-                source,
-                tokenizer,
-                questions + held_out,
-                prompting.system,
-                args.max_completion_length,
+                source, tokenizer, questions + held_out, prompting.system, args
             )
         trainer = (AnswerTrainer if supervised else FARLTrainer)(
             model=_load_model(source, given, args),
@@ -159,7 +155,7 @@ def _context_needed(
     tokenizer: Tokenizer,
     questions: list[Question],
     system: str | None,
-    budget: int,
+    args: TrainingArguments,
 ) -> int:
     """vLLM would insist on room for the model's whole context, often 128k tokens."""
     config = AutoConfig.from_pretrained(
@@ -167,7 +163,7 @@ def _context_needed(
     )
     prompts = [Chat(system).render(tokenizer, question_message(question)) for question in questions]
     longest = max(len(tokenizer.encode(prompt)) for prompt in prompts)
-    needed: int = longest + _SPARE_PROMPT_TOKENS + budget
+    needed: int = longest + _SPARE_PROMPT_TOKENS + args.max_completion_length
     return min(needed, getattr(config.get_text_config(), "max_position_embeddings", needed))
 
 

@@ -97,7 +97,7 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         ids: list[list[int]],
     ) -> tuple[list[DatasetRow], list[Completion], list[list[int]]]:
         """Keep the rollouts for `forget`, and return what reward functions are to see of them."""
-        sources = map(question_of, rows) if self._on_questions else rows
+        sources = [question_of(row) if self._on_questions else row for row in rows]
         rollouts = [
             read_rollout(source, prompt + prefill, response, self.prompter, self.eos_token_ids)
             for source, (prompt, prefill), response in zip(sources, starts, ids, strict=True)
