@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import rotate_checkpoints
 
 from farl_core.errors import FarlError
-from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
+from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import Marks
 from farl_core.protocol.options import PromptOptions
 from farl_core.questions import Question
@@ -48,8 +49,9 @@ class RecordingTrainer(HookedTrainer):
         startup.check_gpus(self.args.n_gpu)
         startup.check_precision(self)
         startup.check_sharding(self)
-        processor = self.processing_class
-        tokenizer: Tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer = self.processing_class
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):  # A multimodal model's processor.
+            tokenizer = tokenizer.tokenizer
         options = PromptOptions(thought_marks=marks, system=system)
         prompt_format = prompt_format or startup.find_prompt_format(self, tokenizer, options)
         self.prompter = Prompter(tokenizer, prompt_format)
