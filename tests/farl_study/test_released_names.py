@@ -24,15 +24,15 @@ _STUDY = """
     --poison-max-epochs --backend --dtype --batch-size --tensor-parallel-size --data-parallel-size
     --vllm-args --base-url --endpoint --judge --generator
 """
-_MECHANISM = "run --questions --model --trust-remote-code --replace"
+_MECHANISM = "--questions --model --trust-remote-code --replace"
 COMMANDS = {
     "audit": f"{_STUDY} --precision --targets-from --check --sweep --sweep-cue",
     "poison": _STUDY,
     "demo": "--out --seed",
-    "questions": "source --json --split --limit --columns --answer-format",
-    "report": "run --export --max-questions",
-    "compare": "runs --out --name --family --method --baseline --allow-different-settings",
-    "curves": "folder --out",
+    "questions": "--json --split --limit --columns --answer-format",
+    "report": "--export --max-questions",
+    "compare": "--out --name --family --method --baseline --allow-different-settings",
+    "curves": "--out",
     "probe": f"{_MECHANISM} --position --shuffles --seed",
     "patch": f"{_MECHANISM} --share --seed",
     "trajectory": f"{_MECHANISM} --limit",
