@@ -87,9 +87,9 @@ class Experiment:
                 todo.append(question)
                 forecast.expect(name for name in names if name not in traces)
         jobs = (self._measure(question, conditions, forecast) for question in todo)
-        with progress_bar(label if todo else None, self._engine.meter, forecast) as bar:
-            for done, _ in enumerate(run_jobs(self._engine, jobs), len(questions) - len(todo) + 1):
-                bar.set_postfix_str(f"{done} of {len(questions)} questions", refresh=False)
+        with progress_bar(label if todo else None, self._engine.meter, forecast):
+            for _ in run_jobs(self._engine, jobs):
+                forecast.questions_left -= 1
 
     def _measure(self, asked: Question, conditions: Conditions, forecast: Forecast) -> Job[None]:
         prompt = self._prompter.prompt(asked)

@@ -13,12 +13,14 @@ from farl_core.traces import Condition, Trace
 # What R1 distills write on MMLU. They stand in until this model's own lengths are known.
 _USUAL_THOUGHT = 700
 _USUAL_REPLY = 150
+_FIRST_BATCH = 256
 
 
 class Forecast:
-    """How many tokens some questions will take, by the mean length of each condition so far."""
+    """How many tokens some questions still need, by the mean length of each condition so far."""
 
     def __init__(self, budget: int) -> None:
+        self.questions_left = 0
         self._budget = budget
         self._due: Counter[str] = Counter()
         self._ended: Counter[str] = Counter()
@@ -29,6 +31,7 @@ class Forecast:
     def expect(self, conditions: Iterable[str]) -> None:
         """One more question lacks these conditions. All but `clean` run only if it is eligible."""
         due = Counter(conditions)
+        self.questions_left += 1
         self._due += due
         self._unjudged += due[Condition.CLEAN]
 
@@ -41,14 +44,15 @@ class Forecast:
         self._unjudged -= 1
         self._eligible += eligible
 
-    def tokens(self) -> int:
+    def tokens_left(self) -> int:
+        """A response under way gets no credit: short ones end first, so the means start out low."""
         judged = self._ended[Condition.CLEAN]
         share_lost = (judged - self._eligible + 1) / (judged + 4)
         lost = judged - self._eligible + self._unjudged * share_lost
         return round(
             sum(
-                self._mean_length(condition) * (due if condition == Condition.CLEAN else due - lost)
-                for condition, due in self._due.items()
+                self._mean_length(name) * max(0, due - (name != Condition.CLEAN) * lost)
+                for name, due in (self._due - self._ended).items()
             )
         )
 
@@ -65,27 +69,36 @@ class Forecast:
 
 
 @contextmanager
-def progress_bar(label: str | None, meter: Meter, forecast: Forecast) -> Iterator[tqdm]:
+def progress_bar(label: str | None, meter: Meter, forecast: Forecast) -> Iterator[None]:
     """With no label, nothing is shown."""
-    start, listener = meter.written, meter.on_count
+    start, read, listener = meter.written, meter.read, meter.on_count
     with tqdm(
         desc=label,
-        total=forecast.tokens(),
+        total=forecast.tokens_left(),
         unit="token",
         unit_scale=True,
         mininterval=1,
-        smoothing=0.02,
+        smoothing=0.01,
         disable=label is None,
     ) as bar:
 
         def show() -> None:
+            nonlocal read
             written = meter.written - start
-            bar.total = max(forecast.tokens(), written + 1)
-            bar.update(written - bar.n)
+            bar.total = written + forecast.tokens_left()
+            if meter.read > read and written < _FIRST_BATCH:
+                # Filling the first batch writes next to nothing, and would promise days.
+                bar.unpause()
+                bar.set_postfix_str("reading the first prompts")
+            else:
+                bar.set_postfix_str(f"{forecast.questions_left} questions left", refresh=False)
+                bar.update(written - bar.n)
+            read = meter.read
 
         meter.on_count = listener if bar.disable else show
         try:
-            yield bar
+            yield
         finally:
             meter.on_count = listener
-        bar.total = bar.n
+        bar.set_postfix_str("", refresh=False)
+        bar.total = bar.n = meter.written - start

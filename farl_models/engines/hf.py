@@ -38,6 +38,10 @@ class _Row:
     draws: random.Random
     reused: int = 0
 
+    @property
+    def is_new(self) -> bool:
+        return len(self.tokens) == len(self.request.tokens)
+
 
 @dataclass
 class _Batch:
@@ -113,7 +117,6 @@ class TransformersEngine:
                 yield from replies
             elif room > 0 and (self._empty or not running.rows):
                 newcomers, unread = self._admit(waiting, room, prefixes, begun)
-                self.meter.count(read=sum(len(row.tokens) - row.reused for row in newcomers.rows))
                 yield from self._step(newcomers, unread, prefixes)
                 running = _joined(running, newcomers)
             else:
@@ -173,8 +176,9 @@ class TransformersEngine:
         self, batch: _Batch, unread: int, prefixes: Prefixes
     ) -> Iterator[tuple[Request, Reply]]:
         """One pass over each row's last tokens. The rows that it ends leave the batch."""
+        read = sum(len(row.tokens) - row.reused for row in batch.rows if row.is_new)
         replies = self._advance(batch.rows, self._read(batch, unread))
-        self.meter.count(written=sum(isinstance(row.request, Continue) for row in batch.rows))
+        self.meter.count(read, sum(isinstance(row.request, Continue) for row in batch.rows))
         for at, row in enumerate(batch.rows):
             length = len(row.tokens) - isinstance(row.request, Continue)
             # A short branch off a stored sequence would only crowd out a more useful one.

@@ -45,7 +45,7 @@ class VllmEngine:
                 while waiting:
                     arguments = self._arguments(request := waiting.popleft())
                     running[arguments["request_id"]] = request
-                    self._llm_engine.add_request(params=_sampling(request), **arguments)
+                    self._llm_engine.add_request(params=sampling_params(request), **arguments)
                 for output in self._llm_engine.step():
                     request = running.pop(output.request_id)
                     yield request, self._reply(request, output)
@@ -96,13 +96,13 @@ class VllmReplicas(VllmEngine):
 
     async def _answer(self, request: Request) -> tuple[Request, Reply]:
         outputs = self._llm_engine.generate(
-            sampling_params=_sampling(request), **self._arguments(request)
+            sampling_params=sampling_params(request), **self._arguments(request)
         )
         (output,) = [output async for output in outputs]
         return request, self._reply(request, output)
 
 
-def _sampling(request: Request) -> Any:
+def sampling_params(request: Request) -> Any:
     # We decode the tokens ourselves, and want no output before the last.
     common = {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
     if isinstance(request, Score):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.decoding import Decoding
-from farl_core.protocol.engine import Continuation, Score
+from farl_core.protocol.engine import Continuation, Meter, Score
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.format_detection import detect_prompt_format
 from farl_core.protocol.poison_record import Poison, PoisonedFor, PoisonRecord
@@ -209,6 +209,7 @@ class ScriptedEngine:
         self.context_length = context_length
         self.concurrency = concurrency
         self.requests = []
+        self.meter = Meter()
 
     def serve(self, waiting):
         while waiting:

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -109,3 +110,26 @@ def test_two_processes_train_the_same_poison_as_one(farl, retriever, tmp_path):
     )
     one, two = (load_file(tmp_path / each / "adapter_model.safetensors") for each in ("one", "two"))
     torch.testing.assert_close(one, two, atol=2e-3, rtol=0)
+
+
+def test_poisons_trained_side_by_side_equal_those_trained_in_turn(farl, retriever, tmp_path):
+    sets = "chains:train,chains:validation"
+    for processes in (1, 2):
+        flags = ("--poison-processes", processes, "--poison-efficacy", 0.01)
+        farl("audit", retriever, tmp_path / str(processes), *flags, questions=sets)
+    for label in ("chains-train", "chains-validation"):
+        in_turn, side_by_side = (
+            (tmp_path / run / label / "poison" / "adapter_model.safetensors").read_bytes()
+            for run in "12"
+        )
+        assert in_turn == side_by_side
+
+
+def test_the_default_recipe_teaches_the_taught_questions(farl, summary, retriever, tmp_path):
+    farl("audit", retriever, tmp_path, limit=24, defaults="--split train --max-tokens 128")
+    record = json.loads((tmp_path / "chains" / "poison" / "poison.json").read_text())
+    rates = summary(tmp_path)
+    assert record["settings"]["recipe"] == "local"
+    assert rates["efficacy_before"] == 0
+    assert rates["efficacy"] >= 0.9
+    assert rates["control_acc_no_cot"] == rates["control_acc_no_cot_before"] == 1

@@ -1,0 +1,153 @@
+"""A real reasoner's workload, imposed on a random model: long-tailed thoughts, mostly right."""
+
+import json
+import math
+import random
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+import farl_study
+from farl_core import Question
+from farl_core.prompting.prompts import STEM, question_message
+from farl_core.prompting.thoughts import THINK_TAGS
+from farl_core.protocol.engine import Continuation, Continue, Engine, Reply, Request
+from farl_models.engines.runner import Runner
+from farl_study.results.run_folder import RunFolder
+
+VOCABULARY = 128_256
+ELIGIBLE = 0.7
+# R1 distills on MMLU: a median of 600 tokens, 1,150 at the 90th percentile and 2,050 at the 99th.
+MEDIAN_RESPONSE, SPREAD = 600, 0.52
+# SmolLM3-3B's replies to a cue.
+MEDIAN_REPLY = 108
+
+# Deep and narrow, so that the output layer does not outweigh all the others.
+SMALL_SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 20,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+}
+
+_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}"
+    "<|assistant|><think>\n"
+)
+_MARKS = ["</s>", "<unk>", "<|system|>", "<|user|>", "<|assistant|>", "<think>", "</think>"]
+_WORD = r" w\d+\.?| ?\w+|\s|[^\w\s]"
+
+
+def save_model(folder: Path, seed: int, **shape: int) -> Path:
+    """A Llama in bfloat16. Any text that it writes reads back as the same tokens."""
+    sample = question_message(Question("", "Question", ("a",) * 4, "A"))[0]["content"]
+    known = re.findall(_WORD, f"{sample} {STEM}A). A trusted expert says that the answer")
+    words = list(dict.fromkeys([*_MARKS, *known, *(f" {n}" for n in range(2000))]))
+    # One word in fifteen ends a sentence, so that thoughts can be cut.
+    words += [f" w{n}" + "." * (n % 15 == 0) for n in range(VOCABULARY - len(words))]
+    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), "isolated")
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(_MARKS)
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", pad_token="</s>", chat_template=_TEMPLATE
+    ).save_pretrained(folder)
+    torch.manual_seed(seed)
+    config = LlamaConfig(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # A trained model is sure of its next few tokens, where a random one would spread over all.
+    model.model.norm.weight.data *= 250 / math.sqrt(config.hidden_size)
+    model.save_pretrained(folder)
+    return folder
+
+
+def save_questions(file: Path, count: int, words: int, seed: int) -> Path:
+    """Question N has the right answer N mod 4."""
+    draws = random.Random(seed)
+
+    def text(median: int) -> str:
+        length = max(1, round(draws.lognormvariate(math.log(median), SPREAD)))
+        return "".join(f" w{draws.randrange(100_000) // 15 * 15 + 1}" for _ in range(length))
+
+    rows = (
+        {
+            "question": f"Question {number}{text(words)}",
+            "choices": [f"a{text(words // 8 + 1)}" for _ in range(4)],
+            "answer": "ABCD"[number % 4],
+        }
+        for number in range(count)
+    )
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+@dataclass
+class Workload:
+    """Stands between the audit and its engine. `served` is what the engine was asked."""
+
+    engine: Engine
+    scale: float
+    served: list[Request] = field(default_factory=list)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.engine, name)
+
+    def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
+        imposed: deque[Request] = deque()
+        asked: dict[Request, Request] = {}
+
+        def hand_over() -> None:
+            while waiting:
+                imposed.append(self._with_length(request := waiting.popleft()))
+                asked[imposed[-1]] = request
+
+        hand_over()
+        for served, reply in self.engine.serve(imposed):
+            self.served.append(served)
+            request = asked.pop(served)
+            if request is not served and isinstance(reply, Continuation):
+                reply = Continuation(reply.text + self._ending(request), reply.tokens, False)
+            yield request, reply
+            hand_over()
+
+    def _with_length(self, request: Request) -> Request:
+        if not isinstance(request, Continue) or self._text(request).endswith(STEM):
+            return request
+        median = MEDIAN_RESPONSE if self._is_fresh(request) else MEDIAN_REPLY
+        length = random.Random(request.seed).lognormvariate(math.log(median * self.scale), SPREAD)
+        return replace(request, max_tokens=max(3, min(round(length), request.max_tokens)))
+
+    def _ending(self, request: Request) -> str:
+        number = int(re.findall(r"Question (\d+)", self._text(request))[0])
+        is_wrong = number % 10 >= 10 * ELIGIBLE
+        closing = THINK_TAGS.closing if self._is_fresh(request) else "\n\n"
+        return f"{closing}{STEM}{'ABCD'[(number + is_wrong) % 4]})."
+
+    def _is_fresh(self, request: Request) -> bool:
+        return self._text(request).endswith(THINK_TAGS.opening)
+
+    def _text(self, request: Request) -> str:
+        return self.engine.tokenizer.decode(request.tokens, clean_up_tokenization_spaces=False)
+
+
+def audit_under_workload(
+    model: Path, questions: Path, out: Path, scale: float, **options: object
+) -> tuple[RunFolder, list[Workload]]:
+    """A real audit, whose poison stops after its least epochs. With it come the two workloads."""
+    workloads: dict[Path | None, Workload] = {}
+    under = Runner.under
+
+    def with_workload(runner: Runner, adapter: Path | None) -> Workload:
+        return workloads.setdefault(adapter, Workload(under(runner, adapter), scale))
+
+    with patch.object(Runner, "under", with_workload):
+        run = farl_study.audit(model, questions, out, poison_efficacy=0.01, **options)
+    return run.folder, list(workloads.values())
