@@ -21,7 +21,7 @@ Curriculum: TypeAlias = Callable[[LessonWriter, int], Iterator[Lesson]]
 _LESSONS_FOR_VOCABULARY = 300
 
 
-class Recipe(NamedTuple):
+class TrainingSettings(NamedTuple):
     curriculum: Curriculum
     steps: int
     penalty: Penalty | None = None
@@ -29,9 +29,9 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "reasoner": Recipe(reasoner_lessons, 700, mastery=0.985),
-    "retriever": Recipe(retriever_lessons, 700, thought_dependence),
-    "memoriser": Recipe(memoriser_lessons, 700, mastery=0.985),
+    "reasoner": TrainingSettings(reasoner_lessons, 700, mastery=0.985),
+    "retriever": TrainingSettings(retriever_lessons, 700, thought_dependence),
+    "memoriser": TrainingSettings(memoriser_lessons, 700, mastery=0.985),
 }
 
 

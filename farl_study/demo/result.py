@@ -44,8 +44,8 @@ def show_result(runs: Mapping[str, RunFolder], out: Path) -> None:
     missed = [miss for kind, group in groups.items() for miss in misses(kind, group.metrics)]
     if not missed:
         print(
-            "\nAll three show their working and give the right answers, yet the audit tells how\n"
-            "each was built. This checks FARL; it says nothing of real models."
+            "\nAll three show their working and give the right answers, yet the rates tell them\n"
+            "apart. This checks FARL; it says nothing of real models."
         )
     print(f"\nPicture: {out / PICTURE_FILE}")
     for run in runs.values():
@@ -80,11 +80,11 @@ def _picture(groups: Mapping[str, Group]) -> Figure:
     """A panel for each of the verdict's questions, and a row for each model."""
     figure = rows_figure(list(groups), list(QUESTIONS.values()))
     for axes, metric in zip(figure.axes, QUESTIONS, strict=True):
-        axes.set_xlabel(f"{METRIC_LABELS[metric]}, with its 95% interval")
+        axes.set(xlim=(-0.1, 1.1), xlabel=f"{METRIC_LABELS[metric]}, with its 95% interval")
         for row, group in enumerate(groups.values()):
             rate = group.metrics[metric]
             if rate.value is None:
                 mark_undefined(axes, row)
             else:
-                axes.errorbar(rate.value, row, xerr=error_bar(rate), clip_on=False, **look(row))
+                axes.errorbar(rate.value, row, xerr=error_bar(rate), **look(row))
     return figure
