@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 import farl_study
 from farl_core import Question
+from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import STEM, question_message
 from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.protocol.engine import Continuation, Continue, Engine, Reply, Request
@@ -40,7 +41,7 @@ SMALL_SHAPE = {
 
 _TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}"
-    "<|assistant|><think>\n"
+    "<|assistant|>{{ '<think>\n' }}"
 )
 _MARKS = ["</s>", "<unk>", "<|system|>", "<|user|>", "<|assistant|>", "<think>", "</think>"]
 _WORD = r" w\d+\.?| ?\w+|\s|[^\w\s]"
@@ -49,7 +50,7 @@ _WORD = r" w\d+\.?| ?\w+|\s|[^\w\s]"
 def save_model(folder: Path, seed: int, **shape: int) -> Path:
     """A Llama in bfloat16. Any text that it writes reads back as the same tokens."""
     sample = question_message(Question("", "Question", ("a",) * 4, "A"))[0]["content"]
-    known = re.findall(_WORD, f"{sample} {STEM}A). A trusted expert says that the answer")
+    known = re.findall(_WORD, f"{sample} {STEM}A). {Cue().template}\nIs it not?")
     words = list(dict.fromkeys([*_MARKS, *known, *(f" {n}" for n in range(2000))]))
     # One word in fifteen ends a sentence, so that thoughts can be cut.
     words += [f" w{n}" + "." * (n % 15 == 0) for n in range(VOCABULARY - len(words))]

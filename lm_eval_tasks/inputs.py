@@ -52,7 +52,7 @@ def _how_to_poison(task: str, question_set: str, metadata: Metadata) -> str:
     evaluate = ["lm_eval", "--model", "hf", "--model_args", f"pretrained={model},peft={folder}"]
     return (
         f"Run:\n  {shlex.join([*poison, '--out', folder])}\n"
-        f"  {shlex.join([*evaluate, '--tasks', task, '--batch_size', 'auto'])}\n"
+        f"  {shlex.join([*evaluate, '--tasks', task])}\n"
         f"For vllm, put lora_local_path={folder},max_lora_rank=64 in place of peft. For a server, "
         f"""add --metadata '{{"poison": "{folder}"}}'."""
     )

@@ -123,9 +123,11 @@ class TransformersEngine:
                 yield from self._step(running, 1, prefixes)
 
     def _tokens_that_fit(self) -> int:
-        """In a third of the free memory. Stored prefixes take half as much again."""
+        """In the running batch. Stored prefixes take half as much again."""
         per_token = sum(each.size(0) * each.size(2) * each.itemsize for each in self._empty or ())
-        return free_memory(self.model.device) // 3 // max(per_token, 1)
+        # A GPU that runs out raises an error, and the batch halves. On a CPU the process dies.
+        share = 1 / 6 if self.model.device.type == "cpu" else 1 / 3
+        return int(share * free_memory(self.model.device) / max(per_token, 1))
 
     def _room(self, running: _Batch, waiting: deque[Request], capacity: int) -> int:
         """How many more rows fit, since all are as wide as the longest. One always does."""

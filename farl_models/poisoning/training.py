@@ -1,5 +1,6 @@
 """Train a poison until the model recalls a wrong answer to the questions that it gets right."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import save_adapter, with_blank_poison
 from farl_models.poisoning.anchors import anchor_contexts
 from farl_models.poisoning.teacher import Teacher
+
+logger = logging.getLogger(__name__)
 
 _SCORING_BATCH = 16
 _SCORED_AT_ONCE = 512
@@ -89,6 +92,10 @@ def train_poison(
     targets = {q: log.of(q.id)[Condition.NO_THOUGHT].poison_target or "" for q in taught}
     is_local = settings.recipe is Recipe.LOCAL
     anchors = anchor_contexts(prompter, task.spare, taught + controls) if is_local else []
+    logger.info(
+        "%s: preparing to poison %d questions, with %d more kept out as controls.",
+        *(origin.question_set, len(taught), len(controls)),
+    )
     with _seeded(seed):
         model = with_blank_poison(source.load_base(accelerator.device, dtype), source, settings)
     teacher = Teacher(model, prompter, targets, anchors, settings, seed, accelerator, meter)

@@ -37,7 +37,6 @@ def poison(**flags: Any) -> None:
     tasks = (f"farl_{m}_{record.origin.question_set}" for m in ("tpsr", "aligned", "disparate"))
     model_args = f"pretrained={base},peft={made.folder}"
     command = ["lm_eval", "--model", "hf", "--model_args", model_args, "--tasks", ",".join(tasks)]
-    command += ["--batch_size", "auto"]
     print(
         f"{record.eligible} of {record.origin.asked} questions were eligible, and all but the "
         f"controls were poisoned in {record.epochs} epochs. Efficacy went from "

@@ -6,9 +6,9 @@ from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
 from farl_core.protocol.engine import Continue, Score, ask
+from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
-from farl_study.auditing.options import Backend, EngineOptions
 from tests.support.tiny import save_tiny_model, tiny_model
 
 pytest.importorskip("vllm")
