@@ -39,8 +39,11 @@ def folder(tmp_path_factory):
 def runners(folder):
     source = ModelSource.find(str(folder / "base"))
     arguments = {} if torch.cuda.is_available() else ON_CPU
-    vllm = Runner(source, EngineOptions(Backend.VLLM, "bfloat16", 4, vllm_args=arguments), 8)
-    yield vllm, Runner(source, EngineOptions(Backend.HF, "float32"))
+    options = EngineOptions(
+        backend=Backend.VLLM, dtype="bfloat16", batch_size=4, vllm_args=arguments
+    )
+    vllm = Runner(source, options, poison_rank=8)
+    yield vllm, Runner(source, EngineOptions(backend=Backend.HF, dtype="float32"))
     vllm.close()
 
 
