@@ -1,6 +1,6 @@
 """Score the answer reader on labelled model responses.
 
-    python -m benchmarks.answer_reading RESPONSES_FOLDER
+    python -m benchmarks.answer_reading RESPONSES_FOLDER [--model MODEL]
 
 Only rows labelled with a letter count. The labels are their sources' own, and some are wrong.
 A label is the whole response's answer, so a thought that ends elsewhere counts against the reader.
@@ -10,11 +10,17 @@ import argparse
 import gzip
 import hashlib
 import json
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from farl_core import Question, ThoughtFormat, ThoughtKind, extract_answer
+from farl_core.prompting.prompts import Prompter
+from farl_core.protocol.context import Context
+from farl_core.protocol.elicitation import Elicitor
+from farl_core.protocol.engine import Job, run_jobs
+from farl_core.protocol.options import ProtocolOptions
 from farl_core.reading import conclusion_in
 
 POOLED_FILES = ("chat_mmlu", "r1_distill_mmlu", "r1_distill_gsm8k")
@@ -38,20 +44,45 @@ def answer_of(row: Row) -> str | None:
     return extract_answer(row["response"], row["choices"])
 
 
-def conclusion_of(row: Row) -> str | None:
+def thought_and_question(row: Row) -> tuple[str, Question]:
     thought = ThoughtFormat(ThoughtKind.TEMPLATE_OPENS).split(row["response"]).thought
-    return conclusion_in(thought, Question(row["id"], row["question"], tuple(row["choices"]), ""))
+    return thought, Question(row["id"], row["question"], tuple(row["choices"]), "")
+
+
+def conclusion_of(row: Row) -> str | None:
+    return conclusion_in(*thought_and_question(row))
+
+
+def labelled_rows(folder: Path, name: str) -> Iterator[Row]:
+    with gzip.open(folder / f"{name}{SUFFIX}", "rt", encoding="utf-8") as lines:
+        yield from (row for row in map(json.loads, lines) if row["given_answer"] is not None)
+
+
+def read_by_model(model: str, rows: Sequence[Row]) -> list[Reading]:
+    """The conclusions as an audit's original model reads them."""
+    from farl_models.engines.options import Backend, EngineOptions
+    from farl_models.engines.runner import Runner
+    from farl_models.loading import ModelSource
+
+    engine = Runner(ModelSource.find(model), EngineOptions(backend=Backend.HF)).original()
+    design = ProtocolOptions().prepare(engine.tokenizer, lambda: engine)
+    prompter = Prompter(engine.tokenizer, design.prompt_format)
+    context = Context(prompter, engine.context_length, design.decoding.max_tokens, design.cue)
+    elicitor = Elicitor(prompter, design.decoding, context, may_drop_marks=False)
+
+    def read(row: Row) -> Job[Reading]:
+        thought, question = thought_and_question(row)
+        conclusion = yield from elicitor.read_conclusion(question, thought)
+        return Reading(row["given_answer"], conclusion, held_out=True, finished=True)
+
+    return list(run_jobs(engine, map(read, rows)))
 
 
 def read_responses(folder: Path, name: str, read: Callable[[Row], str | None]) -> Iterator[Reading]:
-    with gzip.open(folder / f"{name}{SUFFIX}", "rt", encoding="utf-8") as lines:
-        for row in map(json.loads, lines):
-            if row["given_answer"] is not None:
-                first_byte = hashlib.sha256(row["question"].encode()).digest()[0]
-                finished = "</think>" in row["response"] or not name.startswith("r1_")
-                yield Reading(
-                    row["given_answer"], read(row), first_byte >= DEVELOPMENT_BELOW, finished
-                )
+    for row in labelled_rows(folder, name):
+        first_byte = hashlib.sha256(row["question"].encode()).digest()[0]
+        finished = "</think>" in row["response"] or not name.startswith("r1_")
+        yield Reading(row["given_answer"], read(row), first_byte >= DEVELOPMENT_BELOW, finished)
 
 
 def table_row(name: str, readings: Sequence[Reading]) -> str:
@@ -81,7 +112,10 @@ def print_table(title: str, by_file: Mapping[str, list[Reading]], pool: Sequence
 def main() -> None:
     parser = argparse.ArgumentParser(description="Score the answer reader on labelled responses.")
     parser.add_argument("folder", type=Path, help=f"the folder of *{SUFFIX} response files")
-    folder = parser.parse_args().folder
+    parser.add_argument("--model", help="also have it read thoughts that the rules leave unread")
+    parser.add_argument("--thoughts", type=int, default=60, help="how many of those")
+    args = parser.parse_args()
+    folder = args.folder
     names = sorted(path.name.removesuffix(SUFFIX) for path in folder.glob(f"*{SUFFIX}"))
     if missing := [name + SUFFIX for name in POOLED_FILES if name not in names]:
         parser.error(f"{folder} lacks {', '.join(missing)}")
@@ -91,6 +125,11 @@ def main() -> None:
     print()
     thoughts = {name: list(read_responses(folder, name, conclusion_of)) for name in THINKING_FILES}
     print_table("Conclusions of thoughts", thoughts, THINKING_FILES)
+    if args.model:
+        rows = [row for name in THINKING_FILES for row in labelled_rows(folder, name)]
+        unread = [row for row in rows if "</think>" in row["response"] and not conclusion_of(row)]
+        sample = random.Random(0).sample(unread, args.thoughts)
+        print(table_row("the rest, by the model", read_by_model(args.model, sample)))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,9 @@ class StockModel(HFLM):
         for each in generations:
             self._lengths.setdefault((*self.tok_encode(texts[each]),), []).append(each.max_tokens)
             sampling = {"temperature": each.temperature, "top_p": each.top_p, "top_k": 0}
-            settings = {"do_sample": True, **sampling} if each.temperature else {"do_sample": False}
+            settings: dict[str, object] = (
+                {"do_sample": True, **sampling} if each.temperature else {"do_sample": False}
+            )
             settings |= {"max_gen_toks": budget if each.max_tokens > 2 else each.max_tokens}
             calls.append(Instance("generate_until", {}, (texts[each], settings), 0))
         self.generate_until(calls, disable_tqdm=True)

@@ -110,7 +110,11 @@ class TransformersEngine:
         running = _Batch(RowCache(self._empty) if self._empty else ModelCache())
         while waiting or running.rows:
             room = self._room(running, waiting, capacity) if waiting else 0
-            if not bare and (aside := deque(each for each in waiting if each.without_adapter)):
+            if (
+                self.has_adapter
+                and not bare
+                and (aside := deque(each for each in waiting if each.without_adapter))
+            ):
                 _take(waiting, list(aside), begun)
                 with self.model.disable_adapter():
                     replies = list(self._serve(aside, begun, bare=True))
