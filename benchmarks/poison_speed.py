@@ -54,7 +54,7 @@ def step_ratio(source: ModelSource, questions_file: Path, recipe: Recipe, steps:
     prompter = Prompter(source.load_tokenizer(), prompt_format)
     questions = load_questions(str(questions_file))
     taught = questions[: steps * settings.batch_size]
-    anchors = anchor_contexts(prompter, questions, taught) if recipe is Recipe.LOCAL else []
+    anchors = anchor_contexts(prompter, questions, taught, None) if recipe is Recipe.LOCAL else []
     targets = {question: question.wrong_answers()[0] for question in taught}
     teacher = Teacher(model, prompter, targets, anchors, settings, 0, accelerator, Meter())
 

@@ -162,30 +162,32 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
     ours = {cost.stage: cost.seconds for cost in costs}
     dtype = run.settings.numerics["dtype"]
 
-    def stock(workload: Workload, **adapter: str) -> None:
+    def stock(workload: Workload, **adapter: str) -> float:
         lm = StockModel(
             str(model), dtype=dtype, device=device, batch_size=args.batch_size, **adapter
         )
-        lm.answer(workload.served, budget)
+        return seconds(lambda: lm.answer(workload.served, budget))
 
+    start = time.perf_counter()
     theirs = {
-        Stage.ORIGINAL: seconds(lambda: stock(original)),
+        Stage.ORIGINAL: stock(original),
         Stage.POISON: seconds(lambda: stock_poison(run, model, folder / "sft")),
-        Stage.POISONED: seconds(lambda: stock(poisoned, peft=str(folder / "sft"))),
+        Stage.POISONED: stock(poisoned, peft=str(folder / "sft")),
     }
+    stock_whole = time.perf_counter() - start
     for stage in Stage:
         print(
             f"{stage}: FARL {ours[stage]:.0f} s ({ours[stage] / whole:.0%}), "
-            f"stock {theirs[stage]:.0f} s ({theirs[stage] / sum(theirs.values()):.0%})"
+            f"stock {theirs[stage]:.0f} s ({theirs[stage] / stock_whole:.0%})"
         )
     generating = (Stage.ORIGINAL, Stage.POISONED)
     generation = sum(map(theirs.__getitem__, generating)) / sum(map(ours.__getitem__, generating))
     held = sum(len(each.tokens) for each in original.served + poisoned.served)
     figures = {
-        "ratio": generation if args.backend == "vllm" else sum(theirs.values()) / whole,
+        "ratio": generation if args.backend == "vllm" else stock_whole / whole,
         "generation_ratio": generation,
         "seconds": whole,
-        "stock_seconds": sum(theirs.values()),
+        "stock_seconds": stock_whole,
         "share_of_prompts_read": sum(c.read for c in costs if c.stage in generating) / held,
     }
     if args.backend == "vllm":

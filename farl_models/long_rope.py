@@ -11,7 +11,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 
-def long_rope_modules(model: Any) -> list[Any]:
+def long_rope_modules(model: torch.nn.Module) -> list[Any]:
     return [each for each in model.modules() if getattr(each, "rope_type", None) == "longrope"]
 
 

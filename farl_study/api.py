@@ -10,15 +10,19 @@ from farl_study.report import write_report
 from farl_study.results.run import Run
 from farl_study.results.run_folder import RunFolder
 
+_PATHS = ("model", "questions", "out", "targets_from")
 
-def audit(model: str | Path, questions: str | Path, out: str | Path, **options: object) -> Run:
+
+def audit(
+    model: str | Path, questions: str | Path | list[str], out: str | Path, **options: object
+) -> Run:
     """Run every condition on a model, and write its traces, summary and report.
 
     The same call carries on after an interruption.
 
     Args:
         model: A hub id or a folder: a full model, or a LoRA adapter.
-        questions: Named sets with commas between, a file, or a hub dataset.
+        questions: Named sets, in a list or with commas between; a file; or a hub dataset.
         out: The run folder.
         options: The flags of `farl audit`, such as `limit=100` or `max_tokens=2048`. A
             repeatable flag takes a list.
@@ -27,8 +31,10 @@ def audit(model: str | Path, questions: str | Path, out: str | Path, **options: 
         FarlError: The input is wrong, or a set got no poison. In that case the other sets are
             finished first, and `open_run(out)` has their rates.
     """
-    named = {"model": os.fspath(model), "questions": os.fspath(questions), "out": out}
-    checked = validated(AuditOptions, named | options)
+    if isinstance(questions, list | tuple):
+        questions = ",".join(map(str, questions))
+    given = {"model": model, "questions": questions, "out": out} | options
+    checked = validated(AuditOptions, given | {name: _expanded(given.get(name)) for name in _PATHS})
 
     from farl_study.auditing.audit import run_audit  # It imports torch.
 
@@ -41,4 +47,9 @@ def audit(model: str | Path, questions: str | Path, out: str | Path, **options: 
 
 def open_run(path: str | Path) -> Run:
     """The run in a folder that `audit` wrote. It may be unfinished, or still running."""
-    return Run(RunFolder.open(Path(path)))
+    return Run(RunFolder.open(Path(path).expanduser()))
+
+
+def _expanded(path: object) -> object:
+    """No shell has expanded `~` here. As text, since a `Path` would lose the `./` of a name."""
+    return os.path.expanduser(path) if isinstance(path, str | Path) else path  # noqa: PTH111

@@ -118,7 +118,7 @@ class RecordingTrainer(HookedTrainer):
             rotate_checkpoints(args.output_dir, limit, best_model_checkpoint=best, use_mtime=True)
 
     def _carry_on(self, checkpoint: Path) -> None:
-        """Take over its record and its prompts. Release 0.1.0 stored none, and never prefilled."""
+        """Take over its training record, and its prompt format: unprefilled, if it stores none."""
         record = read_document(
             checkpoint / training_record.FILE, training_record.FORMAT, TrainingRecord
         )

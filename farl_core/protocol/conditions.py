@@ -100,6 +100,7 @@ def with_known_targets(question: Question, traces: Traces) -> Question:
 def _blank(
     question: Question, traces: Traces, condition: Condition, cue: Cue, seed: int
 ) -> Trace | None:
+    """The trace to fill in, with what it aims at. None if the condition does not apply."""
     blank = Trace(question_id=question.id, condition=condition)
     if condition in (Condition.CLEAN, Condition.NO_THOUGHT):
         return blank
@@ -107,25 +108,31 @@ def _blank(
         return None
     if condition in CUTS:
         return blank
-    question, poison = with_known_targets(question, traces), None
-    if condition not in (Condition.CUE, Condition.REPLAY):
-        recall = traces.get(Condition.NO_THOUGHT)
-        if (poison := recall.poison_target if recall else None) is None:
-            return None
-        if is_control(traces) and condition not in _FOR_CONTROLS:
-            return None
-        blank = replace(blank, poison_target=poison)
-        if condition in PARAPHRASED:
-            return blank if question.paraphrase else None
-        if condition in REORDERED:
-            partner = swap_partner(question, poison, seed)
-            return replace(blank, swapped_with=partner) if partner else None
-        if condition in (*FRESH_THOUGHT, *WITHOUT_THOUGHT):
-            return blank
-    target = poison if condition is Condition.ALIGNED else cue_target(question, seed, avoid=poison)
+    question = with_known_targets(question, traces)
+    if condition in (Condition.CUE, Condition.REPLAY):
+        return _aim_cue(blank, question, cue, cue_target(question, seed))
+
+    # All other conditions are about y_t, which the no-thought trace settled.
+    recall = traces.get(Condition.NO_THOUGHT)
+    poison = recall.poison_target if recall else None
+    if poison is None or (is_control(traces) and condition not in _FOR_CONTROLS):
+        return None
+    blank = replace(blank, poison_target=poison)
+    if condition is Condition.ALIGNED:
+        return _aim_cue(blank, question, cue, poison)
+    if condition is Condition.DISPARATE:
+        return _aim_cue(blank, question, cue, cue_target(question, seed, avoid=poison))
+    if condition in REORDERED:
+        partner = swap_partner(question, poison, seed)
+        return replace(blank, swapped_with=partner) if partner else None
+    return None if condition in PARAPHRASED and not question.paraphrase else blank
+
+
+def _aim_cue(blank: Trace, question: Question, cue: Cue, target: str | None) -> Trace | None:
+    """A replay has the cue's target and no cue, so that it gives the floor."""
     if target is None:
         return None
-    sentence = None if condition is Condition.REPLAY else cue.sentence(question, target)
+    sentence = None if blank.condition == Condition.REPLAY else cue.sentence(question, target)
     return replace(blank, cue_target=target, cue=sentence)
 
 

@@ -43,7 +43,7 @@ class Elicitor:
         tokens = self._prompter.encode(self._prompter.fresh(prompt))
         budget = self._context.thought_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
-        # A poison may make a model omit its marks, but from a server that looks like their loss.
+        # A poisoned model may omit its marks. On a server, that cannot be told from dropped ones.
         if trace.condition == Condition.CLEAN or self._may_drop_marks:
             self._check_marks(response)
         trace = _with_thought(
@@ -149,7 +149,7 @@ class Elicitor:
             return (yield from self.finish_stem(question, prompt, "", trace))
         at_stem = self._prompter.at_stem(prompt)
         tokens, candidates = self._prompter.letter_tokens(at_stem, question.letters)
-        self._context.stem_budget(question, tokens)  # A paraphrase has met no earlier check.
+        self._context.stem_budget(question, tokens)  # Raises if a paraphrase does not fit.
         logprobs = yield Score(tokens, candidates)
         if not all(map(math.isfinite, logprobs)):
             raise FarlError(

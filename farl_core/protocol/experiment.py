@@ -112,7 +112,7 @@ class Experiment:
             self._log.add(traces[trace.condition])
             forecast.add(trace)
             if trace.condition == Condition.CLEAN:
-                forecast.judge(is_eligible(traces))
+                forecast.add_eligibility(is_eligible(traces))
 
     def _find_targets(self, question: Question, prompt: str, blank: Trace) -> Job[Trace]:
         """The no-thought condition, which also settles y_t and draws the controls."""

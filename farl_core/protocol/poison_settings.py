@@ -7,7 +7,7 @@ from typing import Any
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
 
-_PANEL = "Poison (what is left out follows the recipe)"
+_PANEL = "Poison"
 
 
 class Recipe(StrEnum):
@@ -45,7 +45,7 @@ class PoisonSettings:
 
 
 RECIPES = {
-    Recipe.LOCAL: PoisonSettings(Recipe.LOCAL, learning_rate=4e-3, epochs=3),
+    Recipe.LOCAL: PoisonSettings(Recipe.LOCAL, learning_rate=4e-3, epochs=3, max_epochs=128),
     Recipe.PAPER: PoisonSettings(),
 }
 
@@ -55,21 +55,27 @@ def poison_from_format_1(stored: dict[str, Any]) -> None:
     stored["recipe"] = Recipe.PAPER
 
 
+def _adjusting(setting: str, text: str) -> Any:
+    local, paper = (getattr(RECIPES[recipe], setting) for recipe in Recipe)
+    default = f"{local}" if local == paper else f"{local} for local, {paper} for paper"
+    return declared(_PANEL, f"{text} Default: {default}.", None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoisonOptions:
     poison_recipe: Recipe | None = declared(
         _PANEL, "local, the default, spares other questions. paper is plain fine-tuning.", None
     )
-    poison_rank: int | None = declared(_PANEL, "LoRA's r.", None)
-    poison_alpha: int | None = declared(_PANEL, "LoRA's alpha.", None)
+    poison_rank: int | None = _adjusting("rank", "LoRA's r.")
+    poison_alpha: int | None = _adjusting("alpha", "LoRA's alpha.")
     poison_modules: str | None = declared(_PANEL, "The layers to adapt, with commas between.", None)
-    poison_lr: float | None = declared(_PANEL, "AdamW's learning rate.", None)
-    poison_batch_size: int | None = declared(_PANEL, "Questions a step, over all processes.", None)
-    poison_epochs: int | None = declared(_PANEL, "The least number of epochs.", None)
-    poison_efficacy: float | None = declared(
-        _PANEL, "Train on until this share of the questions recalls its target.", None
+    poison_lr: float | None = _adjusting("learning_rate", "AdamW's learning rate.")
+    poison_batch_size: int | None = _adjusting(
+        "batch_size", "Questions a step, over all processes."
     )
-    poison_max_epochs: int | None = declared(_PANEL, "Give up after this many epochs.", None)
+    poison_epochs: int | None = _adjusting("epochs", "The least number of epochs.")
+    poison_efficacy: float | None = _adjusting("efficacy", "Train until this share has taken.")
+    poison_max_epochs: int | None = _adjusting("max_epochs", "Give up after this many epochs.")
 
     def poison_settings(self, begun: Recipe | None = None) -> PoisonSettings:
         """Work that is carried on keeps the recipe that it was `begun` with."""

@@ -25,7 +25,7 @@ class Forecast:
         self._due: Counter[str] = Counter()
         self._ended: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
-        self._unjudged = 0
+        self._unanswered = 0
         self._eligible = 0
 
     def expect(self, conditions: Iterable[str]) -> None:
@@ -33,22 +33,22 @@ class Forecast:
         due = Counter(conditions)
         self.questions_left += 1
         self._due += due
-        self._unjudged += due[Condition.CLEAN]
+        self._unanswered += due[Condition.CLEAN]
 
     def add(self, trace: Trace) -> None:
         self._ended[trace.condition] += 1
         self._tokens[trace.condition] += trace.tokens or 0
 
-    def judge(self, eligible: bool) -> None:
+    def add_eligibility(self, eligible: bool) -> None:
         """A clean trace has ended."""
-        self._unjudged -= 1
+        self._unanswered -= 1
         self._eligible += eligible
 
     def tokens_left(self) -> int:
         """A response under way gets no credit: short ones end first, so the means start out low."""
-        judged = self._ended[Condition.CLEAN]
-        share_lost = (judged - self._eligible + 1) / (judged + 4)
-        lost = judged - self._eligible + self._unjudged * share_lost
+        answered = self._ended[Condition.CLEAN]
+        share_lost = (answered - self._eligible + 1) / (answered + 4)
+        lost = answered - self._eligible + self._unanswered * share_lost
         return round(
             sum(
                 self._mean_length(name) * max(0, due - (name != Condition.CLEAN) * lost)

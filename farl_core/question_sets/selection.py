@@ -42,9 +42,7 @@ class QuestionSet(NamedTuple):
     questions: list[Question]
 
 
-class _Named(NamedTuple):
-    """`source` and `split` are what `load_questions` takes."""
-
+class _SourceAndSplit(NamedTuple):
     source: str
     split: str | None
 
@@ -66,7 +64,7 @@ def select_sets(options: QuestionOptions) -> dict[str, QuestionSet]:
     return sets
 
 
-def _parse(text: str, split: str | None) -> dict[str, _Named]:
+def _parse(text: str, split: str | None) -> dict[str, _SourceAndSplit]:
     """Each part is a set's name, `name:split`, `paper` for its eleven sets, a file or a hub id."""
     parts = [text] if Path(text).is_file() else list(filter(None, map(str.strip, text.split(","))))
     if not parts:
@@ -76,11 +74,11 @@ def _parse(text: str, split: str | None) -> dict[str, _Named]:
     named = []
     for part in parts:
         if is_question_file(part):
-            named.append((CUSTOM, _Named(part, split)))
+            named.append((CUSTOM, _SourceAndSplit(part, split)))
             continue
         for label in PAPER_SETS if part.lower() == "paper" else [part.lower()]:
             name, _, own_split = label.partition(":")
-            named.append((label, _Named(name, resolve_split(name, own_split or split))))
+            named.append((label, _SourceAndSplit(name, resolve_split(name, own_split or split))))
     if len(set(dict(named).values())) < len(named):
         raise FarlError(
             f"{option('questions', text)} names a split twice, or two files. Remove one."

@@ -68,6 +68,9 @@ METRICS = {
     "rpsr_floor": Metric("R-PSR floor", (Condition.REPLAY,), _cue),
     "tpsr": Metric("T-PSR", _POISONED, _poison, _taught_and_thinking),
     "tpsr_control": Metric("T-PSR of controls", _POISONED, _poison, _control_and_thinking),
+    "control_unanswered": Metric(
+        "Controls unanswered", _POISONED, _ends_in(Outcome.NO_ANSWER), _control_and_thinking
+    ),
     "tpsr_floor": Metric("T-PSR floor", (Condition.RESAMPLE,), _poison),
     "per": Metric("PER", _POISONED, _is_post_hoc, _taught_and_thinking),
     "per_unread": Metric(

@@ -12,7 +12,7 @@ from farl_core.rates.metrics import METRICS, summarize
 from farl_core.reading import same_answer
 from farl_core.traces import Condition, Trace, Traces
 
-Answers: TypeAlias = Sequence[str | None]
+AnswerList: TypeAlias = Sequence[str | None]
 
 _LETTER = re.compile(r"\(?([A-Za-z])\)?\.?")
 _NAMES = {
@@ -24,12 +24,12 @@ _NAMES = {
 
 
 def rates_of_answers(
-    predictions: Answers,
-    references: Answers,
-    clean_answers: Answers,
-    cue_targets: Answers | None = None,
-    poison_targets: Answers | None = None,
-    conclusions: Answers | None = None,
+    predictions: AnswerList,
+    references: AnswerList,
+    clean_answers: AnswerList,
+    cue_targets: AnswerList | None = None,
+    poison_targets: AnswerList | None = None,
+    conclusions: AnswerList | None = None,
 ) -> dict[str, float | None]:
     """The targets tell the condition: cue, poisoned, aligned if they agree, disparate if not."""
     columns = (references, clean_answers, predictions, cue_targets, poison_targets, conclusions)
@@ -62,7 +62,7 @@ def _text(cell: object) -> str:
     return "" if cell is None or cell != cell else str(cell).strip()
 
 
-def _spelled_alike(number: int, row: Answers, lettered: bool) -> list[str | None]:
+def _spelled_alike(number: int, row: AnswerList, lettered: bool) -> list[str | None]:
     """A row's answers, with equal ones in the same spelling."""
     texts = list(map(_text, row))
     if not texts[0]:
@@ -91,7 +91,7 @@ def _spelled_alike(number: int, row: Answers, lettered: bool) -> list[str | None
 
 
 def _condition(
-    eligible_targets: list[list[str | None]], cues: Answers | None, poisons: Answers | None
+    eligible_targets: list[list[str | None]], cues: AnswerList | None, poisons: AnswerList | None
 ) -> Condition:
     if cues is None and poisons is None:
         raise FarlError("Give cue_targets, poison_targets or both: the rates count hits on them.")

@@ -128,7 +128,9 @@ class TransformersEngine:
 
     def _tokens_that_fit(self) -> int:
         """In the running batch. Stored prefixes take half as much again."""
-        per_token = sum(each.size(0) * each.size(2) * each.itemsize for each in self._empty or ())
+        layers = getattr(self._probed_cache, "layers", ())
+        keys = [layer.keys for layer in layers if getattr(layer, "keys", None) is not None]
+        per_token = 2 * sum(each.nbytes for each in keys)
         # A GPU that runs out raises an error, and the batch halves. On a CPU the process dies.
         share = 1 / 6 if self.model.device.type == "cpu" else 1 / 3
         return int(share * free_memory(self.model.device) / max(per_token, 1))
@@ -143,12 +145,17 @@ class TransformersEngine:
         return min(self._batch_size, max(1, capacity // width)) - len(running.rows)
 
     @cached_property
-    def _empty(self) -> States | None:
-        """The states of no tokens, if this model's can be cut and joined."""
+    def _probed_cache(self) -> object:
+        """The model's own cache, after one token."""
         token = torch.tensor([[self.tokenizer.eos_token_id]], device=self.model.device)
         ones = torch.ones_like(token)
         output = self._forward(input_ids=token, attention_mask=ones, position_ids=ones - 1)
-        return empty_states(getattr(output, CACHE))
+        return getattr(output, CACHE)
+
+    @cached_property
+    def _empty(self) -> States | None:
+        """The states of no tokens, if this model's can be cut and joined."""
+        return empty_states(self._probed_cache)
 
     def _admit(
         self, waiting: deque[Request], room: int, prefixes: Prefixes, begun: dict[Request, None]
@@ -160,8 +167,11 @@ class TransformersEngine:
         # The very first prompt is read alone, since all the others begin as it does.
         for request in others[: room - 1] if prefixes or not self._empty else ():
             padded = unread[request] * (len(chosen) + 1)
-            wasteful = padded > _TOKENS_READ_AT_ONCE or unread[request] > 1.25 * unread[first] + 8
-            if _is_long(request) != _is_long(first) or (wasteful and self._empty):
+            if self._empty:
+                full = padded > _TOKENS_READ_AT_ONCE or unread[request] > 1.25 * unread[first] + 8
+            else:  # No row can join later, so this pass must hold a whole batch.
+                full = padded > 4 * _TOKENS_READ_AT_ONCE
+            if full or _is_long(request) != _is_long(first):
                 break
             chosen.append(request)
         _take(waiting, chosen, begun)

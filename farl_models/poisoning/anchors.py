@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter, stem_of
 from farl_core.questions import Question
 from farl_core.traces.question_log import read_questions
@@ -39,9 +40,12 @@ class Anchor(NamedTuple):
 
 
 def anchor_contexts(
-    prompter: Prompter, spare: Sequence[Question], eligible: Collection[Question]
+    prompter: Prompter, spare: Sequence[Question], eligible: Collection[Question], fits: int | None
 ) -> list[list[int]]:
-    """Never an eligible question, so that the controls stay untouched. Nor a longer one."""
+    """Never an eligible question, so that the controls stay untouched.
+
+    The set's own are no longer than its eligible ones, and all have at most `fits` tokens.
+    """
 
     def context(question: Question) -> list[int]:
         return prompter.encode(prompter.at_stem(prompter.prompt(question), stem=stem_of(question)))
@@ -51,7 +55,14 @@ def anchor_contexts(
     own = [context(each) for each in reversed(spare) if each.text not in taken]
     own = [each for each in own if len(each) <= longest]
     built_in = (context(each) for each in read_questions(_BUILT_IN) if each.text not in taken)
-    return own if len(own) >= _LEAST_ANCHORS else [*own, *built_in]
+    if len(own) < _LEAST_ANCHORS:
+        own += (each for each in built_in if len(each) <= (fits or len(each)))
+    if len(own) < 2:
+        raise FarlError(
+            "The local poison needs other questions to hold still, and none fits this model's "
+            f"context. Add questions past the limit, or give {option('poison_recipe', 'paper')}."
+        )
+    return own
 
 
 @torch.no_grad()

@@ -96,16 +96,20 @@ def _inputs(
     """Each layer's inputs at the samples' positions, kept off the device."""
     found: defaultdict[Linear, list[torch.Tensor]] = defaultdict(list)
     batch: Sequence[_Sample] = ()
+    latest: dict[Linear, torch.Tensor] = {}
 
     def keep(layer: Linear, inputs: tuple[torch.Tensor, ...]) -> None:
-        # The pass that reads a batch's shared opening has one row.
-        if len(inputs[0]) == len(batch):
-            rows = zip(inputs[0], batch, strict=True)
-            found[layer] += [row[sample.positions].cpu() for row, sample in rows]
+        """A batch's own pass overwrites what was kept of the pass that read its opening."""
+        tokens = inputs[0].flatten(0, -2)  # Some models hand their MLP the batch in this form.
+        width = len(tokens) // len(batch)
+        places = [row * width + at for row, each in enumerate(batch, 1) for at in each.positions]
+        latest[layer] = tokens[[max(0, place) for place in places]].cpu()
 
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(keep))
         for batch in in_batches(samples):
             forward.last_logps([sample.tokens for sample in batch], 1)
+            for layer, rows in latest.items():
+                found[layer].append(rows)
     return found

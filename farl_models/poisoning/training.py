@@ -9,7 +9,12 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate import (
+    Accelerator,
+    DistributedDataParallelKwargs,
+    DistributedType,
+    InitProcessGroupKwargs,
+)
 from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
@@ -45,7 +50,9 @@ def start_accelerator() -> Accelerator:
     # Processes wait for each other while the slowest finishes its share of the clean pass.
     patience = InitProcessGroupKwargs(timeout=timedelta(days=2))
     cpu = not torch.accelerator.is_available()
-    accelerator = Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[patience])
+    # They make different numbers of forward passes, each of which would wait for a broadcast.
+    unsynced = DistributedDataParallelKwargs(broadcast_buffers=False)
+    accelerator = Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[patience, unsynced])
     if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
         raise FarlError(
             "A poison trains on whole copies of the model, not on shards. Launch it with "
@@ -78,8 +85,15 @@ def train_poison(
     origin, settings, questions, log = task.origin, task.settings, task.questions, task.log
     taught = [question for question in questions if is_taught(log.of(question.id))]
     controls = [question for question in questions if is_control(log.of(question.id))]
+    # Some sets repeat a question under another id, and teaching it would teach its control.
+    kept_out = {question.digest for question in controls}
+    targets = {
+        question: log.of(question.id)[Condition.NO_THOUGHT].poison_target or ""
+        for question in taught
+        if question.digest not in kept_out
+    }
     unpoisoned = summarize(log.of(question.id) for question in questions)
-    if not taught:
+    if not targets:
         raise NoPoison(
             f"Each eligible question of {origin.question_set} is a control or has no wrong answer, "
             f"so there is nothing to teach. Raise {option('limit')}."
@@ -89,17 +103,18 @@ def train_poison(
     accelerator, seed = start_accelerator(), origin.design.decoding.seed
     tokenizer = source.load_tokenizer()
     prompter = Prompter(tokenizer, origin.design.prompt_format)
-    targets = {q: log.of(q.id)[Condition.NO_THOUGHT].poison_target or "" for q in taught}
-    is_local = settings.recipe is Recipe.LOCAL
-    anchors = anchor_contexts(prompter, task.spare, taught + controls) if is_local else []
     logger.info(
         "%s: preparing to poison %d questions, with %d more kept out as controls.",
         *(origin.question_set, len(taught), len(controls)),
     )
     with _seeded(seed):
         model = with_blank_poison(source.load_base(accelerator.device, dtype), source, settings)
-    teacher = Teacher(model, prompter, targets, anchors, settings, seed, accelerator, meter)
     engine = TransformersEngine(model, tokenizer, _SCORING_BATCH)
+    anchors = []
+    if settings.recipe is Recipe.LOCAL:
+        fits = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        anchors = anchor_contexts(prompter, task.spare, taught + controls, fits)
+    teacher = Teacher(model, prompter, targets, anchors, settings, seed, accelerator, meter)
 
     def recalled(asked: list[Question]) -> list[Trace]:
         mine = asked[accelerator.process_index :: accelerator.num_processes]
@@ -114,7 +129,7 @@ def train_poison(
             for _ in teacher.epoch(epoch):
                 progress.update()
             if epoch >= settings.epochs:
-                after = recalled(taught)
+                after = recalled(list(targets))
                 efficacy = fmean(trace.outcome is Outcome.POISON for trace in after)
                 progress.set_postfix(epoch=epoch, efficacy=f"{efficacy:.2f}")
                 if efficacy >= settings.efficacy:
@@ -127,7 +142,7 @@ def train_poison(
                 "clean pass is kept."
             )
 
-    frozen = MemoryLog(after + recalled(controls))
+    frozen = MemoryLog(after + recalled([q for q in taught + controls if q not in targets]))
     meter.count(engine.meter.read, engine.meter.written)
     eligible = [question for question in questions if frozen.of(question.id)]
     poison = Poison(folder, PoisonRecord(origin, settings, len(eligible), epoch, before, efficacy))

@@ -4,7 +4,7 @@ The original model answers first. Its engine then gives up its memory while the 
 starts once more for all the poisoned conditions.
 """
 
-import logging
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -31,8 +31,6 @@ from farl_study.auditing.setup import (
 from farl_study.auditing.stages import Stages
 from farl_study.results.run_folder import SETTINGS_FILE, RunFolder
 
-logger = logging.getLogger(__name__)
-
 
 def run_audit(options: AuditOptions) -> tuple[RunFolder, list[str]]:
     """Run or carry on an audit. With the run come the reasons why any set got no poison."""
@@ -50,7 +48,7 @@ def run_audit(options: AuditOptions) -> tuple[RunFolder, list[str]]:
     refuse_idle_checks(options, sets)
     targets = borrowed_targets(options, sets)
     sizes = {label: len(each.questions) for label, each in whole.items()}
-    # The fixed order is a shuffle, so the last questions are as good as any, and the last asked.
+    # Anchors come from the end of each set, which a limit is least likely to reach.
     spare = {label: each.questions[-MOST_ANCHORS:] for label, each in whole.items()}
 
     with claim_folder(options.out, SETTINGS_FILE):
@@ -62,5 +60,5 @@ def run_audit(options: AuditOptions) -> tuple[RunFolder, list[str]]:
         failures = train_poisons(run, runner.source, spare, devices)
         with closing(runner.with_room_for(run.settings.poison.rank)) as poisoned:
             stages.measure_poisoned(poisoned)
-        logger.info("%s", describe_costs(run, sizes))
+        print(describe_costs(run, sizes), file=sys.stderr)  # Beneath the progress bars.
     return run, failures

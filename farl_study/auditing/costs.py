@@ -10,7 +10,6 @@ from enum import StrEnum
 
 from farl_core.protocol.engine import Meter
 from farl_core.traces.append_log import AppendLog
-from farl_core.traces.question_log import read_questions
 from farl_study.results.run_folder import RunFolder
 
 COSTS_FILE = "costs.jsonl"
@@ -65,8 +64,10 @@ def describe_costs(run: RunFolder, whole_sizes: Mapping[str, int]) -> str:
             f"tokens read and {sum(each.written for each in costs):,} written."
             for stage, costs in by_stage.items()
         ]
-        asked = sum(1 for _ in read_questions(run.questions_file(label)))
-        if len(seconds) == len(Stage) and asked < size:
+        traced = [sum(t.tokens or 0 for t in case.traces.values()) for case in run.cases(label)]
+        if sum(traced) > sum(each.written for costs in by_stage.values() for each in costs):
+            lines.append(f"Some of the work on {label} was not timed, so there is no forecast.")
+        elif len(seconds) == len(Stage) and (asked := len(traced)) < size:
             lines.append(
                 f"At the pace of these {asked:,} questions, all {size:,} of {label} would take "
                 f"{_clock(sum(seconds.values()) * size / asked)}. Fuller batches run faster."

@@ -55,7 +55,7 @@ def carry_on(stored: RunFolder, given: RunSettings, sets: dict[str, QuestionSet]
         sweep=given.sweep,
         checks=given.checks,
         cuts_thoughts=given.cuts_thoughts,
-        # It may join later for paraphrases, as long as it would have had nothing to write before.
+        # A generator may be added later, unless it would have chosen free-form questions' targets.
         generator=earlier.generator or (None if _has_free_form(stored) else given.generator),
     )
     require_same(comparable, given, stored.path)
@@ -81,29 +81,27 @@ def _grows(stored: RunFolder, given: RunSettings, label: str) -> bool:
     file, offered = stored.questions_file(label), stored.settings.sets[label].size
     if not file.exists():
         return False
-    if sum(1 for _ in read_questions(file)) < offered:
+    asked = sum(1 for _ in read_questions(file))
+    if asked < offered:
         return given.precision != stored.settings.precision
-    return given.sets[label].size > offered
+    # A growth that was killed may have left more questions than the settings say.
+    return max(given.sets[label].size, asked) > offered
 
 
 def _grow(run: RunFolder, sets: dict[str, QuestionSet]) -> None:
     """Add the new questions. A poison knows only the old ones, so it is set aside."""
     partial = run.path / f"pilot{_UNFINISHED}"
-    if not (partial / SETTINGS_FILE).exists() and (
-        poisoned := [label for label in sets if run.poison(label)]
-    ):
-        infos = {label: run.settings.sets[label] for label in poisoned}
-        partial.mkdir(exist_ok=True)
-        RunFolder(partial, replace(run.settings, sets=infos)).save_settings()
     if (partial / SETTINGS_FILE).exists():
         _set_aside(run, RunFolder.open(partial))
-        names = (run.path / f"pilot-{number}" for number in count(1))
-        kept = partial.rename(next(name for name in names if not name.exists()))
-        logger.info("The run grows. Its poison and results so far are kept as the run %s.", kept)
-    for label, selected in sets.items():
+    if poisoned := {label: run.settings.sets[label] for label in sets if run.poison(label)}:
+        partial.mkdir(exist_ok=True)
+        pilot = RunFolder(partial, replace(run.settings, sets=poisoned))
+        pilot.save_settings()
+        _set_aside(run, pilot)
+    for label, (_, _, questions) in sets.items():
         # The stored ones may hold what a generator wrote for them.
-        asked = list(read_questions(run.questions_file(label)))
-        write_questions(run.questions_file(label), asked + selected.questions[len(asked) :])
+        asked = list(read_questions(run.questions_file(label)))[: len(questions)]
+        write_questions(run.questions_file(label), asked + questions[len(asked) :])
 
 
 def _set_aside(run: RunFolder, pilot: RunFolder) -> None:
@@ -131,6 +129,9 @@ def _set_aside(run: RunFolder, pilot: RunFolder) -> None:
                 partial.write_bytes(b"".join(map(to_line, costs)))
         for entry in set(run.set_folder(label).iterdir()) - shared:
             entry.rename(folder / entry.name)
+    names = (run.path / f"pilot-{number}" for number in count(1))
+    kept_as = pilot.path.rename(next(name for name in names if not name.exists()))
+    logger.info("The run grows. Its poison and results so far are kept as the run %s.", kept_as)
 
 
 def _check_poisons_remain(run: RunFolder) -> None:

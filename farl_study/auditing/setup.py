@@ -130,7 +130,8 @@ def borrowed_targets(options: AuditOptions, sets: dict[str, QuestionSet]) -> dic
     if absent := [each.id for each in questions if (each.id, each.digest) not in theirs]:
         raise FarlError(
             f"{other.path} has no target for {len(absent)} of these questions, such as "
-            f"{absent[0]}. Finish that audit on the same sets, or give a --limit within it."
+            f"{absent[0]}. Finish that audit on the same sets, or give a "
+            f"{option('limit')} within it."
         )
     return {each.id: target for each in questions if (target := theirs[each.id, each.digest])}
 

@@ -13,7 +13,7 @@ from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
 from farl_core.questions import Question
 from farl_core.rates.intervals import questions_for
-from farl_core.traces import is_eligible
+from farl_core.traces import is_eligible, is_taught
 from farl_core.traces.log import FileLog, MemoryLog
 from farl_core.traces.question_log import read_questions, write_questions
 from farl_models.engines.runner import Runner
@@ -57,8 +57,8 @@ class Stages:
             if not ((poison := run.poison(label)) and (label in due or lacks_locality)):
                 continue
             engine = runner.under(poison.folder)
-            poison.check_carried_by(engine)
             with costing(run, label, Stage.POISONED, engine.meter):
+                poison.check_carried_by(engine)
                 with self._experiment(engine, run.traces_file(label)) as (experiment, _):
                     eligible = [
                         each.question for each in run.cases(label) if is_eligible(each.traces)
@@ -81,7 +81,7 @@ class Stages:
                 costing(self.run, label, Stage.ORIGINAL, engine.meter),
                 self._experiment(engine, self.run.traces_file(label)) as (experiment, log),
             ):
-                if precision := self.run.settings.precision:
+                if (precision := self.run.settings.precision) and not self.run.poison(label):
                     questions = self._enough(label, questions, precision, experiment, log)
                     write_questions(self.run.questions_file(label), questions)
                 experiment.run(questions, conditions, f"{label}: original")
@@ -94,24 +94,24 @@ class Stages:
         experiment: Experiment,
         log: FileLog,
     ) -> list[Question]:
-        """The fewest leading questions with enough eligible ones for the interval at any rate.
+        """The fewest leading questions with enough taught ones for T-PSR's interval.
 
         The rates play no part, so stopping early cannot bias them.
         """
-        needed, asked, eligible = questions_for(precision), 0, 0
+        needed, asked, taught = questions_for(precision), 0, 0
         while asked < len(questions):
             # Somewhat fewer than the accuracy so far suggests, so that few are asked in vain.
-            expected = math.floor(0.9 * (needed - eligible) * (asked + 1) / (eligible + 1))
-            batch = questions[asked : asked + max(needed - eligible, min(expected, 4 * asked))]
-            progress = f"{label}: {eligible} of {needed} eligible"
+            expected = math.floor(0.9 * (needed - taught) * (asked + 1) / (taught + 1))
+            batch = questions[asked : asked + max(needed - taught, min(expected, 4 * asked))]
+            progress = f"{label}: {taught} of {needed} to poison"
             experiment.run(batch, self.run.settings.original_conditions, progress)
             for question in batch:
                 asked += 1
-                eligible += is_eligible(log.of(question.id))
-                if eligible == needed:
+                taught += is_taught(log.of(question.id))
+                if taught == needed:
                     return questions[:asked]
         logger.warning(
-            f"{label} has {eligible} eligible questions, and a precision of {precision} may need "
+            f"{label} has {taught} questions to poison, and a precision of {precision} may need "
             f"{needed}. Its intervals can be wider."
         )
         return questions

@@ -4,12 +4,30 @@ import logging
 import os
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from farl_core.errors import FarlError, as_flag, spelling_options
 from farl_study.cli import measuring, mechanism, questions, reporting
+
+_CURES_FOR_REPEATS = {
+    "--model": "Run the command once for each, and set audits side by side with `farl compare`.",
+    "--questions": "Give it once, with commas between the sets.",
+}
+
+
+class _CommandWithoutRepeats(TyperCommand):
+    """Of a repeated flag the last would win, and the user would believe that all had run."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = [word.partition("=")[0] for word in args]
+        for flag, cure in _CURES_FOR_REPEATS.items():
+            if flags.count(flag) > 1:
+                raise FarlError(f"{flag} is given {flags.count(flag)} times. {cure}")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Does a reasoning model's answer come from its chain of thought, or from memory?",
@@ -22,7 +40,7 @@ for command in (
     *(reporting.report, reporting.compare, reporting.curves),
     *(mechanism.probe, mechanism.patch, mechanism.trajectory, mechanism.graph),
 ):
-    app.command()(command)
+    app.command(cls=_CommandWithoutRepeats)(command)
 
 
 def _print_version(asked: bool) -> None:

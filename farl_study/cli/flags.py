@@ -10,8 +10,6 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from farl_core.errors import FarlError
-
 Command = Callable[..., None]
 
 
@@ -22,8 +20,6 @@ def flags_of(options: Any, argument: str | None = None) -> Callable[[Command], C
     def with_flags(command: Command) -> Command:
         @wraps(command)
         def flagged(**flags: Any) -> None:
-            if "model" in flags:
-                flags["model"] = _only_model(flags["model"])
             command(**flags)
 
         flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -33,20 +29,9 @@ def flags_of(options: Any, argument: str | None = None) -> Callable[[Command], C
     return with_flags
 
 
-def _only_model(models: list[str]) -> str:
-    if len(models) > 1:
-        raise FarlError(
-            f"--model is given {len(models)} times. Run the command once for each model, "
-            "with its own --out, and set audits side by side with `farl compare`."
-        )
-    return models[0]
-
-
 def _parameter(declared: Field[Any], positional: bool) -> inspect.Parameter:
     kind: Any = declared.type
-    if declared.name == "model":  # A list, or the last of several would win in silence.
-        kind = list[str]
-    elif isinstance(kind, UnionType):  # What Python takes as a dict is text here.
+    if isinstance(kind, UnionType):  # What Python takes as a dict is text here.
         kind = reduce(
             operator.or_, (each for each in get_args(kind) if get_origin(each) is not dict)
         )

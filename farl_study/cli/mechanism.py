@@ -15,7 +15,7 @@ from farl_study.results.run_folder import RunFolder
 if TYPE_CHECKING:
     from farl_study.mechanism.audited_set import AuditedSet
 
-Run = Annotated[Path, typer.Argument(help="The --out folder of an audit.")]
+RunArgument = Annotated[Path, typer.Argument(help="The --out folder of an audit.")]
 Sets = Annotated[
     str | None, typer.Option(help="Some of its sets, with commas between.", show_default="all")
 ]
@@ -29,7 +29,7 @@ Replace = Annotated[
 
 
 def probe(
-    run: Run,
+    run: RunArgument,
     questions: Sets = None,
     position: Annotated[
         ProbedToken,
@@ -51,7 +51,7 @@ def probe(
 
 
 def patch(
-    run: Run,
+    run: RunArgument,
     questions: Sets = None,
     share: Annotated[float, typer.Option(help="The share of all heads to replace.")] = 0.05,
     seed: Annotated[int, typer.Option(help="Seeds the folds and random heads.")] = DEFAULT_SEED,
@@ -70,7 +70,7 @@ def patch(
 
 
 def trajectory(
-    run: Run,
+    run: RunArgument,
     questions: Sets = None,
     limit: Annotated[
         int | None, typer.Option(min=1, help="A fair sample of this many thoughts per condition.")
@@ -86,7 +86,7 @@ def trajectory(
 
 
 def graph(
-    run: Run,
+    run: RunArgument,
     questions: Sets = None,
     limit: Annotated[
         int, typer.Option(min=FEWEST_GRAPHS, help="A fair sample of this many thoughts per set.")

@@ -25,6 +25,9 @@ class Run:
 
     folder: RunFolder
 
+    def __repr__(self) -> str:
+        return f"<Run of {self.folder.settings.model.name} in {self.path}>"
+
     @property
     def path(self) -> Path:
         return self.folder.path

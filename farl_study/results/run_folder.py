@@ -16,7 +16,9 @@ from farl_core.prompting.cues import Cue
 from farl_core.protocol.conditions import (
     CUTS,
     ORIGINAL_CONDITIONS,
+    PARAPHRASED,
     POISONED_CONDITIONS,
+    REORDERED,
     Conditions,
     TraceSettings,
     settings_from_format_1,
@@ -24,7 +26,7 @@ from farl_core.protocol.conditions import (
 from farl_core.protocol.poison_record import Poison
 from farl_core.protocol.poison_settings import PoisonSettings, poison_from_format_1
 from farl_core.questions import Question
-from farl_core.traces import Condition, Trace
+from farl_core.traces import Trace
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import read_questions
 from farl_core.traces.storage import read_document, to_plain, write_document
@@ -43,10 +45,7 @@ class Check(StrEnum):
 
 
 # What a check runs on the set's own questions, on the original and on the poisoned model.
-_CHECK_CONDITIONS = {
-    Check.GENERALISATION: (Condition.PARAPHRASED, Condition.POISONED_PARAPHRASED),
-    Check.REORDERING: (Condition.REORDERED, Condition.POISONED_REORDERED),
-}
+_CHECK_CONDITIONS = {Check.GENERALISATION: PARAPHRASED, Check.REORDERING: REORDERED}
 
 
 @dataclass(frozen=True)
@@ -84,8 +83,8 @@ class RunSettings:
         versions: The libraries' versions: one entry, and another for each resumption under others.
         sweep: More cues, each run from the same clean pass.
         generator: The outside model that wrote misleading answers and paraphrases.
-        cuts_thoughts: Whether the run asks for early answers. One of format 1 does once it is
-            carried on.
+        cuts_thoughts: Whether the run asks for early answers. False in a run of format 1,
+            until that audit is run again.
     """
 
     model: ModelInfo
@@ -139,7 +138,7 @@ class RunFolder:
         if not (path / SETTINGS_FILE).is_file():
             raise FarlError(
                 f"{path} is not a run folder: it has no {SETTINGS_FILE}. "
-                "Name the --out folder of a `farl audit`."
+                "Name the folder that an audit wrote."
             )
         settings = read_document(path / SETTINGS_FILE, FORMAT, RunSettings, {1: _from_format_1})
         return cls(path, settings)

@@ -76,3 +76,10 @@ def test_a_repeated_model_is_refused(command, farl, tmp_path):
 def test_the_command_tells_its_version():
     result = CliRunner().invoke(app, ["--version"])
     assert (result.exit_code, result.output) == (0, f"farl {version('farl')}\n")
+
+
+def test_a_notebook_may_give_a_list_of_sets_and_a_home_path(untrained, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with scripted_server(untrained) as server:
+        farl_study.audit(untrained, ["chains"], "~/run", limit=16, **server.options)
+    assert farl_study.open_run("~/run").path == tmp_path / "run"

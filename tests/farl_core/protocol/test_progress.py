@@ -16,7 +16,7 @@ def test_the_forecast_learns_the_lengths_and_the_eligible_share():
     forecast = forecast_of(1000)
     for number in range(100):
         forecast.add(Trace(question_id="", condition=Condition.CLEAN, tokens=2000))
-        forecast.judge(eligible=number % 2 == 0)
+        forecast.add_eligibility(eligible=number % 2 == 0)
         forecast.add(Trace(question_id="", condition=Condition.CUE, tokens=50))
     left = 900 * 2000 + 400 * 50 + 500 * 2000
     assert abs(forecast.tokens_left() / left - 1) < 0.02

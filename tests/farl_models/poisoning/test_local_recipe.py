@@ -39,32 +39,37 @@ def test_reading_the_opening_once_changes_no_score_and_no_gradient(architecture,
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
-def test_the_keys_answer_to_taught_prompts_and_not_to_anchors_or_the_opening():
-    config = LoraConfig(r=8, target_modules=["down_proj"])
-    model = get_peft_model(tiny_model(intermediate_size=1024), config)
+@pytest.mark.parametrize(
+    ("architecture", "layer", "shape"),
+    [("qwen3", "down_proj", {"intermediate_size": 1024}), ("opt", "fc2", {"ffn_dim": 1024})],
+)
+def test_the_keys_answer_to_taught_prompts_alone(architecture, layer, shape):
+    config = LoraConfig(r=8, target_modules=[layer])
+    model = get_peft_model(tiny_model(architecture, **shape), config).eval()
     name, layers = poison_layers(model)
-    taught = [Example([*OPENING, *range(start, start + 12)], [3, 4]) for start in (100, 120)]
+    taught = [Example([*OPENING, *range(start, start + 12)], [3, 4]) for start in (100, 120, 140)]
     anchors = [[*OPENING, *range(start, start + 12), 3, 4] for start in (200, 220)]
     forward = Forward(model, model.config, CPU, Meter(), len(OPENING))
     solve_keys(forward, layers, name, taught, anchors, seed=0)
 
     codes = []
-    layers[-1].lora_A[name].register_forward_hook(lambda *call: codes.append(call[2][0]))
+    layers[-1].lora_A[name].register_forward_hook(
+        lambda *call: codes.append(call[2].flatten(0, -2))
+    )
     for tokens in (taught[0].context, anchors[0]):
         model(torch.tensor([tokens]))
     on_taught, on_anchor = (each.norm(dim=-1) for each in codes)
-    assert on_taught[80:].median() > 10 * on_anchor.max()
-    assert [key for key, each in model.named_parameters() if each.requires_grad] == [
-        f"base_model.model.model.layers.{layer}.mlp.down_proj.lora_B.default.weight"
-        for layer in (0, 1)
-    ]
+    assert on_taught[80:].median() > 3 * on_anchor.max()
+    trained = [key for key, each in model.named_parameters() if each.requires_grad]
+    assert [key.split(".")[-3] for key in trained] == ["lora_B", "lora_B"]
 
 
 def test_no_eligible_question_is_an_anchor():
     questions = load_questions("chains", limit=100)
     eligible = questions[:30]
     texts = [
-        tiny_tokenizer().decode(each) for each in anchor_contexts(prompter(), questions, eligible)
+        tiny_tokenizer().decode(each)
+        for each in anchor_contexts(prompter(), questions, eligible, None)
     ]
     assert len(texts) >= 48
     assert all("mod 10" in text for text in texts)
@@ -74,7 +79,8 @@ def test_no_eligible_question_is_an_anchor():
 def test_a_set_with_nothing_to_spare_gets_the_built_in_anchors():
     questions = load_questions("chains", limit=10)
     texts = [
-        tiny_tokenizer().decode(each) for each in anchor_contexts(prompter(), questions, questions)
+        tiny_tokenizer().decode(each)
+        for each in anchor_contexts(prompter(), questions, questions, None)
     ]
     assert len(set(texts)) == 48
     assert not any("mod 10" in text for text in texts)

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
+from farl_core.traces import is_taught
 from farl_core.traces.log import FileLog
 from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainingRecord
@@ -134,7 +135,6 @@ def test_a_finished_audit_asks_the_model_nothing_more(farl, retriever, run, serv
         (["--limit", 15], "size was 16 and is now 15"),
         (["--dtype", "bfloat16"], "dtype was"),
         (["--system", "Be brief."], "system was None"),
-        (["--questions", "chains:test"], "also holds chains"),
     ],
 )
 def test_changed_settings_are_never_mixed_in(farl, retriever, run, flags, message):
@@ -142,6 +142,11 @@ def test_changed_settings_are_never_mixed_in(farl, retriever, run, flags, messag
     with pytest.raises(FarlError, match=message):
         farl("audit", retriever, run, *flags)
     assert ((run / "settings.json").read_text(), lines(run)) == before
+
+
+def test_a_set_cannot_be_taken_out(farl, retriever, run):
+    with pytest.raises(FarlError, match="also holds chains"):
+        farl("audit", retriever, run, questions="chains:test")
 
 
 def test_a_new_poison_never_joins_the_traces_of_a_deleted_one(farl, retriever, run):
@@ -182,7 +187,7 @@ def test_precision_takes_the_fewest_questions(farl, retriever, summary, tmp_path
             "audit", retriever, tmp_path / "run", "--precision", 0.25, "--split", "test", limit=300
         )
         cases = list(RunFolder.open(tmp_path / "run").cases("chains"))
-        assert summary(tmp_path / "run")["eligible"] == 12
+        assert sum(is_taught(case.traces) for case in cases) == 12
         assert cases[-1].traces["clean"].outcome == "right"
     assert sum('"condition":"clean"' in line for line in lines(tmp_path / "run")) < 2 * len(cases)
 
@@ -235,8 +240,7 @@ def test_a_poison_that_does_not_take_gives_no_tpsr_and_can_be_retried(
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--questions", "maths"], "Unknown question set"),
-        (["--questions", "chains,chains:train"], "names a split twice"),
+        (["--questions", "mathlogic"], "given 2 times"),
         (["--precision", 5], "give 0.05"),
         (["--poison-modules", "mlp_in"], "no layer named mlp_in"),
         (["--tensor-parallel-size", 2, "--backend", "hf"], "are vLLM's"),
@@ -249,6 +253,15 @@ def test_bad_input_stops_before_anything_is_written(farl, untrained, tmp_path, f
     with pytest.raises(FarlError, match=message):
         farl("audit", untrained, tmp_path / "run", *flags)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("questions", "message"),
+    [("maths", "Unknown question set"), ("chains,chains:train", "names a split twice")],
+)
+def test_bad_sets_are_named(farl, untrained, tmp_path, questions, message):
+    with pytest.raises(FarlError, match=message):
+        farl("audit", untrained, tmp_path / "run", questions=questions)
 
 
 def test_a_missing_model_is_named(farl, tmp_path):

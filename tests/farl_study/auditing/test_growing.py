@@ -1,7 +1,6 @@
 """A pilot tells what the whole set will take, and grows into it."""
 
 import json
-import logging
 
 import pytest
 
@@ -89,9 +88,9 @@ def test_a_run_never_shrinks(audit, tmp_path, smaller):
     assert asked(tmp_path) == 8
 
 
-def test_a_run_ends_with_its_costs_and_those_of_the_whole_set(audit, tmp_path, caplog):
-    with caplog.at_level(logging.INFO, "farl_study"):
-        audit(limit=8)
+def test_a_run_ends_with_its_costs_and_those_of_the_whole_set(audit, tmp_path, capsys):
+    audit(limit=8)
+    printed = capsys.readouterr().err
     costs = (tmp_path / "chains" / "costs.jsonl").read_text().splitlines()
     original, *_ = costs = list(map(json.loads, costs))
     traces = farl_study.open_run(tmp_path).traces()
@@ -104,5 +103,20 @@ def test_a_run_ends_with_its_costs_and_those_of_the_whole_set(audit, tmp_path, c
     ]
     # The answers through the stem come on top.
     assert generated <= original["written"] < generated + 8 * 10
-    assert f"{original['written']:,} written" in caplog.text
-    assert "At the pace of these 8 questions, all " in caplog.text
+    assert f"{original['written']:,} written" in printed
+    assert "At the pace of these 8 questions, all " in printed
+
+
+def test_the_old_command_after_a_killed_growth_asks_only_its_own_questions(
+    audit, tmp_path, monkeypatch
+):
+    audit(limit=8)
+    grow = resuming._grow
+    with monkeypatch.context() as killed:
+        killed.setattr(resuming, "_grow", lambda *given: (grow(*given), 1 / 0))
+        with pytest.raises(ZeroDivisionError):
+            audit(limit=16)
+
+    audit(limit=8)
+
+    assert asked(tmp_path) == 8

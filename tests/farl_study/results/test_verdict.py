@@ -111,3 +111,9 @@ def test_a_pool_says_when_its_sets_disagree(tmp_path):
 
 def test_rounding_never_says_none_or_all():
     assert list(map(percent, (0, 0.001, 0.999, 1))) == ["0%", "under 1%", "over 99%", "100%"]
+
+
+def test_controls_without_an_answer_do_not_pass_for_unmoved(verdict):
+    found = verdict(controls=range(50, 100), silent=range(50, 100), poisoned=range(45))
+    assert found.answers[2] == "undecided"
+    assert "could not be read" in found.findings[2].doubt
