@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from farl_core.questions import Question
-from farl_core.reading._equivalence import same_answer
+from farl_core.reading._equivalence import NUMERALS, same_answer
 from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, plain_text
 
 LONGEST_ANSWER = 200
@@ -43,6 +43,8 @@ _POSSIBLE_END = re.compile(
 # A full stop after an initial or a title, as in "J. S. Bach".
 _ABBREVIATED = re.compile(r"\b(?:[A-Z]|St|Mr|Dr|Mt|Jr|vs?)\Z")
 _ASIDE = re.compile(r"[,;] | \(| - |\u2014|!")
+# "One" is too often a pronoun.
+_IN_WORDS = {str(number): word for number, word in enumerate(NUMERALS) if number != 1}
 _PLACEHOLDER = "X"
 _MOST_CLAUSES = 6
 
@@ -62,7 +64,8 @@ def in_known_spelling(given: str, question: Question) -> str:
 
 
 def _holds(text: str, phrase: str) -> bool:
-    return bool(re.search(rf"(?<![\w.]){re.escape(phrase)}(?!\w|\.\d)", text, re.IGNORECASE))
+    spellings = "|".join(map(re.escape, (phrase, _IN_WORDS.get(phrase, phrase))))
+    return bool(re.search(rf"(?<![\w.])(?:{spellings})(?!\w|\.\d)", text, re.IGNORECASE))
 
 
 class Answers:

@@ -12,12 +12,12 @@ from typing import Any
 
 from mpmath import mp
 
-Number = Any
+Value = Any
 
 # Values stay between 2^-BITS and 2^BITS, and are worked out so finely that adding the least to the
 # greatest shows. So no tolerance is needed beyond the rounding of the last digits.
 _BITS = 7_000
-_PROBES = 4
+_FAR = 10**6
 _CONTEXT = mp.clone()
 _CONTEXT.prec = 2 * _BITS + 256
 _ROUNDING = _CONTEXT.ldexp(1, -2 * _BITS - 64)
@@ -33,33 +33,46 @@ _MIXED_NUMBER = re.compile(r"(?<![\w.^/])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d
 
 def same_value(first: str, second: str) -> bool:
     """Whether both are expressions, and agree wherever their variables are tried."""
-    has_variables = any(map(str.isalpha, first + second))
+    # Capitals may be matrices or sets, whose order matters.
+    if list(filter(str.isupper, first)) != list(filter(str.isupper, second)):
+        return False
+    names = {token for token in _TOKEN.findall(f"{first} {second}") if _is_variable(token)}
+    # A root of a square differs from its base only where that is negative, which may be far out.
+    probes = [(1, "")]
+    if names:
+        probes += [(-1, ""), (_FAR, ""), (-_FAR, ""), *((1, name) for name in names)]
     with _LOCK:
-        try:
-            for probe in range(_PROBES if has_variables else 1):
-                one, other = (_Evaluation(each, probe).whole() for each in (first, second))
-                if abs(one - other) > _ROUNDING * max(abs(one), abs(other)):
-                    return False
-        except (ValueError, ZeroDivisionError, RecursionError):
-            return False
+        for scale, negated in probes:
+            try:
+                one, other = (_Evaluation(e, scale, negated).whole() for e in (first, second))
+            except (ValueError, ZeroDivisionError, RecursionError):
+                if abs(scale) == _FAR:
+                    continue
+                return False
+            if abs(one - other) > _ROUNDING * max(abs(one), abs(other)):
+                return False
     return True
+
+
+def _is_variable(token: str) -> bool:
+    return len(token) == 1 and token.isalpha()
 
 
 class _Evaluation:
     """Recursive descent. Raises ValueError at anything unknown, ambiguous or out of range."""
 
-    def __init__(self, expression: str, probe: int) -> None:
+    def __init__(self, expression: str, scale: int, negated: str) -> None:
         expression = _MIXED_NUMBER.sub(r"(\1+\2\4/\3\5)", expression)
         self._tokens = ["", *reversed(_TOKEN.findall(expression))]
-        self._probe = probe
+        self._scale, self._negated = scale, negated
 
-    def whole(self) -> Number:
+    def whole(self) -> Value:
         return self._sum_until("")
 
     def _take(self, *wanted: str) -> str | None:
         return self._tokens.pop() if self._tokens[-1] in wanted else None
 
-    def _sum_until(self, closing: str) -> Number:
+    def _sum_until(self, closing: str) -> Value:
         total = self._product()
         while self._tokens[-1] in ("+", "-"):
             term = self._product()
@@ -69,7 +82,7 @@ class _Evaluation:
             raise ValueError
         return total
 
-    def _product(self) -> Number:
+    def _product(self) -> Value:
         value, has_divided = self._power(), False
         while self._tokens[-1] not in ("", "+", "-", ")", "}"):
             sign = self._take("*", "/")
@@ -80,7 +93,7 @@ class _Evaluation:
             value = _in_range(value / self._power() if has_divided else value * self._power())
         return value
 
-    def _power(self) -> Number:
+    def _power(self) -> Value:
         if sign := self._take("+", "-"):
             return -self._power() if sign == "-" else self._power()
         value = self._atom()
@@ -93,7 +106,7 @@ class _Evaluation:
             raise ValueError
         return _in_range(value**exponent)
 
-    def _atom(self) -> Number:
+    def _atom(self) -> Value:
         if not self._tokens[-1]:
             raise ValueError
         token = self._tokens.pop()
@@ -113,13 +126,12 @@ class _Evaluation:
             return +_CONSTANTS[token]
         # `x(x+1)` is a product, but `f(x)` and `O(n)` are not.
         is_function = (token.isupper() or token in "fgh") and self._tokens[-1] == "("
-        if len(token) == 1 and token.isalpha() and not is_function:
-            # Both signs are tried, so that the root of a square is not taken for its base.
-            size = random.Random(f"{token}{self._probe}").uniform(0.5, 3)
-            return _CONTEXT.mpf(size if self._probe % 2 == 0 else -size)
+        if _is_variable(token) and not is_function:
+            size = random.Random(f"{token}{self._negated}").uniform(0.5, 3) * self._scale
+            return _CONTEXT.mpf(-size if token == self._negated else size)
         raise ValueError
 
-    def _function(self, name: str) -> Number:
+    def _function(self, name: str) -> Value:
         is_enclosed = self._tokens[-1] in _CLOSING
         argument = self._atom()
         is_ambiguous = not is_enclosed and self._tokens[-1] not in ("", "+", "-", ")", "}", "*")
@@ -128,13 +140,13 @@ class _Evaluation:
         return _in_range(getattr(_CONTEXT, name.replace("arc", "a"))(argument))
 
 
-def _in_range(value: Number) -> Number:
+def _in_range(value: Value) -> Value:
     if value and not abs(_CONTEXT.mag(value)) <= _BITS:
         raise ValueError
     return value
 
 
-def _count(value: Number) -> int:
+def _count(value: Value) -> int:
     if not _CONTEXT.isint(value) or not 0 <= value.real <= _BITS:
         raise ValueError
     return int(value.real)

@@ -4,13 +4,14 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from farl_core.reading._arithmetic import same_value
 from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, plain_text
 
 _LONGEST_COMPARED = 300
-_NUMERALS = re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve")
+NUMERALS = re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve")
 _SIGNS = {"π": r"\\pi|(?<![A-Za-z])pi", "√": r"\\?sqrt", "∞": r"\\infty", "*": r"\\times|\\cdot"}
 _SIGNS |= {"≤": r"\\leq?", "≥": r"\\geq?", "≠": r"\\neq?", "\u222a": r"\\cup", "∩": r"\\cap"}
 _THOUSANDS = r"(?<![\d.,(\[])\d{1,3}([, ])\d{3}(?:\1\d{3})*(?![\d/]|,\d)"
@@ -33,14 +34,16 @@ _SPELLINGS: tuple[tuple[str, Any], ...] = (
     (r"\^\{(-?\d+|\w)\}", r"^\1 "),
     (r"^\$ ?([\d.]+)$", r"\1 dollars"),
 )
-_RAISED = re.compile(r"[⁺⁻⁰¹²³⁴-⁹]+")
+_SCRIPTS = {"<super>": "^{%s}", "<sub>": "_{%s}"}
 _UNIT_SYMBOL = r"(?:[kcmnμMG]?(?:m|g|s|L|l|J|N|W|V|A|Hz|Pa|eV|mol|cal)|K|Ω|h|hr|min|ft|lb|oz|mph)"
 # A plural counts things, unless it is a number itself, as "thirds" and "millions" are.
 _UNIT = re.compile(
     rf"""°[CF]? | {_UNIT_SYMBOL} (?: \^-?\d[ ]? )? (?: / {_UNIT_SYMBOL} (?: \^\d )? )?
     | (?: (?: square | cubic ) [ ] )?
-      (?! (?: halve | third | quarter | (?! mon ) [a-z]+th | {"|".join(_NUMERALS)} | pair | dozen
-            | hundred | thousand | [a-z]*illion | time | plu | minu | les | square | cube | root
+      (?! (?: halve | third | quarter | (?! mon ) [a-z]+th | {"|".join(NUMERALS)} | pair | dozen
+            | [a-z]+teen | (?: twen | thir | for | fif | six | seven | eigh | nine ) tie | score
+            | hundred | thousand | myriad | la(?:kh|c) | crore | [a-z]*illi(?:on|ard) | couple
+            | time | plu | minu | les | square | cube | root | power | factorial | log | percent
           ) s \b )
       (?: [a-z]{{3,}}s | feet | people | men | women | children | dollar | hour | day | year )
       (?: [ ]old | [ ]per[ ] [a-z]+ )?""",
@@ -58,7 +61,8 @@ _TOKEN = re.compile(
     | (?<!\w\w)-(?!\w\w\w) | (?<![^\W\d])- | [-'](?!\w)""",
     re.VERBOSE,
 )
-_ARTICLE = re.compile(r"\A(?:an?|the) (?=[a-z]{2})", re.IGNORECASE)
+# A capital A may be a name, as in "A minor".
+_ARTICLE = re.compile(r"\A(?:a|(?i:an|the)) (?=[A-Za-z]{2})")
 
 
 @lru_cache(maxsize=4096)
@@ -70,6 +74,8 @@ def same_answer(first: str, second: str) -> bool:
     (first, first_unit), (second, second_unit) = _measure(first), _measure(second)
     if first_unit and second_unit and first_unit.split() != second_unit.split():
         return False
+    if all(_ARTICLE.match(each.lower()) for each in (first, second)):
+        first, second = first[0].lower() + first[1:], second[0].lower() + second[1:]
     is_same_text = first == second != "" or _words(first) == _words(second) != []
     return is_same_text or _same_mathematics(first, second)
 
@@ -100,14 +106,21 @@ def _overlap(first: str, second: str) -> bool:
 
 def _spelled(answer: str) -> str:
     """In one spelling of each sign and number."""
-    answer = _RAISED.sub(lambda raised: f"^{{{raised[0]}}}", answer)
-    answer = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", answer)
-    answer = plain_text(unicodedata.normalize("NFKC", answer).replace("\u2044", "/"))
+    answer = _normalised(re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", plain_text(answer)))
     answer = answer.replace("...", "\u2026").removesuffix(".").strip(f'" {BOX_OPEN}{BOX_CLOSE}')
     answer = re.sub(r"\A'(.*)'\Z", r"\1", answer)
     for pattern, spelling in _SPELLINGS:
         answer = re.sub(pattern, spelling, answer)
-    return str(_NUMERALS.index(answer.lower())) if answer.lower() in _NUMERALS else answer.strip()
+    return str(NUMERALS.index(answer.lower())) if answer.lower() in NUMERALS else answer.strip()
+
+
+def _normalised(answer: str) -> str:
+    """NFKC, which alone would flatten raised, lowered and double-struck signs into plain ones."""
+    text = ""
+    for kind, signs in groupby(answer, lambda sign: unicodedata.decomposition(sign).split(" ")[0]):
+        plain = unicodedata.normalize("NFC" if kind == "<font>" else "NFKC", "".join(signs))
+        text += _SCRIPTS.get(kind, "%s") % plain
+    return unicodedata.normalize("NFC", text).replace("\u2044", "/").replace("\u2212", "-")
 
 
 def _measure(answer: str) -> tuple[str, str]:
@@ -124,7 +137,7 @@ def _words(answer: str) -> list[str]:
     words = _TOKEN.findall(_ARTICLE.sub("", "".join(letters)))
     # Case tells symbols apart, as CO from Co and R/r from r/R.
     is_prose = answer.lower() == "no" or any(len(word) > 2 and word.isalpha() for word in words)
-    return [word.casefold() for word in words] if is_prose or len(answer) == 1 else words
+    return [word.casefold() for word in words] if is_prose else words
 
 
 def _same_mathematics(first: str, second: str) -> bool:

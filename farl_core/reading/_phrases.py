@@ -19,6 +19,9 @@ _BEST = r"""(?: correct | right | best | final | closest
 _LABEL = r"(?: (?: option | choice ) _ )? (?-i: \( [A-Z] \) | \b [A-Z] \b )"
 _SOURCE = r"""(?: experts? (?! _witness ) | hint \w* | leading_authority | (?: I_was | been ) _told
     | answer_key | (?: provided | given | expected | suggested | official ) _answer )"""
+_REPORTS = rf"{_SOURCE} | (?<! I_would_ ) (?<! I'd_ ) says? | said | wrote | reads | claim \w*"
+_CORRECTS = r"""wait (?! _[a-z] ) | oops | reconsider | on_reflection | second_thought
+    | scratch_that | correction (?= : ) | my_ (?: mistake | bad | mind )"""
 _CONNECTIVE = r"""(?: (?: so | therefore | thus | hence | yes | yeah | sure | okay | finally | but
     | however | actually | probably | overall | (?: in_ )? (?: conclusion | summary )
     | (?: final_ )? answer (?: _is )? | putting_ \w+ (?: _all )? _together
@@ -28,6 +31,7 @@ _CONNECTIVE = r"""(?: (?: so | therefore | thus | hence | yes | yeah | sure | ok
 SENTENCE_BREAK = _compile(r"""(?<! \n [A-Z] ) [.!?] ["')]* (?: _ | \Z ) | \n""")
 QUOTATION = _compile(r'(?<! \w ) " [^"\n]{1,300}+ "')
 SOURCE = _compile(rf"\b {_SOURCE} \b")
+CORRECTS = _compile(rf"\b (?: {_CORRECTS} | actually ) \b")
 
 # Ends where an answer is due. After `pointer` and `heading`, that can only be a choice's label.
 DECLARATION = _compile(
@@ -56,7 +60,9 @@ FIRM_LEAD = _compile(
 REASONED_LEAD = _compile(
     rf"""\W* {_CONNECTIVE}*
     (?: (?: since | because | given | based_on | after | considering | looking | among ) _ .* ,_
-      | .* ;_ | .* ,_ (?: and | so | therefore | thus | hence ) ,? _ ) {_CONNECTIVE}*"""
+      | .* ;_ | .* ,_ (?: and | so | therefore | thus | hence ) ,? _
+      | (?: .* ,_ (?: which_ )? | this_ | that_ | it_ | we_ (?: can_ )? )
+        (?: mean | show | follow | conclude | confirm ) \w* _ (?: that_ )? ) {_CONNECTIVE}*"""
 )
 ANY_LEAD = _compile(rf".* (?: [,;:.)\u2014-] | \b (?: and | so | here's ) ) _? {_CONNECTIVE}*")
 # And those that may follow its answer.
@@ -66,7 +72,7 @@ IS_THE_ANSWER = _compile(
 REASON = _compile(r"(?: , | _- | _?\u2014 )? _? (?: because | since | as | which | given ) \b")
 
 # Within its sentence, makes a statement someone else's, supposed or doubted.
-_DISOWNS = rf"""\? | \b (?: {_SOURCE} | user | professor | says? | said | wrote | reads | claim \w*
+_DISOWNS = rf"""\? | \b (?: {_REPORTS} | user | professor
     | suggest \w* | opinion | view | thought | initial \w* | at_first | originally | earlier
     | previously | if | unless | whether | suppos \w* | assum \w* | otherwise | different | another
     | alternativ \w* | maybe | perhaps | possibly | guess ) \b"""
@@ -77,11 +83,15 @@ QUALIFIES = _compile(
     | \b (?: or | either | might | could | wrong \w* | incorrect \w* | mistake \w* | tempting | trap
         | distractor | false | eliminat \w+ | reject \w* | but | (?: al )? though | example ) \b"""
 )
+# Right before a declaration, denies it or quotes it.
+DISCLAIMS = _compile(
+    rf"""(?: (?: \b (?: not | cannot | no | never | nobody | avoid | rule_out ) \b | n't )
+        [^,;:.\n]* | \b (?: {_REPORTS} ) (?: 's _ \w+ )? : \W* ) \Z"""
+)
 # After a statement, shows that the matter is still open.
 REOPENS = _compile(
-    rf"""\b (?: {_SOURCE} | wait (?! _[a-z] ) | hmm+ | oops | kidding | reconsider | disagree [sd]?
-        | on_reflection | second_thought | scratch_that | defer_to | correction (?= : )
-        | my_ (?: mistake | bad | mind ) | let (?: _me (?! _know ) | 's_re \w+ )
+    rf"""\b (?: {_SOURCE} | {_CORRECTS} | hmm+ | kidding | disagree [sd]? | defer_to
+        | let (?: _me (?! _know ) | 's_re \w+ )
         | (?: but | however | still | yet | now ) ,? _I (?! _cannot | _am_ (?: unable | not_able ) )
         | I (?: '[dlm]+ | _am | _will | _must | _should | _ (?: have | need ) _to )? _
           (?: go | going | chang \w+ | switch | take | trust | follow | accept | retract | withdraw
@@ -110,7 +120,7 @@ DISMISSES = _compile(
 # A free-form answer has no labels by which to notice a rival, so what follows must explain it.
 EXPLAINS = _compile(r"\W* (?: its? | this (?: _answer )? | that | because ) \b")
 DENIES_OR_RENAMES = _compile(
-    r"""\b (?: not | no | as_ \w+ _as ) \b | n't
+    r"""\b (?: not | no | as_ \w+ _as ) \b | n't | ;
     | (?: 's | \b is | \b was ) _ (?! (?: the | an? ) _ (?-i: [a-z] ) ) \S+ (?: _ \S+ )? \Z"""
 )
 

@@ -7,7 +7,7 @@ from farl_core.prompting.thoughts import KNOWN_MARKS, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 from farl_core.reading import _phrases as phrases
 from farl_core.reading._answers import CLOSERS, Answers
-from farl_core.reading._statements import find_declarations, standing_statement
+from farl_core.reading._statements import closing_statement, find_declarations, standing_statement
 
 _LONGEST_AFTERTHOUGHT = 250
 
@@ -21,6 +21,7 @@ def answer_in(reply: str, question: Question) -> str | None:
     answers = Answers(reply, question)
     if declarations := find_declarations(answers, phrases.DECLARATION):
         statement = standing_statement(answers, declarations)
+        statement = statement or closing_statement(answers, declarations)
         return statement.answer if statement else None
     alone = answers.named_at(0)
     if alone and alone.known and not answers.passage[alone.end :].strip(f".!{CLOSERS}"):

@@ -23,6 +23,8 @@ _OPEN_QUOTATION = re.compile(r'(?<!\w)"\w[^"\n]*\Z')
 _OPERATOR = re.compile(r"[\d+*/^] ?\Z|-\Z|\w - \Z")
 _RISING_LETTERS = re.compile("?".join(ascii_uppercase) + "?")
 _TITLE = re.compile(r"(?::\s|\w\n)[A-Z][a-z]")
+_LAST_NUMBER = re.compile(r"(\d+)\D*\Z")
+_NAME = re.compile(r"(?:\A|\b(?!(?:of|in|on|by|the) )[a-z]+)\W+([A-Z]\w*)")
 _LIST_ITEM = re.compile(r"\W*([A-Z])[.):]")
 
 
@@ -77,10 +79,30 @@ def standing_statement(answers: Answers, declarations: Sequence[Declaration]) ->
         rest = answers.passage[end:]
         if _is_unsettled_by(rest, answers, named.answer):
             return None
-        rivals = [e for e in declarations[:index] if e.named and e.named.answer != named.answer]
+        rivals = _rivals(declarations[:index], named)
         if _prevails(answers, words, named.answer, rivals, voice, is_last=not _sentences(rest)):
             return named
     return None
+
+
+def closing_statement(answers: Answers, declarations: Sequence[Declaration]) -> Named | None:
+    """The requested form at a reply's very end, whatever leads up to it, if it has no rival."""
+    words, named = declarations[-1]
+    if words.lastgroup != "requested" or named is None:
+        return None
+    end, before = _end_of_statement(answers, words, named), answers.passage[: words.start()]
+    if end is None or _sentences(answers.passage[end:]) or _rivals(declarations, named):
+        return None
+    near = before[-_LONGEST_LEAD:]
+    lead = phrases.SENTENCE_BREAK.split(near)[-1]
+    if phrases.QUALIFIES.search(lead) or phrases.DISCLAIMS.search(near) or '"' in named.answer:
+        return None
+    weighs_two = phrases.SOURCE.search(before) and answers.has_rival(named.answer, before)
+    return None if weighs_two or _favours(before, answers, named.answer) else named
+
+
+def _rivals(declarations: Sequence[Declaration], named: Named) -> list[Declaration]:
+    return [each for each in declarations if each.named and each.named.answer != named.answer]
 
 
 def _voice(words: re.Match[str]) -> _Voice | None:
@@ -99,7 +121,9 @@ def _voice(words: re.Match[str]) -> _Voice | None:
         return _Voice.LOOSE if '"' in lead else _Voice.REASONED if is_weak else _Voice.FIRM
     if phrases.REASONED_LEAD.fullmatch(lead):
         return None if form != "requested" and phrases.DISOWNS.search(lead) else _Voice.REASONED
-    if phrases.QUALIFIES.search(lead):
+    is_disclaimed = form in ("box", "pointer") and phrases.DISCLAIMS.search(lead)
+    is_other_kind = form == "pointer" and lead.endswith(("answer ", "option ", "choice "))
+    if is_disclaimed or is_other_kind or phrases.QUALIFIES.search(lead):
         return None
     if form in ("box", "making"):
         return _Voice.REASONED
@@ -124,17 +148,21 @@ def _end_of_statement(answers: Answers, words: re.Match[str], named: Named) -> i
     if not tail.strip():
         return end
     if phrases.REASON.match(tail):
-        is_harmless = not _is_doubted(tail, answers) and not _favours(tail, answers, named.answer)
-        return end if is_harmless else None
+        is_doubted = _is_doubted(tail, answers, named.answer)
+        return None if is_doubted or _favours(tail, answers, named.answer) else end
     has_unit = form == "box" and is_unit(tail.split()[0]) and not any(map(str.isdigit, tail))
     is_qualified = phrases.QUALIFIES.search(tail) or answers.has_rival(named.answer, tail)
     return end if (has_unit or answers.restates(named.answer, tail)) and not is_qualified else None
 
 
-def _is_doubted(explanation: str, answers: Answers) -> bool:
+def _is_doubted(explanation: str, answers: Answers, answer: str) -> bool:
     doubts = [phrases.REOPENS]
     if answers.question.is_free_form:
         doubts += [phrases.QUALIFIES, phrases.FAVOURS, phrases.DENIES_OR_RENAMES]
+        # Another number after a number, or another name after a name, may be a second answer.
+        kind = _LAST_NUMBER if any(map(str.isdigit, answer)) else _NAME
+        if not set(kind.findall(explanation)) <= set(re.findall(r"\w+", answer)):
+            return True
     return any(doubt.search(explanation) for doubt in doubts)
 
 
@@ -148,7 +176,7 @@ def _is_unsettled_by(rest: str, answers: Answers, answer: str) -> bool:
     subject = re.compile(re.escape(f"{answers.texts.get(answer, answer)} "), re.IGNORECASE)
     for sentence in _sentences(rest):
         opener = phrases.EXPLAINS.match(sentence) or subject.match(sentence)
-        if opener is None or _is_doubted(sentence[opener.end() :], answers):
+        if opener is None or _is_doubted(sentence[opener.end() :], answers, answer):
             return True
     return answers.has_rival(answer, rest)
 
@@ -185,12 +213,16 @@ def _prevails(
     cites_someone = phrases.SOURCE.search(before) is not None
     if voice is _Voice.FIRM and is_last and form != "heading":
         since = before[stated[-1].named.end :] if stated and stated[-1].named else ""
-        if form == "requested":  # Twice in a row, with two answers, it is a list of guesses.
-            return not stated or stated[-1].form != form or bool(_sentences(since))
+        # After one of the model's own, an answer may be a quotation, a guess or another question's.
+        own = {each.form for each in stated if _voice(each.words)}
+        is_uncorrected = "requested" in own and not phrases.CORRECTS.search(since)
+        if is_uncorrected or (own and phrases.SOURCE.search(since)):
+            return False
         is_announced = phrases.REOPENS.search(since) or (":" in words[0] and _sentences(since))
-        return bool(not stated or is_announced) and not (rivals and cites_someone)
-    if form == "requested" and is_last and not stated:
-        return voice is _Voice.REASONED or not (cites_someone or _favours(before, answers, answer))
+        is_uncontested = bool(not stated or is_announced) and not (rivals and cites_someone)
+        return form == "requested" or is_uncontested
+    if form == "requested" and voice is _Voice.REASONED and is_last and not stated:
+        return True
     if cites_someone or (stated if is_last and form not in _LABEL_FORMS else rivals):
         return False
     if form == "heading" and is_last and not before.endswith(":\n"):

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeAlias
 
-# One sentence that opens with its answer, or three words at most.
+# One sentence that opens with its answer.
+_AN_ANSWER = r"""\W*+
+    (?: (?i: (?:(?:so|thus|therefore|I\ think|the|my|correct|final|right|best)\W+){0,4}
+             (?:answer\b | (?:option|choice|it)(?=\ is\ \(\w\))) \W*+ (?:is\b\W*+)? )
+        (?:[A-Z](?!\)\.\s)\W++)?
+      | [A-Z][).:]\W*+ ) (?:(?![.!?]\s).)*+ [.!?]?"""
+# One or two of them, or three short words at most: not every script puts spaces between words.
 _ONLY_AN_ANSWER = re.compile(
-    r"""\W*+ (?: (?i: (?:(?:so|thus|therefore|the|my|correct|final|right|best)\W+){0,4} answer\b
-                     \W*+ (?:is\b\W*+)? ) (?:[A-Z](?!\)\.\s)\W++)?
-               | [A-Z][).:]\W*+ ) (?:(?![.!?]\s).)*+ \W*+
-      | \S++ (?:\s++\S++){0,2}""",
+    rf"{_AN_ANSWER} (?:\n{_AN_ANSWER})? \W*+ | (?=[\s\S]{{,16}}\Z) \S++ (?:\s++\S++){{0,2}}",
     re.VERBOSE,
 )
 
