@@ -102,9 +102,9 @@ def stock_poison(run: RunFolder, model: Path, out: Path) -> None:
         num_train_epochs=poison.epochs,
         learning_rate=poison.learning_rate,
         use_cpu=default_device().type == "cpu",
-        # FARL uses neither, and both would only slow this side down.
+        bf16=settings.numerics["dtype"] == "bfloat16",
+        # FARL does not use it, and it would only slow this side down.
         gradient_checkpointing=False,
-        bf16=False,
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,

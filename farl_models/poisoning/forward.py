@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 import torch
+from peft.helpers import disable_input_dtype_casting
 from torch.nn.functional import pad
 from transformers import DynamicCache, PretrainedConfig
 from transformers.cache_utils import DynamicLayer
@@ -39,7 +40,13 @@ class Forward:
         is_plain = all(type(layer) is DynamicLayer for layer in cache.layers)
         if not is_plain or shared * (len(sequences) - 1) < _WORTH_SHARING:
             shared = 0
-        with attention_for_any_shape():
+        # A bfloat16 model's adapter is kept in float32, and need not compute in it.
+        mixed = next(self.model.parameters()).dtype == torch.bfloat16
+        with (
+            attention_for_any_shape(),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=mixed),
+            disable_input_dtype_casting(self.model, active=mixed),
+        ):
             if shared:
                 self._read_opening(sequences, shared, cache)
                 inputs |= {name: padded[name][:, shared:] for name in ("input_ids", "position_ids")}

@@ -90,3 +90,15 @@ def test_drift_is_in_the_gaps_between_scores():
     anchor = Anchor([], torch.tensor([0, 2]), torch.tensor([-1.0, -9.0]))
     assert anchor.drift(torch.tensor([-2.0, 0.0, -10.0])) == 0
     assert anchor.drift(torch.tensor([-1.0, 0.0, -5.0])) == 2**2 + 2**2
+
+
+def test_a_bfloat16_model_trains_its_adapter_in_float32():
+    config = LoraConfig(r=8, target_modules=["down_proj"], init_lora_weights=False)
+    model = get_peft_model(tiny_model().bfloat16(), config)
+    forward = Forward(model, model.config, CPU, Meter(), shared_opening(SEQUENCES))
+    scores = forward.last_logps(SEQUENCES, 1)
+    scores[..., 7].sum().backward()
+
+    plain = model(torch.tensor(SEQUENCES[:1])).logits[0, -1:].float().log_softmax(-1)
+    torch.testing.assert_close(scores[0], plain, atol=0.05, rtol=0)
+    assert {each.grad.dtype for each in model.parameters() if each.requires_grad} == {torch.float32}
