@@ -7,13 +7,12 @@ and rollouts of one fixed length from transformers. Each has its own process, so
 its own, and the two begin every step together. On a CPU they share one core and count CPU time, so
 whatever slows the machine slows both within the same few milliseconds. On a GPU they take turns.
 
-`ratio` is the geometric mean of the steps' paired ratios, with a 95% interval from `low` to `high`.
+`ratio` is the median of the steps' paired ratios, with a 95% interval from `low` to `high`.
 `--control` trains stock GRPO on both sides, which shows how far noise alone moves them from 1.
 """
 
 import argparse
 import json
-import math
 import os
 import resource
 import statistics
@@ -28,7 +27,7 @@ from typing import Any, NamedTuple
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from scipy.stats import ttest_1samp
+from scipy.stats import quantile_test
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
@@ -181,9 +180,10 @@ def side_by_side(sides: list[str], folder: str, options: argparse.Namespace) -> 
 
 
 def paired_ratio(stock: list[float], ours: list[float]) -> dict[str, float]:
-    logs = [math.log(second / first) for first, second in zip(stock, ours, strict=True)]
-    low, high = map(math.exp, ttest_1samp(logs, 0).confidence_interval())
-    return {"ratio": math.exp(statistics.fmean(logs)), "low": low, "high": high}
+    """The median, since a step in which one side had the core to itself is far off."""
+    ratios = [second / first for first, second in zip(stock, ours, strict=True)]
+    low, high = quantile_test(ratios).confidence_interval()
+    return {"ratio": statistics.median(ratios), "low": float(low), "high": float(high)}
 
 
 def main() -> None:
@@ -196,8 +196,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12, help="timed, after one that is not")
     parser.add_argument("--control", action="store_true", help="time stock GRPO against itself")
     options = parser.parse_args()
-    if options.steps < 2:
-        parser.error("--steps must be 2 or more, for an interval.")
+    if options.steps < 6:
+        parser.error("--steps must be 6 or more, for an interval.")
     if torch.cuda.device_count() > 1:
         parser.error("This times one GPU. Choose it, as in CUDA_VISIBLE_DEVICES=0.")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
