@@ -13,6 +13,8 @@ from urllib3.exceptions import MaxRetryError
 from farl_core.errors import FarlError
 
 _WORTH_RETRYING = (408, 409, 429, 500, 502, 503, 504)
+# With the waits between them, these take five minutes.
+_RETRIES_UNDER_A_RATE_LIMIT = 14
 
 
 class Refused(FarlError):
@@ -21,6 +23,15 @@ class Refused(FarlError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _PatientRetry(Retry):
+    """A rate limit passes by itself, so waiting for it uses up none of the attempts."""
+
+    def increment(self, *args: Any, **kwargs: Any) -> Any:
+        limited = getattr(kwargs.get("response"), "status", None) == 429
+        spared = limited and len(self.history) < _RETRIES_UNDER_A_RATE_LIMIT
+        return Retry.increment(self.new(total=(self.total or 0) + spared), *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ class Server:
 
     def call(self, path: str, payload: Mapping[str, Any] | None = None) -> requests.Response:
         """POST the payload, or GET without one. A retry waits as long as Retry-After asks."""
-        retry = Retry(
+        retry = _PatientRetry(
             total=self.attempts - 1,
             allowed_methods=("GET", "POST"),
             status_forcelist=_WORTH_RETRYING,
@@ -76,7 +87,7 @@ class Server:
             return response
         reason = f"HTTP {response.status_code}: {self._without_secrets(response.text)[:500]}"
         if response.status_code in _WORTH_RETRYING:
-            raise self._failure(reason, self.attempts)
+            raise self._failure(reason, len(response.raw.retries.history) + 1)
         raise Refused(f"{self.address} refused a request. {reason}", response.status_code)
 
     def _failure(self, reason: str, attempts: int) -> FarlError:
