@@ -9,13 +9,13 @@ from pathlib import Path
 
 from farl_core.protocol.experiment import Experiment
 from farl_core.question_sets import load_questions
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import Condition, Outcome, Trace
 from farl_core.traces.log import MemoryLog
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
 from farl_models.poisoning.anchors import MOST_ANCHORS
-from farl_study.results.run_folder import RunFolder
 
 
 def main() -> None:

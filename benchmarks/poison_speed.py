@@ -21,13 +21,13 @@ from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.engine import Meter
 from farl_core.protocol.poison_settings import RECIPES, Recipe
 from farl_core.question_sets import CUSTOM, load_questions
+from farl_core.runs.folder import RunFolder
+from farl_models.auditing.poisons import train_poisons
 from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import with_blank_poison
 from farl_models.poisoning.anchors import anchor_contexts
 from farl_models.poisoning.teacher import Teacher
 from farl_models.poisoning.training import start_accelerator
-from farl_study.auditing.poisons import train_poisons
-from farl_study.results.run_folder import RunFolder
 
 WIDTH = {
     "hidden_size": 2048,

@@ -25,10 +25,10 @@ from workload import SMALL_SHAPE, Workload, audit_under_workload, save_model, sa
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.engine import Continue, Request, Score
 from farl_core.question_sets import CUSTOM
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import Condition, is_taught
+from farl_models.auditing.costs import Stage, read_costs
 from farl_models.devices import default_device
-from farl_study.auditing.costs import Stage, read_costs
-from farl_study.results.run_folder import RunFolder
 
 # On a CPU, vLLM fails on a seeded request whose prompt it has split into chunks.
 VLLM_ON_CPU = {

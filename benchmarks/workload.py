@@ -20,8 +20,8 @@ from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import STEM, question_message
 from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.protocol.engine import Continuation, Continue, Engine, Reply, Request
+from farl_core.runs.folder import RunFolder
 from farl_models.engines.runner import Runner
-from farl_study.results.run_folder import RunFolder
 
 VOCABULARY = 128_256
 ELIGIBLE = 0.7

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from farl_core.errors import FarlError
 from farl_core.options import validated
-from farl_study.auditing.options import AuditOptions
+from farl_core.runs.folder import RunFolder
+from farl_models.auditing.options import AuditOptions
 from farl_study.report import write_report
 from farl_study.results.run import Run
-from farl_study.results.run_folder import RunFolder
 
 _PATHS = ("model", "questions", "out", "targets_from")
 
@@ -36,7 +36,7 @@ def audit(
     given = {"model": model, "questions": questions, "out": out} | options
     checked = validated(AuditOptions, given | {name: _expanded(given.get(name)) for name in _PATHS})
 
-    from farl_study.auditing.audit import run_audit  # It imports torch.
+    from farl_models.auditing.audit import run_audit  # It imports torch.
 
     run, failures = run_audit(checked)
     write_report(run)

@@ -9,8 +9,8 @@ import typer
 
 from farl_core.options import validated
 from farl_core.seeding import DEFAULT_SEED
+from farl_models.auditing.options import AuditOptions, StudyOptions
 from farl_study import api
-from farl_study.auditing.options import AuditOptions, StudyOptions
 from farl_study.cli.flags import flags_of
 
 
@@ -27,8 +27,8 @@ def poison(**flags: Any) -> None:
     """Train the adapter that the tpsr, aligned and disparate tasks of lm-eval need."""
     options = validated(StudyOptions, flags)
 
+    from farl_models.auditing.poison import make_poison
     from farl_models.loading import read_adapter_config
-    from farl_study.auditing.poison import make_poison
 
     made = make_poison(options)
     if os.environ.get("RANK", "0") != "0":

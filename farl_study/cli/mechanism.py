@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from farl_core.errors import FarlError
+from farl_core.runs.folder import RunFolder
 from farl_core.seeding import DEFAULT_SEED
 from farl_study.results.mechanism import FEWEST_GRAPHS, FEWEST_SHUFFLES, AnyResult, ProbedToken
-from farl_study.results.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from farl_study.mechanism.audited_set import AuditedSet

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from farl_core.runs.folder import RunFolder
 from farl_study.report import write_report
 from farl_study.report.browser import MAX_QUESTIONS
-from farl_study.results.run_folder import RunFolder
 
 
 def report(

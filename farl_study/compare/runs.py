@@ -10,8 +10,8 @@ from pandas import json_normalize
 
 from farl_core.errors import FarlError
 from farl_core.prompting.thoughts import ThoughtKind
+from farl_core.runs.folder import RunFolder, RunSettings
 from farl_core.traces.storage import to_plain
-from farl_study.results.run_folder import RunFolder, RunSettings
 
 _METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
 _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)

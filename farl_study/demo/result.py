@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from farl_core.errors import FarlError
 from farl_core.rates.intervals import Estimate
+from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import replacing
 from farl_study.figures.rates import mark_undefined, rows_figure
 from farl_study.figures.style import error_bar, look, render, styled
@@ -15,7 +16,6 @@ from farl_study.report.tables import Cell, Number, Table
 from farl_study.report.terminal import print_table
 from farl_study.results.groups import Group
 from farl_study.results.labels import METRIC_LABELS
-from farl_study.results.run_folder import RunFolder
 from farl_study.results.summary import summarize_run
 from farl_study.results.verdict import QUESTIONS, verdict_on
 

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from farl_core.errors import FarlError
 from farl_core.protocol.conditions import POISONED_CONDITIONS
 from farl_core.rates.scores import takes_part
+from farl_core.runs.folder import SETTINGS_FILE, Case, RunFolder
 from farl_core.traces import Condition
 from farl_core.traces.append_log import AppendLog
 from farl_core.traces.storage import claim_folder
@@ -17,7 +18,6 @@ from farl_study.mechanism.audited_model import AuditedModel
 from farl_study.mechanism.cached_model import CachedModel
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.mechanism import Unmeasurable, analysed_part
-from farl_study.results.run_folder import SETTINGS_FILE, Case, RunFolder
 from farl_study.results.summary import summarize_set
 
 K = TypeVar("K")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 
 from farl_core.protocol.conditions import POISONED_CONDITIONS
+from farl_core.runs.folder import Case
 from farl_models.loading import folder_digest
 from farl_study.mechanism.activations import Activations
 from farl_study.mechanism.audited_set import AuditedSet
 from farl_study.mechanism.contexts import at_answer, thought_of, whole_response
 from farl_study.mechanism.hooks import read_heads
 from farl_study.results.mechanism import ProbedToken
-from farl_study.results.run_folder import Case
 
 
 def digest_of(cases: Sequence[Case]) -> str:

@@ -5,8 +5,8 @@ import re
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.questions import Question
+from farl_core.runs.folder import Case
 from farl_core.traces import Condition
-from farl_study.results.run_folder import Case
 
 _BLANK_LINES = re.compile(r"\n\s*\n")
 _LINE = re.compile(r"\S(?:[^\n]*\S)?")

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from farl_core.rates.intervals import Estimate, mean, rate
+from farl_core.runs.folder import Case
 from farl_core.traces import Condition, Outcome, is_taught
 from farl_study.mechanism.audited_set import AuditedSet, counts, measure_each
 from farl_study.mechanism.contexts import at_answer, step_ends
@@ -21,7 +22,6 @@ from farl_study.results.mechanism import (
     TrajectoryResult,
     Unmeasurable,
 )
-from farl_study.results.run_folder import Case
 
 _FEWEST_THOUGHTS = 5
 _EXAMPLES = 2

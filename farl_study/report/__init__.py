@@ -4,11 +4,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import replacing
 from farl_study.report.browser import MAX_QUESTIONS
 from farl_study.report.outputs import check_is_folder, write_outputs
 from farl_study.results.groups import Group, groups_of
-from farl_study.results.run_folder import RunFolder
 from farl_study.results.summary import summarize_run, write_summary
 
 REPORT_FILE = "report.html"

@@ -13,11 +13,11 @@ from farl_core.protocol.conditions import CUTS
 from farl_core.questions import Question
 from farl_core.rates.metrics import METRICS
 from farl_core.rates.scores import Part
+from farl_core.runs.folder import Case, RunFolder
 from farl_core.traces import Condition, Trace, is_control, is_eligible
 from farl_core.traces.storage import to_plain
 from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
 from farl_study.results.mechanism import Trajectory, read_trajectories
-from farl_study.results.run_folder import Case, RunFolder
 
 MAX_QUESTIONS = 4000
 _CHUNK = 16

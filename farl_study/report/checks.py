@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from farl_core.runs.folder import Check, RunSettings
 from farl_study.report.page import Section
 from farl_study.report.tables import Cell, Number, Table, metric_table
 from farl_study.results.groups import Group
-from farl_study.results.run_folder import Check, RunSettings
 
 _TABLES = {
     Check.GENERALISATION: (

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from farl_core.rates.intervals import Estimate, mean
+from farl_core.runs.folder import RunFolder
 from farl_study.figures import mechanism as figures
 from farl_study.report.page import Block, Chart, Section
 from farl_study.report.tables import Cell, Number, Table
@@ -20,7 +21,6 @@ from farl_study.results.mechanism import (
     analysed_part,
     read_result,
 )
-from farl_study.results.run_folder import RunFolder
 
 _CONCLUSION_IN_VIEW = (
     "The thought is in the context there, so a head may only have read its conclusion. For a model "

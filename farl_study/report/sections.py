@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import Outcome
 from farl_core.traces.storage import to_plain
 from farl_study.figures import Point, rpsr_against_tpsr
@@ -14,7 +15,6 @@ from farl_study.report.tables import Cell, Number, Table, duration, metric_table
 from farl_study.results import cautions, verdict
 from farl_study.results.groups import Group
 from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
-from farl_study.results.run_folder import RunFolder
 
 
 def report_page(run: RunFolder, groups: Sequence[Group], max_questions: int) -> Page:

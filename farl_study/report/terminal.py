@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from farl_core.runs.folder import RunFolder
 from farl_study.report import REPORT_FILE
 from farl_study.report.tables import Cell, Number, Table, text_of
 from farl_study.results.groups import Group, groups_of
 from farl_study.results.labels import METRIC_LABELS
-from farl_study.results.run_folder import RunFolder
 from farl_study.results.summary import summarize_run
 from farl_study.results.verdict import verdicts_on
 

@@ -8,8 +8,8 @@ import shutil
 from typing import TypeVar
 
 from farl_core.errors import FarlError, option
+from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import read_document, require_same, to_plain, write_document
-from farl_study.results.run_folder import RunFolder
 
 T = TypeVar("T")
 FORMAT = 1

@@ -9,11 +9,11 @@ from typing import ClassVar, TypeAlias, TypeVar
 from farl_core.errors import FarlError
 from farl_core.rates.intervals import Estimate
 from farl_core.rates.scores import Part
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import Outcome
 from farl_core.traces.append_log import AppendLog
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.groups import Group
-from farl_study.results.run_folder import RunFolder
 
 # The fewest shuffles with which a head can be significant at 5%.
 FEWEST_SHUFFLES = 19

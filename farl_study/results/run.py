@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farl_core.rates.scores import Part
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import Trace, is_control, is_eligible
 from farl_core.traces.storage import to_plain
 from farl_study.results.groups import groups_of
-from farl_study.results.run_folder import RunFolder
 from farl_study.results.summary import summarize_run
 
 if TYPE_CHECKING:

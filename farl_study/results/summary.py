@@ -8,11 +8,11 @@ from farl_core.protocol.conditions import missing
 from farl_core.rates.intervals import Estimate
 from farl_core.rates.metrics import CHECK_METRICS, METRICS, summarize, swept_rpsr
 from farl_core.rates.scores import Part, ScoreTable
+from farl_core.runs import locality
+from farl_core.runs.folder import Check, RunFolder
 from farl_core.traces import Condition
 from farl_core.traces.storage import to_plain, write_document
-from farl_study.results import locality
 from farl_study.results.groups import Group, QuestionKey, ScoredQuestion, SetKey
-from farl_study.results.run_folder import Check, RunFolder
 
 SUMMARY_FILE = "summary.json"
 FORMAT = 1

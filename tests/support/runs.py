@@ -8,12 +8,12 @@ from farl_core.protocol.conditions import CUTS, TraceSettings, missing, outcome_
 from farl_core.protocol.poison_record import FORMAT, RECORD_FILE, PoisonedFor, PoisonRecord
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
+from farl_core.runs.folder import ModelInfo, RunFolder, RunSettings, SetInfo
 from farl_core.traces import Condition, ReadFrom
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import questions_digest, write_questions
 from farl_core.traces.storage import to_plain, write_document
 from farl_core.traces.training_record import TrainingRecord
-from farl_study.results.run_folder import ModelInfo, RunFolder, RunSettings, SetInfo
 
 DESIGN = TraceSettings(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)))
 

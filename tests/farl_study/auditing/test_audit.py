@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import is_taught
 from farl_core.traces.log import FileLog
 from farl_core.traces.storage import claim_folder
@@ -14,7 +15,6 @@ from farl_core.traces.training_record import TrainingRecord
 from farl_models.engines.hf import TransformersEngine
 from farl_study import audit
 from farl_study.demo.run import audit_flags
-from farl_study.results.run_folder import RunFolder
 from lm_eval_tasks.measures import MEASURES
 from tests.support.harness import evaluate, figures
 

@@ -19,9 +19,9 @@ from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.experiment import Experiment
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import CHECK_METRICS, summarize
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import Condition, is_eligible, is_taught
 from farl_core.traces.log import MemoryLog
-from farl_study.results.run_folder import RunFolder
 from tests.support.scripted import ScriptedEngine, ScriptedModel, favourite
 from tests.support.scripted_backends import json_server, scripted_server
 

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from farl_core import FarlError
 from farl_core.protocol.poison_record import Poison
+from farl_core.runs.folder import RunFolder
 from farl_study.cli import app
-from farl_study.results.run_folder import RunFolder
 from tests.support.harness import POISONED_TASKS, evaluate, figures
 from tests.support.scripted import BY_HAND, ScriptedModel
 from tests.support.scripted_backends import scripted_hf, scripted_server

@@ -7,7 +7,7 @@ import pytest
 import farl_study
 from farl_core import FarlError
 from farl_core.protocol.conditions import POISONED_CONDITIONS
-from farl_study.auditing import resuming
+from farl_models.auditing import resuming
 from tests.support.scripted_backends import scripted_server
 
 

@@ -76,7 +76,7 @@ def test_a_poison_learns_nothing_from_its_controls(recipe, farl, untrained, tmp_
         text = f"Take care. {questions[reworded].text}" if reworded else questions[0].text
         questions[reworded] = replace(questions[reworded], text=text)
         sets = {"chains": QuestionSet("chains", "test", questions)}
-        monkeypatch.setattr("farl_study.auditing.poison.select_sets", lambda _: sets)
+        monkeypatch.setattr("farl_models.auditing.poison.select_sets", lambda _: sets)
         out = tmp_path / str(reworded)
         with scripted_server(untrained) as server:
             farl("poison", untrained, out, "--poison-recipe", recipe, defaults=server.flags)

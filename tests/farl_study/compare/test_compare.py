@@ -10,11 +10,11 @@ from farl_core.prompting.prompts import Chat
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.poison_settings import PoisonSettings, Recipe
+from farl_core.runs.folder import RunFolder
 from farl_study.compare import write_comparison
 from farl_study.compare.comparison import Comparison
 from farl_study.compare.runs import open_runs
 from farl_study.compare.scopes import IN_DOMAIN, OUT_OF_DOMAIN, TRAINED_ON
-from farl_study.results.run_folder import RunFolder
 from tests.support.runs import DESIGN, Planted, questions_of, training_on, write_run
 
 SMALL = Planted(10)

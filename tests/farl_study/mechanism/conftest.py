@@ -8,9 +8,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from farl_core.prompting.prompts import Prompter
+from farl_models.auditing.setup import describe_model
 from farl_models.loading import ModelSource
 from farl_study import report
-from farl_study.auditing.setup import describe_model
 from farl_study.cli import app
 from farl_study.results.summary import summarize_run
 from tests.support.runs import DESIGN, Planted, write_run

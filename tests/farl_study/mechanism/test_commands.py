@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from farl_core import FarlError
 from farl_core.prompting.prompts import Chat, Prompter
+from farl_core.runs.folder import RunFolder
 from farl_core.traces import Trace
 from farl_core.traces.append_log import AppendLog
 from farl_core.traces.question_log import read_questions, write_questions
@@ -28,7 +29,6 @@ from farl_study.results.mechanism import (
     read_result,
     read_trajectories,
 )
-from farl_study.results.run_folder import RunFolder
 from tests.support.runs import DESIGN, Planted
 from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 

@@ -8,6 +8,7 @@ from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
+from farl_core.runs.folder import Case
 from farl_core.traces import Outcome, Trace
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 from farl_study.mechanism.cached_model import CachedModel
@@ -21,7 +22,6 @@ from farl_study.mechanism.contexts import (
 from farl_study.mechanism.graph import step_vectors
 from farl_study.mechanism.trajectory import settling
 from farl_study.results.mechanism import Trajectory
-from farl_study.results.run_folder import Case
 from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, tiny_model, tiny_tokenizer
 
 QUESTION = Question("q", "What is 1+1?", ("2", "3", "4"), "A")

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from filelock import FileLock
 
+from farl_core.runs.folder import SETTINGS_FILE
 from farl_core.traces.storage import claim_folder
 from farl_study.report import REPORT_FILE, write_report
 from farl_study.report.browser import quotas
 from farl_study.report.page import Page
 from farl_study.report.terminal import print_run
-from farl_study.results.run_folder import SETTINGS_FILE
 from tests.support.runs import Planted, write_run
 
 

@@ -13,14 +13,14 @@ from farl_core.errors import FarlError, Spelling, current_spelling, option, spel
 from farl_core.protocol.engine import Meter
 from farl_core.protocol.poison_record import PoisonedFor
 from farl_core.questions import Question
+from farl_core.runs.folder import RunFolder
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import read_questions
+from farl_models.auditing.costs import Stage, costing
+from farl_models.auditing.options import AuditOptions
 from farl_models.devices import default_device, release_memory
 from farl_models.loading import ModelSource
 from farl_models.poisoning.training import NoPoison, PoisonTask, train_poison
-from farl_study.auditing.costs import Stage, costing
-from farl_study.auditing.options import AuditOptions
-from farl_study.results.run_folder import RunFolder
 
 
 def poison_devices(options: AuditOptions) -> list[str]:

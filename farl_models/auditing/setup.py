@@ -5,20 +5,20 @@ from importlib.metadata import distributions
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter
 from farl_core.question_sets import SPLITS, QuestionSet, load_questions
-from farl_core.traces import Condition
-from farl_core.traces.question_log import questions_digest, write_questions
-from farl_core.traces.training_record import TrainingRecord
-from farl_models.engines.runner import Runner
-from farl_models.loading import ModelSource
-from farl_study.auditing.options import AuditOptions
-from farl_study.auditing.resuming import begun_run, carry_on
-from farl_study.results.run_folder import (
+from farl_core.runs.folder import (
     Check,
     ModelInfo,
     RunFolder,
     RunSettings,
     SetInfo,
 )
+from farl_core.traces import Condition
+from farl_core.traces.question_log import questions_digest, write_questions
+from farl_core.traces.training_record import TrainingRecord
+from farl_models.auditing.options import AuditOptions
+from farl_models.auditing.resuming import begun_run, carry_on
+from farl_models.engines.runner import Runner
+from farl_models.loading import ModelSource
 
 _RECORDED_VERSIONS = {"farl", "peft", "torch", "transformers", "vllm"}
 

@@ -9,8 +9,8 @@ from farl_core.prompting.cues import Axis
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.protocol.poison_settings import PoisonOptions
 from farl_core.question_sets import QuestionOptions
+from farl_core.runs.folder import Check
 from farl_models.engines.options import EngineOptions
-from farl_study.results.run_folder import Check
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from farl_core.protocol.conditions import with_known_targets
 from farl_core.questions import Question
+from farl_core.runs.folder import Case, RunFolder
 from farl_core.traces import Condition, Traces
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import read_questions, write_questions
 from farl_core.traces.storage import replacing, to_line
-from farl_study.results.run_folder import Case, RunFolder
 
 CONDITIONS = (Condition.CLEAN, Condition.NO_THOUGHT)
 _QUESTIONS = 400

@@ -29,11 +29,11 @@ from farl_core.traces.storage import (
     to_plain,
     write_document,
 )
+from farl_models.auditing.model import open_model
+from farl_models.auditing.options import StudyOptions
 from farl_models.engines.runner import Runner
 from farl_models.poisoning.anchors import MOST_ANCHORS
 from farl_models.poisoning.training import PoisonTask, start_accelerator, train_poison
-from farl_study.auditing.model import open_model
-from farl_study.auditing.options import StudyOptions
 
 _UNFINISHED_FILE = "unfinished.json"
 _CLEAN_PASS = (Condition.CLEAN, Condition.NO_THOUGHT)

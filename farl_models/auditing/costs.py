@@ -9,8 +9,8 @@ from datetime import timedelta
 from enum import StrEnum
 
 from farl_core.protocol.engine import Meter
+from farl_core.runs.folder import RunFolder
 from farl_core.traces.append_log import AppendLog
-from farl_study.results.run_folder import RunFolder
 
 COSTS_FILE = "costs.jsonl"
 

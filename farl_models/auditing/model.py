@@ -6,11 +6,11 @@ from accelerate import Accelerator
 
 from farl_core.errors import FarlError, option
 from farl_core.options import part_of
+from farl_models.auditing.options import StudyOptions
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import Runner, settle_backend
 from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import check_poisonable
-from farl_study.auditing.options import StudyOptions
 
 
 def open_model(options: StudyOptions, accelerator: Accelerator, begun_dtype: str | None) -> Runner:

@@ -11,25 +11,25 @@ from dataclasses import replace
 from farl_core.errors import FarlError, option
 from farl_core.options import part_of
 from farl_core.question_sets import QuestionOptions, select_sets
+from farl_core.runs.folder import SETTINGS_FILE, RunFolder
 from farl_core.traces.storage import claim_folder
-from farl_models.engines.options import Backend
-from farl_models.engines.runner import check_server_takes_adapters
-from farl_models.poisoning.anchors import MOST_ANCHORS
-from farl_models.poisoning.training import start_accelerator
-from farl_study.auditing.costs import describe_costs
-from farl_study.auditing.model import open_model
-from farl_study.auditing.options import AuditOptions
-from farl_study.auditing.poisons import poison_devices, train_poisons
-from farl_study.auditing.resuming import begun_run
-from farl_study.auditing.setup import (
+from farl_models.auditing.costs import describe_costs
+from farl_models.auditing.model import open_model
+from farl_models.auditing.options import AuditOptions
+from farl_models.auditing.poisons import poison_devices, train_poisons
+from farl_models.auditing.resuming import begun_run
+from farl_models.auditing.setup import (
     begin_run,
     borrowed_targets,
     held_out_sets,
     limited,
     refuse_idle_checks,
 )
-from farl_study.auditing.stages import Stages
-from farl_study.results.run_folder import SETTINGS_FILE, RunFolder
+from farl_models.auditing.stages import Stages
+from farl_models.engines.options import Backend
+from farl_models.engines.runner import check_server_takes_adapters
+from farl_models.poisoning.anchors import MOST_ANCHORS
+from farl_models.poisoning.training import start_accelerator
 
 
 def run_audit(options: AuditOptions) -> tuple[RunFolder, list[str]]:

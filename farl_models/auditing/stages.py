@@ -13,14 +13,14 @@ from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
 from farl_core.questions import Question
 from farl_core.rates.intervals import questions_for
+from farl_core.runs import locality
+from farl_core.runs.folder import Case, Check, RunFolder
 from farl_core.traces import is_eligible, is_taught
 from farl_core.traces.log import FileLog, MemoryLog
 from farl_core.traces.question_log import read_questions, write_questions
+from farl_models.auditing.costs import Stage, costing
+from farl_models.auditing.options import AuditOptions
 from farl_models.engines.runner import Runner
-from farl_study.auditing.costs import Stage, costing
-from farl_study.auditing.options import AuditOptions
-from farl_study.results import locality
-from farl_study.results.run_folder import Case, Check, RunFolder
 
 logger = logging.getLogger(__name__)
 

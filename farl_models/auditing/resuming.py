@@ -8,10 +8,10 @@ from pathlib import Path
 
 from farl_core.errors import FarlError, option
 from farl_core.question_sets import QuestionSet
+from farl_core.runs.folder import SETTINGS_FILE, RunFolder, RunSettings
 from farl_core.traces.question_log import questions_digest, read_questions, write_questions
 from farl_core.traces.storage import replacing, require_same, to_line
-from farl_study.auditing.costs import COSTS_FILE, Stage, read_costs
-from farl_study.results.run_folder import SETTINGS_FILE, RunFolder, RunSettings
+from farl_models.auditing.costs import COSTS_FILE, Stage, read_costs
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The folder that an audit writes, and that every report reads."""
