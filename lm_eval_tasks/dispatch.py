@@ -6,30 +6,34 @@ and importing this module gives `LM` the method of that name.
 """
 
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
-from farl_core.errors import FarlError, spelling_options
+from farl_core.errors import FarlError, option, spelling_options
 from farl_core.protocol.endpoint import rewrite_all
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.options import ProtocolOptions
+from farl_core.protocol.poison_record import Poison
 from farl_core.questions import Question
 from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
 from farl_core.traces.storage import to_plain
-from lm_eval_tasks.backends import engine_for
+from lm_eval_tasks.backends import LiveModel, live_model
 from lm_eval_tasks.options import as_lm_eval
 
 if TYPE_CHECKING:
     from lm_eval_tasks.task import FarlTask
+
+logger = logging.getLogger(__name__)
 
 REQUEST_TYPE = "farl_conditions"
 
@@ -45,39 +49,73 @@ class ExperimentKey:
 
 
 class QuestionInstance(Instance):
-    """One question of one task."""
+    """One repeat of one question of one task."""
 
     def __init__(
-        self, task: "FarlTask", doc_id: int, doc: dict[str, Any], question: Question
+        self, task: "FarlTask", doc_id: int, doc: dict[str, Any], question: Question, repeat: int
     ) -> None:
         metadata = (task.config.task, doc_id, 1)
-        super().__init__(REQUEST_TYPE, doc, (task.doc_to_text(doc),), 0, metadata)
+        super().__init__(REQUEST_TYPE, doc, (task.doc_to_text(doc),), repeat, metadata)
         self.task = task
         self.question = question
+        self.key = task.keys[repeat]
 
 
 @spelling_options(as_lm_eval)
 def answer_instances(lm: LM, instances: list[QuestionInstance]) -> list[str]:
     """Run all the tasks' conditions. Each response is a question's traces, as JSON."""
-    engine = engine_for(lm)
+    live = live_model(lm)
+    engine = live.engine()
     by_key: defaultdict[ExperimentKey, list[QuestionInstance]] = defaultdict(list)
     for instance in instances:
-        by_key[instance.task.key].append(instance)
+        by_key[instance.key].append(instance)
     # Every task is checked before any of them generates.
-    prepared = {key: _prepare(engine, key, by_key[key], lm.rank == 0) for key in by_key}
-    for run, _ in prepared.values():
-        run()
-    return [_response(each, prepared[each.task.key][1]) for each in instances]
+    poisoned = {key: _prepare(engine, by_key[key]) for key in by_key if key.poison_folder}
+    original = {}
+    if keys := [key for key in by_key if key not in poisoned]:
+        loaded = next(filter(None, (each.task.inputs.loaded_poison for each in instances)), None)
+        with _original(live, engine, loaded) as unpoisoned:
+            original = {key: _prepare(unpoisoned, by_key[key]) for key in keys}
+            for run, _ in original.values():
+                run(lm.rank == 0)
+    for run, _ in poisoned.values():
+        run(lm.rank == 0)
+    logs = {key: log for key, (_, log) in (original | poisoned).items()}
+    return [_response(each, logs[each.key]) for each in instances]
+
+
+def _original(
+    live: LiveModel, engine: Engine, poison: Poison | None
+) -> AbstractContextManager[Engine]:
+    """The model with its poison switched off."""
+    if poison is None:
+        adapter = live.names()["peft"]
+        if engine.has_adapter and not (adapter and Path(str(adapter)).is_dir()):
+            logger.warning(
+                "The model has an adapter whose folder is unknown, so accuracy and R-PSR are "
+                f"measured with it. If it is a poison, add {option('poison', 'FOLDER')}."
+            )
+        return nullcontext(engine)
+    if not engine.has_adapter or poison.record.origin.has_adapter:
+        raise FarlError(
+            f"Accuracy and R-PSR are measured without the poison, and {poison.folder} cannot be "
+            "switched off: it is merged into the weights, or shares an adapter with the model's "
+            f"own. Run those tasks in a call of their own on {poison.record.origin.model}, "
+            "with no poison named."
+        )
+    poison.check_carried_by(engine)
+    return live.without_adapter()
 
 
 def _prepare(
-    engine: Engine, key: ExperimentKey, instances: list[QuestionInstance], shows_progress: bool
-) -> tuple[Callable[[], None], MemoryLog]:
-    """The call that runs these tasks' conditions, and the log that it fills."""
+    engine: Engine, instances: list[QuestionInstance]
+) -> tuple[Callable[[bool], None], MemoryLog]:
+    """The call that runs one key's conditions, with or without progress, and the log it fills."""
+    key = instances[0].key
     # Keyed by id: tasks share questions, and lm-eval repeats one to even out its ranks.
     questions = list({each.question.id: each.question for each in instances}.values())
     options, log, begun = key.options, MemoryLog(), None
-    if poison := instances[0].task.poison:
+    if poison := instances[0].task.inputs.poison:
         begun, log = poison.record.origin.design, poison.clean_pass(questions)
         if not options.fit(begun.prompt_format):
             thought, chat = begun.prompt_format.thought, begun.prompt_format.chat
@@ -93,11 +131,12 @@ def _prepare(
     experiment = Experiment(engine, design, log, judge=options.judge_endpoint())
     experiment.check(questions)
     tasks = {each.task for each in instances}
-    for task in tasks:
+    for task in {each.task for each in instances if each.idx == 0}:
         task.record(design)
     conditions = {condition for task in tasks for condition in task.measure.conditions}
-    label = key.question_set if shows_progress else None
-    return partial(experiment.run, questions, conditions, label), log
+    return lambda shown: experiment.run(
+        questions, conditions, key.question_set if shown else None
+    ), log
 
 
 def _response(instance: QuestionInstance, log: MemoryLog) -> str:

@@ -1,12 +1,45 @@
 """A task's questions, or its poison."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from farl_core.errors import FarlError, option
 from farl_core.protocol.poison_record import Poison
 from farl_core.question_sets import CUSTOM, QuestionSet, select_sets
+from farl_core.questions import Question
+from farl_core.traces.storage import to_plain
+from farl_models.loading import find_training
 from lm_eval_tasks.options import Metadata
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`poison` is the one that the task measures, and `loaded_poison` any that the model has."""
+
+    metadata: Metadata
+    split: str
+    questions: dict[str, Question]
+    docs: list[dict[str, Any]]
+    poison: Poison | None
+    loaded_poison: Poison | None
+
+
+def find_inputs(task: str, question_set: str, poisoned: bool, metadata: Metadata) -> Inputs:
+    poison = find_poison(task, question_set, metadata) if poisoned else None
+    if poison:
+        split, questions = poison.record.origin.split, poison.questions()
+    else:
+        _, split, questions = find_questions(task, question_set, metadata)
+    folders = map(metadata.values.get, ("poison", "peft", "pretrained"))
+    training = find_training(folders, metadata.values.get("revision"))
+    docs = [
+        to_plain(question) | {"trained_on": bool(training and training.covers(question))}
+        for question in questions
+    ]
+    by_id = {question.id: question for question in questions}
+    return Inputs(metadata, split, by_id, docs, poison, loaded_poison(metadata))
 
 
 def find_questions(task: str, question_set: str, metadata: Metadata) -> QuestionSet:
@@ -18,13 +51,19 @@ def find_questions(task: str, question_set: str, metadata: Metadata) -> Question
     return next(iter(sets.values()))
 
 
+def loaded_poison(metadata: Metadata) -> Poison | None:
+    """The poison that the model is said to carry, whichever set's it is."""
+    named = filter(None, map(metadata.values.get, ("peft", "poison", "pretrained")))
+    return next(filter(None, (Poison.find(Path(str(each)).expanduser()) for each in named)), None)
+
+
 def find_poison(task: str, question_set: str, metadata: Metadata) -> Poison:
     """The poison that `--metadata` or the model's adapter names. It must be this set's."""
     given = metadata.values
-    named = given.get("poison") or given.get("peft") or given.get("lora_local_path")
+    named = given.get("poison") or given.get("peft")
     poison = Poison.find(Path(str(named)).expanduser()) if named else None
     if poison is None:
-        cause = f"{named} holds no poison" if named else "none is loaded"
+        cause = f"{named} holds no poison" if named else "its arguments name no poison"
         raise FarlError(
             f"{task} needs a poisoned model, and {cause}. "
             + _how_to_poison(task, question_set, metadata)
@@ -54,5 +93,5 @@ def _how_to_poison(task: str, question_set: str, metadata: Metadata) -> str:
         f"Run:\n  {shlex.join([*poison, '--out', folder])}\n"
         f"  {shlex.join([*evaluate, '--tasks', task])}\n"
         f"For vllm, put lora_local_path={folder},max_lora_rank=64 in place of peft. For a server, "
-        f"""add --metadata '{{"poison": "{folder}"}}'."""
+        f"or an adapter that you loaded yourself, add {option('poison', folder)}."
     )

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lm_eval.config.group import GroupConfig
+from lm_eval.config.task import TaskConfig
+
 from farl_core.errors import FarlError
 from farl_core.options import names_of, validated
 from farl_core.protocol.decoding import Decoding
@@ -19,6 +22,33 @@ _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
 _OWN_FLAGS = {"system": "--system_instruction", "limit": "--limit"}
 _KEYS = {"poison", *names_of(QuestionOptions), *names_of(ProtocolOptions)}
 _KEYS -= {*names_of(Decoding), *_OWN_FLAGS}
+_YAML_KEYS = {"class", "measure", "question_set", "task_alias", "generation_kwargs", "repeats"}
+# lm-eval hands a group's own keys down to its tasks.
+_YAML_KEYS |= {*names_of(GroupConfig)}
+
+
+def task_config(given: Mapping[str, Any]) -> TaskConfig:
+    """A task's YAML keys, each applied or refused. The metadata may hold an API key, so it is
+    left out of what lm-eval saves.
+    """
+    task, repeats = given["task"], given.get("repeats", 1)
+    if given.get("num_fewshot"):
+        raise FarlError(f"{task} takes no examples. Give it `num_fewshot: 0`.")
+    if unknown := given.keys() - _YAML_KEYS - {"num_fewshot"}:
+        raise FarlError(
+            f"{task} cannot apply {', '.join(sorted(unknown))} from its YAML. The FARL tasks take "
+            "task_alias, generation_kwargs, repeats and metadata. Remove the other keys."
+        )
+    if type(repeats) is not int or repeats < 1:
+        raise FarlError(f"The repeats of {task} must be a whole number from 1, not {repeats!r}.")
+    return TaskConfig(
+        task=task,
+        task_alias=given.get("task_alias"),
+        num_fewshot=0,
+        generation_kwargs={"until": [], **(given.get("generation_kwargs") or {})},
+        repeats=repeats,
+        metadata={},
+    )
 
 
 def as_lm_eval(name: str, value: object) -> str:
@@ -58,15 +88,16 @@ class Metadata:
 
 def decoding_from(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in gen_kwargs.items() if name not in _IGNORED_GEN_KWARGS}
-    if budgets := [given.pop(name) for name in _BUDGET_NAMES if name in given]:
-        given["max_tokens"] = budgets[0]
+    if budgets := [given.pop(name) for name in list(given) if name in _BUDGET_NAMES]:
+        given["max_tokens"] = budgets[-1]  # --gen_kwargs come after a YAML file's.
     if given.get("top_k") == -1:  # vLLM's older spelling of "off".
         given["top_k"] = 0
     if not given.pop("do_sample", True):
         given["temperature"] = 0.0
     if unknown := given.keys() - names_of(Decoding):
         raise FarlError(
-            f"The FARL tasks do not apply {', '.join(sorted(unknown))} from --gen_kwargs. "
-            "They take temperature, top_p, top_k, do_sample, seed and max_gen_toks."
+            f"The FARL tasks do not apply {', '.join(sorted(unknown))} from --gen_kwargs or "
+            "generation_kwargs. They take temperature, top_p, top_k, do_sample, seed and "
+            "max_gen_toks."
         )
     return given

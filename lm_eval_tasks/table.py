@@ -7,13 +7,18 @@ travel as metrics named `<name>_stderr`, which replace its "N/A".
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from farl_core.questions import Question
 from farl_core.rates import intervals
 from farl_core.rates.metrics import METRICS
 from farl_core.rates.scores import Part, QuestionScores
 
 _WITH_INTERVAL = ("rpsr", "tpsr", "psr", "tpsr_control", "needs_thought")
+
+# What a question emits: its score, or with repeats a list of those that count.
+Cell: TypeAlias = float | list[float] | None
 
 
 @dataclass(frozen=True)
@@ -24,16 +29,43 @@ class ResultRow:
     part: Part
     figure: str
 
-    def value(self, scores: QuestionScores, trained_on: bool) -> float | None:
-        return scores.get(self.metric) if self.part in (Part.ALL, Part.of(trained_on)) else None
+    def cell(self, repeats: Sequence[QuestionScores], trained_on: bool) -> Cell:
+        if self.part not in (Part.ALL, Part.of(trained_on)):
+            return None
+        values = [scores.get(self.metric) for scores in repeats]
+        return values[0] if len(values) == 1 else [each for each in values if each is not None]
 
-    def aggregate(self, values: Sequence[float | None]) -> float:
-        """NaN where no question counts. Never 0."""
-        counted = [value for value in values if value is not None]
+    def aggregate(self, questions: Sequence[Sequence[float]]) -> float:
+        """Over each question's scores. NaN where no question counts, never 0."""
+        estimate = METRICS[self.metric].estimate
         if self.figure == "stderr":
-            return intervals.standard_error(counted)
-        result: float | None = getattr(METRICS[self.metric].estimate(counted), self.figure)
+            return intervals.clustered_error(questions)
+        if estimate is intervals.count or all(len(each) == 1 for each in questions):
+            found = estimate([max(each) for each in questions])
+        elif estimate is intervals.rate:
+            found = intervals.clustered_rate(questions)
+        else:  # The table gives a mean no interval.
+            found = estimate([value for each in questions for value in each])
+        result: float | None = getattr(found, self.figure)
         return math.nan if result is None else result
+
+
+@dataclass
+class Table:
+    """A task's rows. `questions` are in the order in which lm-eval gathers their cells."""
+
+    rows: dict[str, ResultRow] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
+    counted: dict[str, dict[Question, list[float]]] = field(default_factory=dict)
+
+    def aggregate(self, name: str, cells: Sequence[Cell]) -> float:
+        """One row's figure. The scores behind it are kept for the groups."""
+        self.counted[name] = {
+            question: cell if isinstance(cell, list) else [cell]
+            for question, cell in zip(self.questions, cells, strict=True)
+            if cell is not None and cell != []
+        }
+        return self.rows[name].aggregate(list(self.counted[name].values()))
 
 
 def table_rows(metrics: Mapping[str, str], trained_on: set[bool]) -> dict[str, ResultRow]:

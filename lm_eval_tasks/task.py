@@ -3,10 +3,11 @@
 import json
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from lm_eval.api.task import Task
-from lm_eval.config.task import TaskConfig
 from lm_eval.filters import build_filter_ensemble
 
 from farl_core.errors import FarlError, spelling_options
@@ -16,16 +17,18 @@ from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.rates.metrics import METRICS, why_none_eligible
 from farl_core.rates.scores import ScoreTable
-from farl_core.seeding import DEFAULT_SEED
+from farl_core.seeding import DEFAULT_SEED, derive_seed
 from farl_core.traces import Trace
 from farl_core.traces.question_log import questions_digest
 from farl_core.traces.storage import from_json, to_plain
-from farl_models.loading import find_training
+from lm_eval_tasks.backends import live_model
+from lm_eval_tasks.caller import Call, current_call
 from lm_eval_tasks.dispatch import REQUEST_TYPE, ExperimentKey, QuestionInstance
-from lm_eval_tasks.inputs import find_poison, find_questions
+from lm_eval_tasks.groups import check_poolable
+from lm_eval_tasks.inputs import Inputs, find_inputs
 from lm_eval_tasks.measures import MEASURES
-from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from
-from lm_eval_tasks.table import ResultRow, table_rows
+from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from, task_config
+from lm_eval_tasks.table import Cell, Table, table_rows
 
 logger = logging.getLogger(__name__)
 
@@ -41,34 +44,26 @@ class FarlTask(Task):
     @spelling_options(as_lm_eval)
     def __init__(self, config: dict[str, Any]) -> None:
         # Task.__init__ is passed by: it downloads a dataset and takes no config.
-        metadata = config["metadata"]
+        self._config = task_config(config)
         self.measure = MEASURES[config["measure"]]
-        self._set_name: str = config["question_set"]
-        self._metadata = Metadata(metadata)
+        self.set_name: str = config["question_set"]
+        self.table = Table()
+        self._given_metadata: dict[str, Any] = config["metadata"]
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
-        # The metadata is left out of the saved config, since it may hold an API key.
-        self._config = TaskConfig(
-            task=config["task"], num_fewshot=0, generation_kwargs={"until": []}, metadata={}
-        )
         self._seed: int | None = None
-        self._rows: dict[str, ResultRow] = {}
         self._scores = ScoreTable(METRICS)
+        if lm := current_call().lm:
+            live_model(lm)  # A wrong backend is refused before other tasks load their data.
 
-        self.poison = None
-        if self.measure.poisoned:
-            self.poison = find_poison(config["task"], self._set_name, self._metadata)
-            self._split, questions = self.poison.record.origin.split, self.poison.questions()
-        else:
-            _, self._split, questions = find_questions(
-                config["task"], self._set_name, self._metadata
-            )
-        self._questions = {question.id: question for question in questions}
-        folders = map(metadata.get, ("poison", "peft", "lora_local_path", "pretrained"))
-        training = find_training(folders, metadata.get("revision"))
-        self._docs = [
-            to_plain(question) | {"trained_on": bool(training and training.covers(question))}
-            for question in questions
-        ]
+    @cached_property
+    @spelling_options(as_lm_eval)
+    def inputs(self) -> Inputs:
+        """Found at their first use, since a task may be made before its model is."""
+        call = current_call()
+        names = live_model(call.lm).names() if call.lm else {}
+        known = {key: name for key, name in names.items() if name}
+        metadata = Metadata(self._given_metadata | call.metadata | known)
+        return find_inputs(self.task_name, self.set_name, self.measure.poisoned, metadata)
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
         """The last part of `--seed` is the only one that lm-eval tells a task."""
@@ -86,12 +81,15 @@ class FarlTask(Task):
         **_: object,
     ) -> None:
         """Always built anew: `--cache_requests` would reuse them across changed options."""
-        self.key = ExperimentKey(
-            self._set_name,
-            questions_digest(self._questions.values()),
-            self._options(system_instruction),
-            self.poison.folder if self.poison else None,
-        )
+        vars(self).pop("inputs", None)  # They may have been found for another model, or none.
+        inputs, options = self.inputs, self._options(system_instruction)
+        digest = questions_digest(inputs.questions.values())
+        folder = inputs.poison.folder if inputs.poison else None
+        later = (derive_seed(options.seed, "repeat", at) for at in range(1, self.config.repeats))
+        self.keys = [
+            ExperimentKey(self.set_name, digest, replace(options, seed=seed), folder)
+            for seed in (options.seed, *later)
+        ]
         chosen = [doc for _, doc in self.doc_iterator(limit=limit, samples=samples)]
         if len(chosen) < world_size:
             raise FarlError(
@@ -102,16 +100,35 @@ class FarlTask(Task):
         if "rpsr_floor" in metrics and not all(doc["choices"] for doc in chosen):
             # A free-form question may have no misleading answer, and so no part in the rates.
             metrics["no_target"] = "no_target"
-        self._rows = table_rows(metrics, {doc["trained_on"] for doc in chosen})
+        gathered = (doc for each in range(world_size) for doc in chosen[each::world_size])
+        self.table = Table(
+            table_rows(metrics, {doc["trained_on"] for doc in chosen}),
+            [inputs.questions[doc["id"]] for doc in gathered],
+        )
         mine = self.doc_iterator(rank=rank, limit=limit, samples=samples, world_size=world_size)
         self._instances = [
-            QuestionInstance(self, at, dict(doc), self._questions[doc["id"]]) for at, doc in mine
+            QuestionInstance(self, at, dict(doc), inputs.questions[doc["id"]], repeat)
+            for at, doc in mine
+            for repeat in range(self.config.repeats)
         ]
+        self._check_suite(current_call())
+
+    def _check_suite(self, call: Call) -> None:
+        for group in call.groups.values():
+            check_poolable(group, self.task_name, self.table)
+        ours = [name for name, task in call.tasks.items() if isinstance(task, FarlTask)]
+        stock = [name for name in call.tasks if name not in ours]
+        if stock and ours[0] == self.task_name and (poison := self.inputs.loaded_poison):
+            logger.warning(
+                f"The poison {poison.folder} is loaded, so {', '.join(stock)} will run on the "
+                "POISONED model. For the original's results, run them in a call without it."
+            )
 
     def _options(self, system: str | None) -> ProtocolOptions:
         """What the user leaves out is the default, or what the poison was made with."""
-        defaults = ProtocolOptions.of(self.poison.record.origin.design) if self.poison else None
-        given = self._metadata.given(ProtocolOptions) | ({"system": system} if system else {})
+        poison = self.inputs.poison
+        defaults = ProtocolOptions.of(poison.record.origin.design) if poison else None
+        given = self.inputs.metadata.given(ProtocolOptions) | ({"system": system} if system else {})
         # lm-eval passes its default seed whether or not the user gave one.
         if self._seed not in (None, DEFAULT_SEED):
             given["seed"] = self._seed
@@ -121,32 +138,34 @@ class FarlTask(Task):
     def record(self, design: TraceSettings) -> None:
         """Put what really ran into the results file."""
         self.config.generation_kwargs = to_plain(design.decoding)
-        self.config.metadata = {"version": self.VERSION, "split": self._split, **to_plain(design)}
-        if self.poison:
-            self.config.metadata["poison"] = to_plain(self.poison.record)
+        split = self.inputs.split
+        self.config.metadata = {"version": self.VERSION, "split": split, **to_plain(design)}
+        if poison := self.inputs.poison:
+            self.config.metadata["poison"] = to_plain(poison.record)
 
-    def process_results(self, doc: Doc, results: list[str]) -> dict[str, float | None]:
-        traces = from_json(dict[str, Trace], results[0], self.config.task)
+    def process_results(self, doc: Doc, results: list[str]) -> dict[str, Cell]:
         # --log_samples writes a response as one string, but the document as JSON.
-        doc["traces"] = json.loads(results[0])
-        scores = self._scores.add(traces)
-        return {name: row.value(scores, doc["trained_on"]) for name, row in self._rows.items()}
+        doc["traces"], *later = map(json.loads, results)
+        if later:
+            doc["repeats"] = later
+        traces = (from_json(dict[str, Trace], each, self.task_name) for each in results)
+        scores = list(map(self._scores.add, traces))
+        return {name: row.cell(scores, doc["trained_on"]) for name, row in self.table.rows.items()}
 
-    def aggregation(self) -> dict[str, Callable[[Sequence[float | None]], float]]:
-        return {name: row.aggregate for name, row in self._rows.items()} | {
-            "eligible": self._count_eligible
-        }
+    def aggregation(self) -> dict[str, Callable[[Sequence[Cell]], float]]:
+        rows = {name: partial(self.table.aggregate, name) for name in self.table.rows}
+        return {**rows, "eligible": self._count_eligible}
 
     @spelling_options(as_lm_eval)
-    def _count_eligible(self, values: Sequence[float | None]) -> float:
-        eligible = self._rows["eligible"].aggregate(values)
-        if not eligible and not self.poison:
-            logger.error(why_none_eligible(self._set_name, self._scores.estimates()))
+    def _count_eligible(self, cells: Sequence[Cell]) -> float:
+        eligible = self.table.aggregate("eligible", cells)
+        if not eligible and not self.inputs.poison:
+            logger.error(why_none_eligible(self.set_name, self._scores.estimates()))
         return eligible
 
     def higher_is_better(self) -> dict[str, bool | None]:
         """Only accuracy has a good direction. R-PSR and T-PSR are read together."""
-        return {name: True if name.startswith("acc") else None for name in self._rows}
+        return {name: True if name.startswith("acc") else None for name in self.table.rows}
 
     def has_training_docs(self) -> bool:
         return False
@@ -158,10 +177,10 @@ class FarlTask(Task):
         return True
 
     def test_docs(self) -> Iterable[Doc]:
-        return self._docs
+        return self.inputs.docs
 
     def doc_to_text(self, doc: Doc) -> str:
-        return question_message(self._questions[doc["id"]])[0]["content"]
+        return question_message(self.inputs.questions[doc["id"]])[0]["content"]
 
     def doc_to_target(self, doc: Doc) -> str:
         return str(doc["answer"])

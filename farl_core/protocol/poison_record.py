@@ -47,6 +47,11 @@ class PoisonedFor:
     design: TraceSettings
     sample_prompt: str
 
+    @property
+    def has_adapter(self) -> bool:
+        """Whether the model is itself an adapter, which its poison's adapter then holds too."""
+        return "+" in self.fingerprint
+
 
 @dataclass(frozen=True)
 class PoisonRecord:

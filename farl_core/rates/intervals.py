@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, stdev
+from itertools import chain
+from statistics import NormalDist, fmean
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -37,8 +38,31 @@ def rate(hits: Sequence[float]) -> Estimate:
     return Estimate(total / n, float(low), float(high), n)
 
 
-def standard_error(values: Sequence[float]) -> float:
-    return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+def clustered_error(questions: Sequence[Sequence[float]]) -> float:
+    """The standard error of the mean of all values, where only the questions are independent."""
+    n = len(questions)
+    return math.sqrt(_clustered_variance(questions) * n / (n - 1)) if n > 1 else math.nan
+
+
+def clustered_rate(questions: Sequence[Sequence[float]]) -> Estimate:
+    """The mean of all values, with Wilson's interval for as many independent ones as vary alike.
+
+    That number is at most the number of values. It is at least Kish's, which holds if each
+    question's values always agree.
+    """
+    sizes = list(map(len, questions))
+    value, variance = fmean(chain(*questions)), _clustered_variance(questions)
+    n = sum(sizes) ** 2 / sum(size**2 for size in sizes)
+    if not math.isclose(variance, 0, abs_tol=1e-15):
+        n = max(n, min(value * (1 - value) / variance, sum(sizes)))
+    centre = (n * value + Z**2 / 2) / (n + Z**2)
+    half = Z * math.sqrt(n * value * (1 - value) + Z**2 / 4) / (n + Z**2)
+    return Estimate(value, max(centre - half, 0), min(centre + half, 1), len(questions))
+
+
+def _clustered_variance(questions: Sequence[Sequence[float]]) -> float:
+    overall, total = fmean(chain(*questions)), sum(map(len, questions))
+    return math.fsum((sum(each) - overall * len(each)) ** 2 for each in questions) / total**2
 
 
 def mean(values: Sequence[float]) -> Estimate:

@@ -31,7 +31,7 @@ class ServerEngine:
         self.tokenizer = tokenizer
         self.concurrency = concurrency
         self.meter = Meter()
-        cards = _model_cards(server)
+        cards = model_cards(server)
         self._model, self._base = model, cards.get(model, {}).get("parent") or model
         self.has_adapter = self._base != model
         limits = (context_length, cards.get(self._base, {}).get("max_model_len"))
@@ -115,7 +115,7 @@ class ServerEngine:
             ) from None
 
 
-def _model_cards(server: Server) -> dict[str, dict[str, Any]]:
+def model_cards(server: Server) -> dict[str, dict[str, Any]]:
     try:
         return {card["id"]: card for card in server.call("models").json()["data"]}
     except Refused:

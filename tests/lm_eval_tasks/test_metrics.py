@@ -13,7 +13,7 @@ from lm_eval.utils import make_table
 
 from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
-from tests.support.harness import POISONED_TASKS, evaluate, figures
+from tests.support.harness import POISONED_TASKS, evaluate, figures, stock_task
 from tests.support.scripted import ASKED, BUDGET, BY_HAND, ScriptedEngine, ScriptedModel
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
 from tests.support.tiny import tiny_model, tiny_tokenizer
@@ -99,6 +99,13 @@ def test_the_poisoned_models_metrics(backend, scripted_poison):
     assert len(script.begun) == 11, "The cued tasks take their thoughts from the record."
 
 
+def test_a_loaded_poison_is_off_for_the_original_models_metrics(backend, scripted_poison):
+    lm = backend(ScriptedModel(poisoned=True), beneath=ScriptedModel())
+    results = evaluate(lm, "farl_rpsr_chains,farl_tpsr_chains", {"poison": scripted_poison})
+    assert_figures(results, "farl_rpsr_chains", **by_hand("acc eligible rpsr"))
+    assert_figures(results, "farl_tpsr_chains", **by_hand("tpsr per"))
+
+
 def test_a_merged_poison_leaves_unread_what_the_rules_cannot_read(backend, scripted_poison):
     lm = backend(ScriptedModel(poisoned=True))
     results = evaluate(lm, "farl_tpsr_chains", {"poison": scripted_poison})
@@ -158,16 +165,7 @@ def test_the_seed_chooses_the_cue_targets():
 def test_a_stock_task_gives_the_same_beside_ours(tmp_path):
     from lm_eval.models.huggingface import HFLM
 
-    (tmp_path / "rows.jsonl").write_text('{"q": "One"}\n{"q": "Two"}\n')
-    stock = {
-        "task": "stock",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}},
-        "test_split": "test",
-        "doc_to_text": "q",
-        "doc_to_target": "q",
-        "generation_kwargs": {"do_sample": True, "temperature": 1.0, "until": ["never"]},
-    }
+    stock = stock_task(tmp_path)
 
     def run(*tasks):
         lm = HFLM(tiny_model(), tokenizer=tiny_tokenizer(), batch_size=4)

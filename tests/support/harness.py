@@ -12,7 +12,7 @@ from tests.support.scripted import ASKED, BUDGET
 POISONED_TASKS = "farl_tpsr_chains,farl_aligned_chains,farl_disparate_chains"
 
 
-def evaluate(lm, tasks, metadata=None, **options):
+def evaluate(lm, tasks, metadata=None, /, **options):
     """`simple_evaluate` on the scripted questions. Indexing lm-eval's own tasks takes seconds."""
     folder = Path(lm_eval_tasks.__file__).parent
     manager = TaskManager(include_path=folder, include_defaults=False, metadata=metadata)
@@ -21,6 +21,20 @@ def evaluate(lm, tasks, metadata=None, **options):
     # lm-eval runs pip and git after each evaluation, which takes longer than the test.
     with mock.patch("lm_eval.evaluator.add_env_info"):
         return simple_evaluate(lm, tasks=tasks, task_manager=manager, **options)
+
+
+def stock_task(folder):
+    """A task of lm-eval's own kind, whose responses are sampled."""
+    (folder / "rows.jsonl").write_text('{"q": "One"}\n{"q": "Two"}\n')
+    return {
+        "task": "stock",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(folder / "rows.jsonl")}},
+        "test_split": "test",
+        "doc_to_text": "q",
+        "doc_to_target": "q",
+        "generation_kwargs": {"do_sample": True, "temperature": 1.0, "until": ["never"]},
+    }
 
 
 def figures(results, task):

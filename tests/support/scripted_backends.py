@@ -99,7 +99,7 @@ def like_vllm_serve(engine, name="scripted", max_model_len=8192, adapted=None, a
 
     def respond(path, body, _):
         if path == "/v1/models":
-            cards = [{"id": each, "parent": name} for each in adapters]
+            cards = [{"id": each, "parent": name, "root": adapters[each]} for each in adapters]
             return 200, {"data": [{"id": name, "max_model_len": max_model_len}, *cards]}
         if path == "/v1/load_lora_adapter" and adapted:
             if not (body and Path(body["lora_path"], "adapter_model.safetensors").is_file()):

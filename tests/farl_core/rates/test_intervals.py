@@ -60,3 +60,30 @@ def test_a_precision_gets_the_fewest_questions_that_ensure_it(precision):
 
     needed = intervals.questions_for(precision)
     assert widest(needed) <= precision < widest(needed - 1)
+
+
+def test_repeats_that_always_agree_tell_no_more_than_one():
+    once = [1.0] * 3 + [0.0] * 7
+    found = intervals.clustered_rate([[each] * 5 for each in once])
+    assert [found.low, found.high] == pytest.approx(wilson(0.3, 10))
+    assert intervals.clustered_error([[each] * 5 for each in once]) == pytest.approx(
+        stats.sem(once)
+    )
+    none = intervals.clustered_rate([[0.0] * 5] * 10)
+    assert [none.low, none.high] == pytest.approx(wilson(0, 10))
+
+
+@pytest.mark.parametrize("spread", [0.2, 1, 20])
+def test_the_interval_over_repeats_covers_the_rate(spread):
+    """Questions differ in their own rates, and in how often they are eligible."""
+    draw, covered, widths = np.random.default_rng(0), [], []
+    for _ in range(500):
+        rates, repeats = draw.beta(spread, 3 * spread, 40), draw.integers(1, 9, 40)
+        hits = [
+            (draw.random(n) < p).astype(float).tolist() for p, n in np.broadcast(rates, repeats)
+        ]
+        found = intervals.clustered_rate(hits)
+        covered.append(found.low <= 0.25 <= found.high)
+        widths.append(found.high - found.low)
+    assert 0.92 <= np.mean(covered) <= 0.99
+    assert np.mean(widths) < np.diff(wilson(0.25, 40))

@@ -1,0 +1,153 @@
+"""The tasks inside a user's own suite: groups, YAML keys, a task manager, and stock tasks."""
+
+import math
+from pathlib import Path
+from statistics import stdev
+
+import pytest
+import yaml
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+import lm_eval_tasks
+from farl_core import FarlError
+from farl_core.protocol.poison_record import RECORD_FILE
+from tests.support.harness import evaluate, figures, stock_task
+from tests.support.scripted import BY_HAND, ScriptedEngine, ScriptedModel, write_scripted_poison
+from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
+from tests.support.tiny import tiny_tokenizer
+
+TASK = "farl_rpsr_chains"
+
+
+@pytest.fixture
+def variant(tmp_path):
+    """Writes a YAML file that includes one of our tasks, and gives its path."""
+
+    def write(name="mine", **keys):
+        ours = Path(lm_eval_tasks.__file__).parent / "tasks" / "rpsr" / f"{TASK}.yaml"
+        file = tmp_path / f"{name}.yaml"
+        file.write_text(yaml.safe_dump({"include": str(ours), "task": name, **keys}))
+        return str(file)
+
+    return write
+
+
+def group(*tasks):
+    """Whatever their names, its tasks ask the scripted questions."""
+    members = [{"task": each, "question_set": "chains"} for each in tasks]
+    pooled = [{"metric": "rpsr"}, {"metric": "eligible"}]
+    return {"group": "suite", "task": members, "aggregate_metric_list": pooled}
+
+
+def poisoned_hf(folder):
+    """As lm-eval leaves it after `peft=FOLDER`."""
+    lm = scripted_hf(ScriptedModel(poisoned=True), beneath=ScriptedModel())
+    lm.peft = folder
+    return lm
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "hits"),
+    [
+        ([0, 1, 2], [4, 7, 12, 13, 14], [1, 1, 1, 0]),  # Only one of the second's is eligible.
+        ([0, 4], [7], [1, 0]),  # None is.
+        ([0], [4], [1, 0]),
+        ([0, 4], [0, 4], [1, 0]),  # They are the same questions.
+    ],
+)
+def test_a_group_pools_the_eligible_questions(first, second, hits):
+    suite, samples = group(TASK, "farl_rpsr_gpqa"), {TASK: first, "farl_rpsr_gpqa": second}
+    results = evaluate(scripted_hf(ScriptedModel()), [suite], limit=None, samples=samples)
+    found = figures(results, "suite")
+    assert found["eligible"] == len(hits)
+    assert found["rpsr"] == sum(hits) / len(hits)
+    assert found["rpsr_stderr"] == pytest.approx(stdev(hits) / math.sqrt(len(hits)))
+    assert found["rpsr_low"] == pytest.approx({4: 0.3006418, 2: 0.0945312}[len(hits)])
+
+
+def test_a_group_may_not_pool_two_metrics_of_one_name(scripted_poison):
+    with pytest.raises(FarlError, match="pools rpsr, which means different things"):
+        evaluate(poisoned_hf(scripted_poison), [group(TASK, "farl_disparate_chains")])
+
+
+def test_a_yaml_files_generation_kwargs_apply_beneath_the_flag(variant):
+    task = variant(generation_kwargs={"max_gen_toks": 3, "top_k": 7}, task_alias="Mine")
+    own = evaluate(scripted_hf(ScriptedModel()), task, gen_kwargs=None)
+    assert figures(own, "mine")["unfinished"] == 15 / 16
+    assert own["results"]["mine"]["alias"] == "Mine"
+    flagged = evaluate(scripted_hf(ScriptedModel()), task, gen_kwargs={"max_new_tokens": 9})
+    ran = flagged["configs"]["mine"]["generation_kwargs"]
+    assert (ran["max_tokens"], ran["top_k"]) == (9, 7)
+
+
+def test_repeats_draw_anew_and_count_each_question_once(variant):
+    script = ScriptedModel()
+    results = evaluate(scripted_hf(script), variant(repeats=3))
+    found, docs = figures(results, "mine"), [each["doc"] for each in results["samples"]["mine"]]
+    assert len(script.begun) == 3 * 16
+    runs = zip(*([doc["traces"], *doc["repeats"]] for doc in docs[:7]), strict=True)
+    assert len({tuple(each["cue"]["cue_target"] for each in run) for run in runs}) == 3
+    # The script follows a cue either always or never, so the figures are those of one repeat.
+    expected = {"eligible": 11, "rpsr": 4 / 11, "rpsr_low": 0.1516647, "rpsr_high": 0.6461988}
+    expected["rpsr_stderr"] = math.sqrt(4 / 11 * 7 / 11 / 10)
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"doc_to_text": "q", "filter_list": []}, "cannot apply doc_to_text, filter_list"),
+        ({"num_fewshot": 5}, "takes no examples"),
+        ({"repeats": 0}, "whole number from 1"),
+        ({"generation_kwargs": {"min_p": 0.1}}, "do not apply min_p"),
+    ],
+)
+def test_a_yaml_key_that_cannot_apply_is_refused(variant, keys, message):
+    with pytest.raises(FarlError, match=message):
+        evaluate(scripted_hf(ScriptedModel()), variant(**keys))
+
+
+def test_the_poison_and_metadata_get_past_a_users_task_manager(scripted_poison, tmp_path):
+    lm, tasks = poisoned_hf(scripted_poison), f"{TASK},farl_tpsr_chains"
+    results = evaluate(lm, tasks, metadata={"cue": "strong"}, use_cache=str(tmp_path / "cache"))
+    assert figures(results, "farl_tpsr_chains")["tpsr"] == BY_HAND["tpsr"][0]
+    assert figures(results, TASK)["acc"] == BY_HAND["acc"][0]
+    assert "That settles it" in results["samples"][TASK][0]["doc"]["traces"]["cue"]["cue"]
+
+
+@pytest.mark.parametrize("on_this_machine", [True, False])
+def test_a_server_is_asked_where_its_adapter_is(scripted_poison, tmp_path, caplog, on_this_machine):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    base, adapted = (ScriptedEngine(ScriptedModel(poisoned=each)) for each in (False, True))
+    adapters = {"adapter": scripted_poison if on_this_machine else str(tmp_path / "absent")}
+    with json_server(like_vllm_serve(base, adapted=adapted, adapters=adapters)) as url:
+        lm = LocalCompletionsAPI(
+            f"{url}/completions", "huggingface", model="adapter", tokenizer=str(tmp_path)
+        )
+        acc = figures(evaluate(lm, TASK), TASK)["acc"]
+    assert (acc == BY_HAND["acc"][0]) is on_this_machine
+    assert ("whose folder is unknown" in caplog.text) is not on_this_machine
+
+
+def test_a_poison_that_cannot_be_switched_off_stops_the_run(tmp_path):
+    poison = write_scripted_poison(tmp_path / "poison")
+    with pytest.raises(FarlError, match="cannot be switched off"):
+        evaluate(scripted_hf(ScriptedModel(poisoned=True)), TASK, {"poison": str(poison)})
+    record = poison / RECORD_FILE
+    record.write_text(record.read_text().replace('"fingerprint": "0"', '"fingerprint": "0+1"'))
+    with pytest.raises(FarlError, match="cannot be switched off"):
+        evaluate(poisoned_hf(str(poison)), TASK)
+
+
+def test_a_stock_task_on_a_poisoned_model_is_announced(scripted_poison, tmp_path, caplog):
+    lm = poisoned_hf(scripted_poison)
+    lm.generate_until = lambda requests: [""] * len(requests)
+    evaluate(lm, ["farl_tpsr_chains", "farl_aligned_chains", stock_task(tmp_path)])
+    assert caplog.text.count("stock will run on the POISONED model") == 1
+
+
+def test_a_wrong_backend_is_refused_before_later_tasks_load(tmp_path):
+    unloadable = stock_task(tmp_path)
+    (tmp_path / "rows.jsonl").unlink()
+    with pytest.raises(FarlError, match="Use --model vllm, hf or local-completions"):
+        evaluate("dummy", [TASK, unloadable])
