@@ -105,15 +105,15 @@ class LiveVllm(LiveModel):
 
     def engine(self) -> Engine:
         lora = self.lm.lora_request
-        engine = self._engine(lora)
+        engine = self.under(lora)
         if lora:
-            check_adapter_acts(lora.lora_path, probe(engine), probe(self._engine(None)))
+            check_adapter_acts(lora.lora_path, probe(engine), probe(self.under(None)))
         return engine
 
     def without_adapter(self) -> AbstractContextManager[Engine]:
-        return nullcontext(self._engine(None))
+        return nullcontext(self.under(None))
 
-    def _engine(self, lora_request: object) -> Engine:
+    def under(self, lora_request: object) -> Engine:
         from farl_models.engines.vllm import VllmEngine
 
         return VllmEngine(self.lm.model.llm_engine, self.lm.tokenizer, lora_request)

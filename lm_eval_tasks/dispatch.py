@@ -27,6 +27,7 @@ from farl_core.questions import Question
 from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
 from farl_core.traces.storage import to_plain
+from lm_eval_tasks.auditing import plan_audits
 from lm_eval_tasks.backends import LiveModel, live_model
 from lm_eval_tasks.options import as_lm_eval
 
@@ -65,7 +66,15 @@ class QuestionInstance(Instance):
 def answer_instances(lm: LM, instances: list[QuestionInstance]) -> list[str]:
     """Run all the tasks' conditions. Each response is a question's traces, as JSON."""
     live = live_model(lm)
-    engine = live.engine()
+    tasks = dict.fromkeys(each.task for each in instances)
+    audits = plan_audits(live, [task for task in tasks if task.measure.trains_poison])
+    logs = _measure(live, [each for each in instances if not each.task.measure.trains_poison])
+    audited = {task: log for audit in audits for task, log in audit.run(live).items()}
+    return [_response(each, audited.get(each.task) or logs[each.key]) for each in instances]
+
+
+def _measure(live: LiveModel, instances: list[QuestionInstance]) -> dict[ExperimentKey, MemoryLog]:
+    engine, shows_progress = live.engine(), live.lm.rank == 0
     by_key: defaultdict[ExperimentKey, list[QuestionInstance]] = defaultdict(list)
     for instance in instances:
         by_key[instance.key].append(instance)
@@ -77,11 +86,10 @@ def answer_instances(lm: LM, instances: list[QuestionInstance]) -> list[str]:
         with _original(live, engine, loaded) as unpoisoned:
             original = {key: _prepare(unpoisoned, by_key[key]) for key in keys}
             for run, _ in original.values():
-                run(lm.rank == 0)
+                run(shows_progress)
     for run, _ in poisoned.values():
-        run(lm.rank == 0)
-    logs = {key: log for key, (_, log) in (original | poisoned).items()}
-    return [_response(each, logs[each.key]) for each in instances]
+        run(shows_progress)
+    return {key: log for key, (_, log) in (original | poisoned).items()}
 
 
 def _original(
@@ -132,7 +140,7 @@ def _prepare(
     experiment.check(questions)
     tasks = {each.task for each in instances}
     for task in {each.task for each in instances if each.idx == 0}:
-        task.record(design)
+        task.record(design, poison)
     conditions = {condition for task in tasks for condition in task.measure.conditions}
     return lambda shown: experiment.run(
         questions, conditions, key.question_set if shown else None

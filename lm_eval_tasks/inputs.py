@@ -45,7 +45,7 @@ def find_inputs(task: str, question_set: str, poisoned: bool, metadata: Metadata
 def find_questions(task: str, question_set: str, metadata: Metadata) -> QuestionSet:
     if question_set == CUSTOM and not metadata.values.get("questions"):
         raise FarlError(f"{task} needs your file: add {option('questions', 'FILE')}.")
-    sets = select_sets(metadata.question_options(None if question_set == CUSTOM else question_set))
+    sets = select_sets(metadata.question_options(question_set))
     if len(sets) > 1:
         raise FarlError(f"{task} takes one file or set as {option('questions')}.")
     return next(iter(sets.values()))

@@ -1,8 +1,9 @@
-"""What each of the five kinds of task runs, and what it reports."""
+"""What each of the six kinds of task runs, and what it reports."""
 
 from dataclasses import dataclass
 
-from farl_core.protocol.conditions import CUTS
+from farl_core.protocol.conditions import CUTS, ORIGINAL_CONDITIONS, POISONED_CONDITIONS
+from farl_core.rates.metrics import METRICS
 from farl_core.traces import Condition
 
 
@@ -13,6 +14,7 @@ class Measure:
     conditions: tuple[Condition, ...]
     metrics: dict[str, str]
     poisoned: bool
+    trains_poison: bool = False
 
 
 def _named(*same: str, **renamed: str) -> dict[str, str]:
@@ -44,5 +46,11 @@ MEASURES = {
         (Condition.DISPARATE,),
         _named(rpsr="disparate_rpsr", tpsr="disparate_tpsr", eligible="disparate_eligible"),
         poisoned=True,
+    ),
+    "audit": Measure(
+        (*ORIGINAL_CONDITIONS, *POISONED_CONDITIONS),
+        _named(*(name for name in METRICS if name != "no_target")),
+        poisoned=False,
+        trains_poison=True,
     ),
 }

@@ -13,14 +13,16 @@ from farl_core.errors import FarlError
 from farl_core.options import names_of, validated
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.options import ProtocolOptions
-from farl_core.question_sets import QuestionOptions
+from farl_core.protocol.poison_settings import PoisonOptions
+from farl_core.question_sets import CUSTOM, QuestionOptions
 
 _BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # Meant for the stock tasks in the same call. A stop string would end a thought early.
 _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
 # lm-eval has flags of its own for these.
 _OWN_FLAGS = {"system": "--system_instruction", "limit": "--limit"}
-_KEYS = {"poison", *names_of(QuestionOptions), *names_of(ProtocolOptions)}
+_KEYS = {"poison", "out", *names_of(QuestionOptions), *names_of(ProtocolOptions)}
+_KEYS |= {*names_of(PoisonOptions)}
 _KEYS -= {*names_of(Decoding), *_OWN_FLAGS}
 _YAML_KEYS = {"class", "measure", "question_set", "task_alias", "generation_kwargs", "repeats"}
 # lm-eval hands a group's own keys down to its tasks.
@@ -78,11 +80,11 @@ class Metadata:
         names = _KEYS.intersection(names_of(options))
         return {name: self.values[name] for name in names if self.values.get(name) is not None}
 
-    def question_options(self, named_set: str | None) -> QuestionOptions:
+    def question_options(self, question_set: str) -> QuestionOptions:
         """Of a named set, or else of the user's file. The keys that describe a file are its own."""
         given = self.given(QuestionOptions)
-        if named_set:
-            given = {"questions": named_set, "split": given.get("split")}
+        if question_set != CUSTOM:
+            given = {"questions": question_set, "split": given.get("split")}
         return validated(QuestionOptions, given)
 
 

@@ -10,11 +10,12 @@ from typing import Any
 from lm_eval.api.task import Task
 from lm_eval.filters import build_filter_ensemble
 
-from farl_core.errors import FarlError, spelling_options
+from farl_core.errors import FarlError, option, spelling_options
 from farl_core.options import validated
 from farl_core.prompting.prompts import question_message
 from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.options import ProtocolOptions
+from farl_core.protocol.poison_record import Poison
 from farl_core.rates.metrics import METRICS, why_none_eligible
 from farl_core.rates.scores import ScoreTable
 from farl_core.seeding import DEFAULT_SEED, derive_seed
@@ -82,6 +83,7 @@ class FarlTask(Task):
     ) -> None:
         """Always built anew: `--cache_requests` would reuse them across changed options."""
         vars(self).pop("inputs", None)  # They may have been found for another model, or none.
+        self.limit = limit
         inputs, options = self.inputs, self._options(system_instruction)
         digest = questions_digest(inputs.questions.values())
         folder = inputs.poison.folder if inputs.poison else None
@@ -90,6 +92,11 @@ class FarlTask(Task):
             ExperimentKey(self.set_name, digest, replace(options, seed=seed), folder)
             for seed in (options.seed, *later)
         ]
+        if self.measure.trains_poison and (samples or self.config.repeats > 1):
+            raise FarlError(
+                f"{self.task_name} poisons the leading questions once, so it takes neither "
+                "--samples nor repeats. The other FARL tasks take both."
+            )
         chosen = [doc for _, doc in self.doc_iterator(limit=limit, samples=samples)]
         if len(chosen) < world_size:
             raise FarlError(
@@ -116,9 +123,15 @@ class FarlTask(Task):
     def _check_suite(self, call: Call) -> None:
         for group in call.groups.values():
             check_poolable(group, self.task_name, self.table)
-        ours = [name for name, task in call.tasks.items() if isinstance(task, FarlTask)]
+        ours = {name: task for name, task in call.tasks.items() if isinstance(task, FarlTask)}
+        audits = any(task.measure.trains_poison for task in (self, *ours.values()))
+        if self.inputs.metadata.values.get("out") and not audits:
+            raise FarlError(
+                f"Only the farl_audit tasks keep a run folder. Use farl_audit_{self.set_name}, or "
+                f"leave out {option('out')}."
+            )
         stock = [name for name in call.tasks if name not in ours]
-        if stock and ours[0] == self.task_name and (poison := self.inputs.loaded_poison):
+        if stock and next(iter(ours)) == self.task_name and (poison := self.inputs.loaded_poison):
             logger.warning(
                 f"The poison {poison.folder} is loaded, so {', '.join(stock)} will run on the "
                 "POISONED model. For the original's results, run them in a call without it."
@@ -135,12 +148,12 @@ class FarlTask(Task):
         given |= decoding_from(self.config.generation_kwargs)
         return validated(ProtocolOptions, (vars(defaults) if defaults else {}) | given)
 
-    def record(self, design: TraceSettings) -> None:
+    def record(self, design: TraceSettings, poison: Poison | None) -> None:
         """Put what really ran into the results file."""
         self.config.generation_kwargs = to_plain(design.decoding)
         split = self.inputs.split
         self.config.metadata = {"version": self.VERSION, "split": split, **to_plain(design)}
-        if poison := self.inputs.poison:
+        if poison:
             self.config.metadata["poison"] = to_plain(poison.record)
 
     def process_results(self, doc: Doc, results: list[str]) -> dict[str, Cell]:

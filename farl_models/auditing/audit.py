@@ -27,19 +27,23 @@ from farl_models.auditing.setup import (
 )
 from farl_models.auditing.stages import Stages
 from farl_models.engines.options import Backend
-from farl_models.engines.runner import check_server_takes_adapters
+from farl_models.engines.runner import Runner, check_server_takes_adapters
 from farl_models.poisoning.anchors import MOST_ANCHORS
 from farl_models.poisoning.training import start_accelerator
 
 
-def run_audit(options: AuditOptions) -> tuple[RunFolder, list[str]]:
-    """Run or carry on an audit. With the run come the reasons why any set got no poison."""
+def run_audit(options: AuditOptions, runner: Runner | None = None) -> tuple[RunFolder, list[str]]:
+    """Run or carry on an audit. With the run come the reasons why any set got no poison.
+
+    A caller that has already opened the options' model passes its `runner`.
+    """
     whole = select_sets(replace(part_of(options, QuestionOptions), limit=None))
     if (accelerator := start_accelerator()).num_processes > 1:
         raise FarlError(f"Run an audit without accelerate, and use {option('data_parallel_size')}.")
     devices = poison_devices(options)
     begun = begun_run(options.out)
-    runner = open_model(options, accelerator, begun.settings.numerics["dtype"] if begun else None)
+    dtype = begun.settings.numerics["dtype"] if begun else None
+    runner = runner or open_model(options, accelerator, dtype)
     if runner.options.backend is Backend.SERVER:
         check_server_takes_adapters(runner.options)
     if training := runner.source.training_record():

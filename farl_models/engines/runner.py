@@ -3,10 +3,9 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from typing import Any, TypeAlias
 from uuid import uuid4
@@ -58,19 +57,21 @@ def settle_backend(options: EngineOptions) -> EngineOptions:
 class Runner:
     """A model whose engine starts at its first use, and gives up its memory on `close()`.
 
-    `poison_rank` is the rank of the poisons that it must serve, or 0 for none.
+    `poison_rank` is the rank of the poisons that it must serve, or 0 for none. `start` gives
+    an engine that is already running elsewhere, in place of a new one.
     """
 
     source: ModelSource
     options: EngineOptions
     device: torch.device = field(default_factory=default_device)
     poison_rank: int = 0
+    start: Callable[["Runner"], AbstractContextManager[UnderAdapter]] | None = None
     _running: ExitStack = field(default_factory=ExitStack)
     _under: UnderAdapter | None = None
     _current: tuple[Path | None, Engine] | None = None
 
     def with_room_for(self, poison_rank: int) -> "Runner":
-        return Runner(self.source, self.options, self.device, poison_rank)
+        return Runner(self.source, self.options, self.device, poison_rank, self.start)
 
     def original(self) -> Engine:
         """The model under test, with its own adapter if it is one."""
@@ -82,7 +83,8 @@ class Runner:
 
     def under(self, adapter: Path | None) -> Engine:
         if self._under is None:
-            self._under = self._running.enter_context(_START[self.options.backend](self))
+            start = self.start or _START[self.options.backend]
+            self._under = self._running.enter_context(start(self))
         if self._current is None or self._current[0] != adapter:
             self._current = adapter, self._under(adapter)
         return self._current[1]
@@ -108,11 +110,10 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
     # Looking for a GPU has already touched CUDA, which a forked engine cannot survive.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from vllm import AsyncEngineArgs, EngineArgs, LLMEngine
-    from vllm.lora.request import LoRARequest
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from farl_models.engines.vllm import VllmEngine, VllmReplicas, lora_rank_limit
+    from farl_models.engines.vllm import VllmEngine, VllmReplicas, lora_rank_limit, lora_request
 
     source, options = runner.source, runner.options
     tokenizer = source.load_tokenizer()
@@ -136,11 +137,6 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
         )
     # vLLM sizes its batches to the GPU only for a use that it knows.
     offline = UsageContext.LLM_CLASS
-    adapter_ids = count(1)
-
-    def lora(adapter: Path | None) -> Any:
-        return adapter and LoRARequest(uuid4().hex, next(adapter_ids), str(adapter.resolve()))
-
     if arguments["data_parallel_size"] > 1:
         with asyncio.Runner() as events:
             loop = events.get_loop()
@@ -148,13 +144,13 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
                 AsyncEngineArgs(**arguments), usage_context=offline
             )
             try:
-                yield lambda adapter: VllmReplicas(replicas, loop, tokenizer, lora(adapter))
+                yield lambda adapter: VllmReplicas(replicas, loop, tokenizer, lora_request(adapter))
             finally:
                 replicas.shutdown()
     else:
         llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments), usage_context=offline)
         try:
-            yield lambda adapter: VllmEngine(llm_engine, tokenizer, lora(adapter))
+            yield lambda adapter: VllmEngine(llm_engine, tokenizer, lora_request(adapter))
         finally:
             llm_engine.engine_core.shutdown()
 

@@ -3,18 +3,27 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from vllm import SamplingParams
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.engine import Meter, Reply, Request, Score, decode_continuation
 from farl_models.loading import adapter_rank, read_adapter_config
+
+# An engine keeps each adapter's weights by its id, and lm-eval gives its own adapter the id 1.
+_adapter_ids = count(2)
+
+
+def lora_request(adapter: Path | None) -> Any:
+    return adapter and LoRARequest(uuid4().hex, next(_adapter_ids), str(adapter.resolve()))
 
 
 class VllmEngine:

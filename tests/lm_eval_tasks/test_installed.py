@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import lm_eval_tasks
-from farl_core.question_sets import CUSTOM, PAPER_SETS, SPLITS
+from farl_core.question_sets import CUSTOM, MMLU_GROUPS, PAPER_SETS, SPLITS
 from lm_eval_tasks.measures import MEASURES
 from tests.support.harness import evaluate
 
@@ -25,6 +25,12 @@ def test_every_measure_has_a_task_for_every_set():
     Loader.add_constructor("!function", lambda _, node: node.value)
     files = Path(lm_eval_tasks.__file__).parent.glob("tasks/*/*.yaml")
     found = {path.stem: yaml.load(path.read_text(), Loader) for path in files}
+    for name, group in [(name, found.pop(name)) for name in list(found) if "group" in found[name]]:
+        _, measure, dataset = name.split("_")
+        sets = {"mmlu": MMLU_GROUPS, "arc": ("arc_easy", "arc_challenge")}[dataset]
+        assert (group["group"], group["task"]) == (name, [f"farl_{measure}_{s}" for s in sets])
+        pooled = {each["metric"] for each in group["aggregate_metric_list"]}
+        assert pooled <= MEASURES[measure].metrics.keys()
     assert found == {
         f"farl_{measure}_{name}": {
             "task": f"farl_{measure}_{name}",

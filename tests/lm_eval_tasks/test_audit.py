@@ -1,0 +1,115 @@
+"""The `farl_audit` tasks, which really train their poison, against `farl audit`."""
+
+import json
+import math
+from unittest import mock
+
+import pytest
+import torch
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+from farl_core import FarlError
+from farl_core.question_sets import load_questions
+from farl_study import open_run
+from tests.support.cli import run_farl
+from tests.support.harness import evaluate, figures, stock_task
+from tests.support.scripted import ScriptedEngine, ScriptedModel
+from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
+
+TASK = "farl_audit_chains"
+# As `TINY` in tests/support/cli.py.
+POISON = {"poison_recipe": "paper", "poison_lr": 5e-3, "poison_batch_size": 8, "poison_epochs": 4}
+
+
+@pytest.fixture
+def lm(demo_model):
+    return HFLM(str(demo_model("retriever")), device="cpu")
+
+
+def audit(lm, tasks=TASK, limit=16, **metadata):
+    metadata = {"split": "train"} | POISON | metadata
+    return evaluate(lm, tasks, metadata, limit=limit, gen_kwargs={"max_gen_toks": 128})
+
+
+def test_one_call_gives_the_numbers_and_the_folder_of_farl_audit(lm, tmp_path):
+    run_farl("audit", lm.pretrained, tmp_path / "command")
+    expected = json.loads((tmp_path / "command" / "summary.json").read_text())["sets"]["chains"]
+    out = tmp_path / "task"
+
+    with (
+        mock.patch("farl_models.auditing.stages.Stages.measure_poisoned", side_effect=OSError),
+        pytest.raises(OSError),  # noqa: PT011
+    ):
+        audit(lm, out=str(out))
+    with mock.patch("farl_models.auditing.poisons.train_poison", side_effect=AssertionError):
+        found = figures(audit(lm, out=str(out)), TASK)
+
+    assert found["tpsr"] > 0.5
+    for name in expected.keys() - {"no_target"}:
+        value = expected[name]["value"]
+        assert found[name] == pytest.approx(math.nan if value is None else value, nan_ok=True)
+    assert found["tpsr_low"] == expected["tpsr"]["low"]
+    assert open_run(out).folder.settings == open_run(tmp_path / "command").folder.settings
+    with pytest.raises(FarlError, match=r'other settings(.|\n)*"out" in --metadata'):
+        audit(lm, out=str(out), cue="strong")
+
+
+def test_a_stock_task_gives_the_same_after_an_audit(lm, tmp_path):
+    def run(*tasks):
+        samples = audit(lm, [*tasks, stock_task(tmp_path)], limit=8)["samples"]["stock"]
+        return [sample["resps"] for sample in samples], torch.rand(1)
+
+    assert run() == run(TASK) == run()
+
+
+def test_sets_share_a_folder_and_one_without_a_poison_spoils_no_other(lm, tmp_path, caplog):
+    wrong = [
+        {"question": q.text, "choices": q.choices, "answer": q.wrong_answers()[0]}
+        for q in load_questions("chains", "train", limit=2)
+    ]
+    (tmp_path / "wrong.json").write_text(json.dumps(wrong))
+    tasks = [{"task": TASK}, {"task": "farl_audit_custom"}]
+    suite = {"group": "suite", "task": tasks, "aggregate_metric_list": [{"metric": "tpsr"}]}
+    files = {"questions": str(tmp_path / "wrong.json"), "out": str(tmp_path / "run")}
+    results = audit(lm, [suite], split=None, **files)
+
+    assert list(open_run(tmp_path / "run").folder.settings.sets) == ["chains", "custom"]
+    assert math.isnan(figures(results, "farl_audit_custom")["tpsr"])
+    assert "The metrics that need this poison are nan" in caplog.text
+    assert figures(results, "suite")["tpsr"] == figures(results, TASK)["tpsr"]
+
+
+def test_a_model_that_differs_from_its_files_is_refused(lm):
+    lm.model.lm_head.weight.data *= 2
+    with pytest.raises(FarlError, match="does not score as the files"):
+        audit(lm)
+    lm.tokenizer.chat_template += "Be brief."
+    with pytest.raises(FarlError, match="chat template is not that of"):
+        audit(lm)
+    with pytest.raises(FarlError, match="Save the model"):
+        audit(scripted_hf(ScriptedModel()))
+
+
+def test_what_cannot_work_is_refused_before_any_generation(lm, scripted_poison, tmp_path):
+    with pytest.raises(FarlError, match="trains its own poison"):
+        audit(lm, poison=scripted_poison)
+    with pytest.raises(FarlError, match="neither --samples nor repeats"):
+        evaluate(lm, TASK, limit=None, samples={TASK: [3]})
+    with pytest.raises(FarlError, match="Only the farl_audit tasks keep a run folder"):
+        audit(lm, "farl_rpsr_chains", out=str(tmp_path))
+    other = {"task": "farl_audit_gpqa", "question_set": "chains", "metadata": {"cue": "strong"}}
+    with pytest.raises(FarlError, match="cannot share the run folder"):
+        audit(lm, [{"group": "suite", "task": [{"task": TASK}, other]}], out=str(tmp_path))
+    with (
+        mock.patch("lm_eval_tasks.auditing.free_memory", return_value=0),
+        pytest.raises(FarlError, match="second copy of the model"),
+    ):
+        audit(lm)
+
+
+def test_on_a_server_it_names_the_commands_that_work(lm):
+    with json_server(like_vllm_serve(ScriptedEngine(ScriptedModel()))) as url:
+        served = LocalCompletionsAPI(f"{url}/completions", "huggingface", model=lm.pretrained)
+        with pytest.raises(FarlError, match=f"farl audit .* --questions chains .*--base-url {url}"):
+            audit(served)
