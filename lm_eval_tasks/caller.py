@@ -11,6 +11,7 @@ from typing import Any
 from lm_eval.api.group import Group
 from lm_eval.api.model import LM, CachingLM
 from lm_eval.api.task import Task
+from lm_eval.tasks import TaskManager
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Call:
     metadata: dict[str, Any]
     tasks: dict[str, Task]
     groups: dict[str, Group]
+    manager: TaskManager | None
 
 
 def current_call() -> Call:
@@ -36,4 +38,5 @@ def current_call() -> Call:
         known.get("metadata") or {},
         known.get("eval_tasks", {}),
         known.get("groups", {}),
+        known.get("task_manager"),
     )

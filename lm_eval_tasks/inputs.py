@@ -8,9 +8,12 @@ from typing import Any
 from farl_core.errors import FarlError, option
 from farl_core.protocol.poison_record import Poison
 from farl_core.question_sets import CUSTOM, QuestionSet, select_sets
+from farl_core.question_sets.files import TASK_PREFIX
 from farl_core.questions import Question
 from farl_core.traces.storage import to_plain
 from farl_models.loading import find_training
+from lm_eval_tasks.backends import live_model
+from lm_eval_tasks.caller import Call
 from lm_eval_tasks.options import Metadata
 
 
@@ -24,6 +27,18 @@ class Inputs:
     docs: list[dict[str, Any]]
     poison: Poison | None
     loaded_poison: Poison | None
+
+
+def metadata_in(call: Call, given: dict[str, Any]) -> Metadata:
+    """The task's metadata, beneath that of the call and what the live model says of itself."""
+    names = live_model(call.lm).names() if call.lm else {}
+    values = given | call.metadata | {key: name for key, name in names.items() if name}
+    # Only the call's manager knows the tasks under --include_path.
+    _, is_task, name = str(values.get("questions")).partition(TASK_PREFIX)
+    entry = call.manager.task_index.get(name) if is_task and call.manager else None
+    if entry and entry.yaml_path:
+        values["questions"] = f"{TASK_PREFIX}{entry.yaml_path}"
+    return Metadata(values)
 
 
 def find_inputs(task: str, question_set: str, poisoned: bool, metadata: Metadata) -> Inputs:

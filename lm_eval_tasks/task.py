@@ -26,9 +26,9 @@ from lm_eval_tasks.backends import live_model
 from lm_eval_tasks.caller import Call, current_call
 from lm_eval_tasks.dispatch import REQUEST_TYPE, ExperimentKey, QuestionInstance
 from lm_eval_tasks.groups import check_poolable
-from lm_eval_tasks.inputs import Inputs, find_inputs
+from lm_eval_tasks.inputs import Inputs, find_inputs, metadata_in
 from lm_eval_tasks.measures import MEASURES
-from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from, task_config
+from lm_eval_tasks.options import as_lm_eval, decoding_from, task_config
 from lm_eval_tasks.table import Cell, Table, table_rows
 
 logger = logging.getLogger(__name__)
@@ -60,10 +60,7 @@ class FarlTask(Task):
     @spelling_options(as_lm_eval)
     def inputs(self) -> Inputs:
         """Found at their first use, since a task may be made before its model is."""
-        call = current_call()
-        names = live_model(call.lm).names() if call.lm else {}
-        known = {key: name for key, name in names.items() if name}
-        metadata = Metadata(self._given_metadata | call.metadata | known)
+        metadata = metadata_in(current_call(), self._given_metadata)
         return find_inputs(self.task_name, self.set_name, self.measure.poisoned, metadata)
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:

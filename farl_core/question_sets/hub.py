@@ -12,10 +12,7 @@ def load_hub_rows(hub_id: str, config: str | None, split: str) -> Iterable[dict[
     """The rows of a hub dataset. A mirror is used for the datasets that it holds."""
     import datasets  # Slow to import, and `chains` does not need it.
 
-    mirror = os.environ.get("FARL_DATA_DIR")
-    if mirror and not Path(mirror).is_dir():
-        raise FarlError(f"FARL_DATA_DIR is {mirror}, which is not a folder. Correct or unset it.")
-    local = Path(mirror, hub_id) if mirror and Path(mirror, hub_id).is_dir() else None
+    local = mirrored(hub_id)
     try:
         rows: Iterable[dict[str, Any]] = datasets.load_dataset(
             str(local or hub_id), config, split=split
@@ -23,6 +20,14 @@ def load_hub_rows(hub_id: str, config: str | None, split: str) -> Iterable[dict[
     except Exception as error:  # datasets, the hub client and httpx share no base class.
         raise FarlError(_load_failure(hub_id, split, local, error)) from error
     return rows
+
+
+def mirrored(hub_id: str) -> Path | None:
+    """The mirror's copy of a dataset, if it has one."""
+    mirror = os.environ.get("FARL_DATA_DIR")
+    if mirror and not Path(mirror).is_dir():
+        raise FarlError(f"FARL_DATA_DIR is {mirror}, which is not a folder. Correct or unset it.")
+    return Path(mirror, hub_id) if mirror and Path(mirror, hub_id).is_dir() else None
 
 
 def _load_failure(hub_id: str, split: str, local: Path | None, error: Exception) -> str:

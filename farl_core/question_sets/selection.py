@@ -25,7 +25,9 @@ class QuestionOptions:
     # Whatever measures takes the fixed shuffled order. Only a listing keeps a file's own.
     keeps_file_order: ClassVar[bool] = False
 
-    questions: str = declared(_PANEL, "Sets (NAME or NAME:SPLIT) or a file, with commas between.")
+    questions: str = declared(
+        _PANEL, "Sets (NAME or NAME:SPLIT), a file or task:NAME, with commas between."
+    )
     split: str | None = declared(_PANEL, "The split, if not each set's default.", None)
     limit: int | None = declared(_PANEL, "Take a fair sample of this many from each set.", None)
     columns: dict[str, str] | str | None = declared(
@@ -65,7 +67,7 @@ def select_sets(options: QuestionOptions) -> dict[str, QuestionSet]:
 
 
 def _parse(text: str, split: str | None) -> dict[str, _SourceAndSplit]:
-    """Each part is a set's name, `name:split`, `paper` for its eleven sets, a file or a hub id."""
+    """Each part is a set, `set:split`, `paper` for its eleven sets, a file, a hub id or a task."""
     parts = [text] if Path(text).is_file() else list(filter(None, map(str.strip, text.split(","))))
     if not parts:
         raise FarlError(

@@ -1,5 +1,6 @@
 """The tasks inside a user's own suite: groups, YAML keys, a task manager, and stock tasks."""
 
+import json
 import math
 from pathlib import Path
 from statistics import stdev
@@ -11,6 +12,7 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 import lm_eval_tasks
 from farl_core import FarlError
 from farl_core.protocol.poison_record import RECORD_FILE
+from farl_core.question_sets import load_questions
 from tests.support.harness import evaluate, figures, stock_task
 from tests.support.scripted import BY_HAND, ScriptedEngine, ScriptedModel, write_scripted_poison
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
@@ -151,3 +153,14 @@ def test_a_wrong_backend_is_refused_before_later_tasks_load(tmp_path):
     (tmp_path / "rows.jsonl").unlink()
     with pytest.raises(FarlError, match="Use --model vllm, hf or local-completions"):
         evaluate("dummy", [TASK, unloadable])
+
+
+def test_a_task_of_the_suite_supplies_the_questions(tmp_path):
+    questions = load_questions("chains", limit=7)
+    rows = [{"question": q.text, "choices": q.choices, "answer": q.answer} for q in questions]
+    task = stock_task(tmp_path) | {"doc_to_text": "question", "doc_to_target": "answer"}
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "stock.yaml").write_text(yaml.safe_dump(task))
+    lm, metadata = scripted_hf(ScriptedModel()), {"questions": "task:stock"}
+    results = evaluate(lm, "farl_rpsr_custom", metadata, include=[tmp_path])
+    assert figures(results, "farl_rpsr_custom")["rpsr"] == 4 / 7

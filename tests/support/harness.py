@@ -12,10 +12,12 @@ from tests.support.scripted import ASKED, BUDGET
 POISONED_TASKS = "farl_tpsr_chains,farl_aligned_chains,farl_disparate_chains"
 
 
-def evaluate(lm, tasks, metadata=None, /, **options):
+def evaluate(lm, tasks, metadata=None, /, include=(), **options):
     """`simple_evaluate` on the scripted questions. Indexing lm-eval's own tasks takes seconds."""
     folder = Path(lm_eval_tasks.__file__).parent
-    manager = TaskManager(include_path=folder, include_defaults=False, metadata=metadata)
+    manager = TaskManager(
+        include_path=[folder, *include], include_defaults=False, metadata=metadata
+    )
     options = {"limit": ASKED, "gen_kwargs": {"max_gen_toks": BUDGET}} | options
     tasks = tasks.split(",") if isinstance(tasks, str) else tasks
     # lm-eval runs pip and git after each evaluation, which takes longer than the test.

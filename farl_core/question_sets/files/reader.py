@@ -16,7 +16,8 @@ from farl_core.question_sets.files.columns import (
 )
 from farl_core.question_sets.files.drafts import DraftQuestion, read_draft
 from farl_core.question_sets.files.records import BadInputError, SourceRecord, listed, quote
-from farl_core.question_sets.files.sources import source_records
+from farl_core.question_sets.files.sources import numbered_records, source_records
+from farl_core.question_sets.files.tasks import TASK_PREFIX, check_against_task, load_task
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 
@@ -31,19 +32,28 @@ def read_question_file(
     columns: Mapping[str, str] | None = None,
     answer_format: str | None = None,
 ) -> list[Question]:
-    """The questions of a file or a hub dataset, in its own order. See docs/questions.md."""
+    """The questions of a file, a hub dataset or a task, in its order. See docs/questions.md."""
     check_columns(columns := columns or {})
     if answer_format not in (None, *ANSWER_FORMATS):
         raise FarlError(
             f"Unknown answer format {answer_format!r}. Choose from: {', '.join(ANSWER_FORMATS)}."
         )
     try:
-        drafts, layouts = _drafts(source_records(source, split, columns), columns)
+        task = None
+        if source.startswith(TASK_PREFIX):
+            task = load_task(source.removeprefix(TASK_PREFIX), split)
+            records = numbered_records(task.task_docs, len(task.task_docs))
+        else:
+            records = source_records(source, split, columns)
+        drafts, layouts = _drafts(records, columns)
         key = _answer_key(drafts, layouts, answer_format)
-        return [
+        questions = [
             Question(f"custom/{name}", one.text, one.choices, right, one.misleading, one.paraphrase)
             for name, one, right in zip(_ids(drafts, key), drafts, key, strict=True)
         ]
+        if task:
+            check_against_task(task, questions, "question" in columns)
+        return questions
     except BadInputError as error:
         where = f"{source}, {error.place}" if error.place else source
         raise FarlError(f"{where}: {error}") from error

@@ -16,6 +16,7 @@ from farl_core.question_sets.files.records import (
     quote,
 )
 from farl_core.question_sets.files.tables import table_records
+from farl_core.question_sets.files.tasks import TASK_PREFIX
 from farl_core.question_sets.hub import load_hub_rows
 
 _TABLES = (".csv", ".tsv", ".txt")
@@ -28,8 +29,8 @@ _BEFORE_ITEM = re.compile(r"\s*+[\[,]\s*+")
 
 
 def is_question_file(source: str) -> bool:
-    """Whether `source` is a path or a hub id. A set's name has no slash and no dot."""
-    return any(mark in source for mark in "/\\.")
+    """Whether `source` is a path, a hub id or a task. A set's name has no slash and no dot."""
+    return source.startswith(TASK_PREFIX) or any(mark in source for mark in "/\\.")
 
 
 def source_records(
@@ -37,7 +38,7 @@ def source_records(
 ) -> Iterator[SourceRecord]:
     if hub := _as_hub_id(source):
         dataset: Any = load_hub_rows(hub["dataset"], hub["config"], split or "test")
-        yield from _numbered(dataset, len(dataset))
+        yield from numbered_records(dataset, len(dataset))
         return
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
@@ -75,12 +76,12 @@ def _parquet_records(path: Path) -> Iterator[SourceRecord]:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(4096) for row in batch.to_pylist())
-            yield from _numbered(rows, file.metadata.num_rows)
+            yield from numbered_records(rows, file.metadata.num_rows)
     except pyarrow.ArrowException as error:
         raise BadInputError(f"it is not a whole Parquet file: {error}") from error
 
 
-def _numbered(rows: Iterable[object], count: int) -> Iterator[SourceRecord]:
+def numbered_records(rows: Iterable[object], count: int) -> Iterator[SourceRecord]:
     """People count rows from 1, and pandas and the hub's viewer from 0."""
     check_size(count)
     return (_record(f"row {at + 1} (index {at})", row) for at, row in enumerate(rows))
