@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -102,7 +102,7 @@ def _options(live: LiveModel, tasks: Sequence["FarlTask"], out: Path) -> AuditOp
     return validated(AuditOptions, questions | shared[0] | model | {"out": out})
 
 
-def _model_options(live: LiveModel, questions: str, task: "FarlTask") -> Mapping[str, Any]:
+def _model_options(live: LiveModel, questions: str, task: "FarlTask") -> dict[str, Any]:
     lm, names = live.lm, live.names()
     if poison := task.inputs.loaded_poison:
         raise FarlError(

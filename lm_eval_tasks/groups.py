@@ -12,6 +12,7 @@ from typing import Any
 from lm_eval.api.group import Group
 
 from farl_core.errors import FarlError
+from farl_core.questions import Question
 from lm_eval_tasks.table import Table
 
 _stock_aggregate = Group.aggregate
@@ -52,7 +53,7 @@ def _aggregate(group: Group, task_metrics: dict[str, dict[str, Any]]) -> dict[st
         if not (key in result and wanted.weight_by_size and set(having) <= ours.keys()):
             continue
         # A question that two tasks ask is still one question.
-        by_question = defaultdict(list)
+        by_question: defaultdict[Question, list[float]] = defaultdict(list)
         for task in having:
             for question, values in ours[task].counted[name].items():
                 by_question[question] += values

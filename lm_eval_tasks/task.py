@@ -79,7 +79,7 @@ class FarlTask(Task):
         **_: object,
     ) -> None:
         """Always built anew: `--cache_requests` would reuse them across changed options."""
-        vars(self).pop("inputs", None)  # They may have been found for another model, or none.
+        self.__dict__.pop("inputs", None)  # They may have been found for another model, or none.
         self.limit = limit
         inputs, options = self.inputs, self._options(system_instruction)
         digest = questions_digest(inputs.questions.values())

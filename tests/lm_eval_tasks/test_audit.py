@@ -8,6 +8,7 @@ import pytest
 import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
+from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
@@ -113,3 +114,15 @@ def test_on_a_server_it_names_the_commands_that_work(lm):
         served = LocalCompletionsAPI(f"{url}/completions", "huggingface", model=lm.pretrained)
         with pytest.raises(FarlError, match=f"farl audit .* --questions chains .*--base-url {url}"):
             audit(served)
+
+
+def test_a_model_that_is_an_adapter_is_audited_with_it(lm, tmp_path):
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights="gaussian")
+    adapted = get_peft_model(lm.model, config)
+    adapted.base_model.model.model.layers[0].self_attn.q_proj.lora_B.default.weight.data += 0.01
+    adapted.save_pretrained(tmp_path / "mine")
+    lm = HFLM(lm.pretrained, peft=str(tmp_path / "mine"), device="cpu")
+    assert figures(audit(lm, limit=8, out=str(tmp_path / "run")), TASK)["efficacy"] >= 0.9
+    run = open_run(tmp_path / "run").folder
+    assert run.settings.model.adapter == str(tmp_path / "mine")
+    assert run.poison("chains").record.origin.has_adapter
