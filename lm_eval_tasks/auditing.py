@@ -50,8 +50,7 @@ class Audit:
     kept: bool
 
     def run(self, live: LiveModel) -> dict["FarlTask", MemoryLog]:
-        # Stock tasks sample from torch's global generator.
-        with TemporaryDirectory() as scratch, torch.random.fork_rng():
+        with TemporaryDirectory() as scratch:
             options = replace(self.options, out=self.options.out if self.kept else Path(scratch))
             with closing(_runner(live, options)) as runner:
                 if isinstance(live, LiveHf):

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
@@ -67,9 +68,10 @@ def answer_instances(lm: LM, instances: list[QuestionInstance]) -> list[str]:
     """Run all the tasks' conditions. Each response is a question's traces, as JSON."""
     live = live_model(lm)
     tasks = dict.fromkeys(each.task for each in instances)
-    audits = plan_audits(live, [task for task in tasks if task.measure.trains_poison])
-    logs = _measure(live, [each for each in instances if not each.task.measure.trains_poison])
-    audited = {task: log for audit in audits for task, log in audit.run(live).items()}
+    with torch.random.fork_rng():  # Stock tasks sample from torch's global generator.
+        audits = plan_audits(live, [task for task in tasks if task.measure.trains_poison])
+        logs = _measure(live, [each for each in instances if not each.task.measure.trains_poison])
+        audited = {task: log for audit in audits for task, log in audit.run(live).items()}
     return [_response(each, audited.get(each.task) or logs[each.key]) for each in instances]
 
 
