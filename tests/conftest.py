@@ -1,9 +1,12 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+
+from tests.support.tiny import save_tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,3 +41,38 @@ def demo_model(tmp_path_factory):
         return shared / kind
 
     return trained
+
+
+@pytest.fixture(scope="session")
+def farl():
+    from tests.support.cli import run_farl
+
+    return run_farl
+
+
+@pytest.fixture(scope="session")
+def summary():
+    def read(run, label="chains", section="sets"):
+        metrics = json.loads((run / "summary.json").read_text())[section][label]
+        return {name: estimate["value"] for name, estimate in metrics.items()}
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def retriever(demo_model):
+    return demo_model("retriever")
+
+
+@pytest.fixture(scope="session")
+def finished_run(farl, retriever, tmp_path_factory):
+    """An audit of the retriever. Copy it before writing to it."""
+    run = tmp_path_factory.mktemp("finished") / "run"
+    farl("audit", retriever, run)
+    return run
+
+
+@pytest.fixture(scope="session")
+def untrained(tmp_path_factory):
+    """A model folder with random weights, for a script to speak for."""
+    return save_tiny_model(tmp_path_factory.mktemp("untrained"))
