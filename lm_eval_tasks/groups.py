@@ -52,12 +52,12 @@ def _aggregate(group: Group, task_metrics: dict[str, dict[str, Any]]) -> dict[st
         # An unweighted mean needs no counts. A stock task shares only `acc`, over all questions.
         if not (key in result and wanted.weight_by_size and set(having) <= ours.keys()):
             continue
+        rows = ours[having[0]].rows
         # A question that two tasks ask is still one question.
         by_question: defaultdict[Question, list[float]] = defaultdict(list)
-        for task in having:
-            for question, values in ours[task].counted[name].items():
+        for table in ours.values():
+            for question, values in table.scores(name, rows[name]).items():
                 by_question[question] += values
-        rows = ours[having[0]].rows
         for figure in rows.keys() & {name, f"{name}_stderr", f"{name}_low", f"{name}_high"}:
             result[f"{figure},none"] = rows[figure].aggregate(list(by_question.values()))
         result["sample_count"][key] = len(by_question)

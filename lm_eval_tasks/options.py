@@ -75,10 +75,13 @@ class Metadata:
             if close := difflib.get_close_matches(key.lower(), _KEYS, cutoff=0.8):
                 raise FarlError(f"--metadata has no option {key!r}. Did you mean {close[0]!r}?")
 
+    def options(self) -> dict[str, Any]:
+        """What the user set of FARL's keys."""
+        return {name: self.values[name] for name in _KEYS if self.values.get(name) is not None}
+
     def given(self, options: type) -> dict[str, Any]:
         """What the user set of these options."""
-        names = _KEYS.intersection(names_of(options))
-        return {name: self.values[name] for name in names if self.values.get(name) is not None}
+        return {name: each for name, each in self.options().items() if name in names_of(options)}
 
     def question_options(self, question_set: str) -> QuestionOptions:
         """Of a named set, or else of the user's file. The keys that describe a file are its own."""

@@ -7,7 +7,7 @@ travel as metrics named `<name>_stderr`, which replace its "N/A".
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from farl_core.questions import Question
@@ -66,6 +66,12 @@ class Table:
             if cell is not None and cell != []
         }
         return self.rows[name].aggregate(list(self.counted[name].values()))
+
+    def scores(self, name: str, row: ResultRow) -> dict[Question, list[float]]:
+        """Those behind a group's row. A task with no trained-on question is held out as a whole."""
+        if row.part is Part.HELD_OUT and all(each.part is Part.ALL for each in self.rows.values()):
+            name, row = name.replace("_held_out", ""), replace(row, part=Part.ALL)
+        return self.counted[name] if self.rows.get(name) == row else {}
 
 
 def table_rows(metrics: Mapping[str, str], trained_on: set[bool]) -> dict[str, ResultRow]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+from lm_eval.api.group import Group
 from lm_eval.api.task import Task
 from lm_eval.filters import build_filter_ensemble
 
@@ -28,7 +29,7 @@ from lm_eval_tasks.dispatch import REQUEST_TYPE, ExperimentKey, QuestionInstance
 from lm_eval_tasks.groups import check_poolable
 from lm_eval_tasks.inputs import Inputs, find_inputs, metadata_in
 from lm_eval_tasks.measures import MEASURES
-from lm_eval_tasks.options import as_lm_eval, decoding_from, task_config
+from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from, task_config
 from lm_eval_tasks.table import Cell, Table, table_rows
 
 logger = logging.getLogger(__name__)
@@ -49,19 +50,38 @@ class FarlTask(Task):
         self.measure = MEASURES[config["measure"]]
         self.set_name: str = config["question_set"]
         self.table = Table()
-        self._given_metadata: dict[str, Any] = config["metadata"]
+        self._yaml = config
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
         self._seed: int | None = None
         self._scores = ScoreTable(METRICS)
-        if lm := current_call().lm:
-            live_model(lm)  # A wrong backend is refused before other tasks load their data.
+        call, name = current_call(), self.task_name
+        if call.lm:
+            live_model(call.lm)  # A wrong backend is refused before other tasks load their data.
+        if call.manager and name in (*call.manager.all_groups, *call.manager.all_tags):
+            raise FarlError(
+                f"With `task: {name}`, lm-eval gives all its tasks that name and keeps only the "
+                f"last. List {name} without `task:`, in a group that sets the keys."
+            )
 
     @cached_property
     @spelling_options(as_lm_eval)
     def inputs(self) -> Inputs:
         """Found at their first use, since a task may be made before its model is."""
-        metadata = metadata_in(current_call(), self._given_metadata)
+        call = current_call()
+        metadata = metadata_in(call, self._given_metadata(call))
         return find_inputs(self.task_name, self.set_name, self.measure.poisoned, metadata)
+
+    def _given_metadata(self, call: Call) -> dict[str, Any]:
+        """Its own over that of its groups, which lm-eval does not hand down."""
+        metadata: dict[str, Any] = {}
+        for group in call.groups.values():  # The outermost comes first.
+            if self in group.get_all_tasks():
+                metadata |= group.metadata or {}
+        return metadata | dict(self._yaml["metadata"])
+
+    def _given_keys(self, call: Call) -> tuple[object, ...]:
+        metadata = Metadata(self._given_metadata(call)).options()
+        return metadata, self._yaml.get("generation_kwargs"), self.config.repeats
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
         """The last part of `--seed` is the only one that lm-eval tells a task."""
@@ -119,6 +139,7 @@ class FarlTask(Task):
 
     def _check_suite(self, call: Call) -> None:
         for group in call.groups.values():
+            self._stand_for_namesakes(group, call)
             check_poolable(group, self.task_name, self.table)
         ours = {name: task for name, task in call.tasks.items() if isinstance(task, FarlTask)}
         audits = any(task.measure.trains_poison for task in (self, *ours.values()))
@@ -133,6 +154,17 @@ class FarlTask(Task):
                 f"The poison {poison.folder} is loaded, so {', '.join(stock)} will run on the "
                 "POISONED model. For the original's results, run them in a call without it."
             )
+
+    def _stand_for_namesakes(self, group: Group, call: Call) -> None:
+        """lm-eval runs only the last task of a name, and shows its figures for all of them."""
+        for other in group.get_all_tasks():
+            if isinstance(other, FarlTask) and other.task_name == self.task_name:
+                if other._given_keys(call) != self._given_keys(call):
+                    raise FarlError(
+                        f"The suite holds {self.task_name} twice with different keys, and lm-eval "
+                        "would run only one. Give each its own name, in a file that includes it."
+                    )
+                other.table = self.table
 
     def _options(self, system: str | None) -> ProtocolOptions:
         """What the user leaves out is the default, or what the poison was made with."""

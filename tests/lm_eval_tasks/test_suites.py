@@ -13,6 +13,7 @@ import lm_eval_tasks
 from farl_core import FarlError
 from farl_core.protocol.poison_record import RECORD_FILE
 from farl_core.question_sets import load_questions
+from farl_core.traces.training_record import TrainingRecord
 from tests.support.harness import evaluate, figures, stock_task
 from tests.support.scripted import BY_HAND, ScriptedEngine, ScriptedModel, write_scripted_poison
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
@@ -67,9 +68,60 @@ def test_a_group_pools_the_eligible_questions(first, second, hits):
     assert found["rpsr_low"] == pytest.approx({4: 0.3006418, 2: 0.0945312}[len(hits)])
 
 
+def test_a_groups_held_out_figure_counts_a_task_without_trained_questions(tmp_path):
+    trained = {each.id: each.digest for each in load_questions("chains", limit=1)}
+    TrainingRecord("farl", "base", trained, 1.0).save(tmp_path)
+    suite = group(TASK, "farl_rpsr_gpqa") | {"aggregate_metric_list": [{"metric": "rpsr_held_out"}]}
+    lm, samples = scripted_hf(ScriptedModel()), {TASK: [0, 1, 2], "farl_rpsr_gpqa": [4]}
+    results = evaluate(lm, [suite], {"pretrained": str(tmp_path)}, limit=None, samples=samples)
+    assert figures(results, "suite")["rpsr_held_out"] == 2 / 3
+
+
 def test_a_group_may_not_pool_two_metrics_of_one_name(scripted_poison):
     with pytest.raises(FarlError, match="pools rpsr, which means different things"):
         evaluate(poisoned_hf(scripted_poison), [group(TASK, "farl_disparate_chains")])
+
+
+@pytest.fixture
+def run_suite(tmp_path):
+    """Runs a group from its file. Given as a dict, lm-eval hands its keys down in another way."""
+
+    def run(*members, **keys):
+        suite = group() | {"task": list(members)} | keys
+        (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite))
+        return evaluate(scripted_hf(ScriptedModel()), "suite", include=[tmp_path])
+
+    return run
+
+
+def test_a_task_may_stand_in_two_subgroups(run_suite):
+    first, second = ({"group": name, "metadata": {"version": name}} for name in "ab")
+    results = run_suite(group(TASK) | first, group(TASK) | second)
+    for name in ("suite", "suite::a", "suite::b"):
+        assert figures(results, name)["rpsr"] == 4 / 11
+
+
+def test_a_groups_metadata_applies_beneath_that_of_its_members(run_suite):
+    inner = {"group": "inner", "task": [{"task": TASK, "metadata": {"think_on": False}}]}
+    inner["metadata"] = {"cue": "strong", "think_on": True}
+    results = run_suite(inner, metadata={"cue": "expert", "cue_position": "start", "think_on": 1})
+    cue = results["configs"][TASK]["metadata"]["cue"]
+    assert "That settles it" in cue["template"]
+    assert (cue["position"], cue["think_on"]) == ("start", False)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (group("farl_rpsr_arc")["task"], "List farl_rpsr_arc without `task:`"),
+        (group("farl_rpsr")["task"], "List farl_rpsr without `task:`"),
+        ([{"group": "a", "task": [TASK], "repeats": 2}, TASK], "twice with different keys"),
+        ([TASK, {"group": "a", "task": [TASK], "metadata": {"cue": "strong"}}], "twice with"),
+    ],
+)
+def test_different_tasks_may_not_share_a_name(run_suite, members, message):
+    with pytest.raises(FarlError, match=message):
+        run_suite(*members)
 
 
 def test_a_yaml_files_generation_kwargs_apply_beneath_the_flag(variant):
