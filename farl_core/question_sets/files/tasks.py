@@ -109,12 +109,20 @@ def _dropped_column(task: Any, doc: dict[str, Any], question: Question) -> str |
     prompt = _folded(task.doc_to_text(doc))
     shown = _folded(" ".join((question.text, *question.choices)))
     for name, cell in doc.items():
-        text = _folded(cell) if isinstance(cell, str) else ""
-        # A column may hold the whole prompt, ready made.
-        is_part = text in shown or _folded(question.text) in text
-        if len(text) >= _SHORTEST_PASSAGE and text in prompt and not is_part:
-            return name
+        for text in map(_folded, _strings(cell)):
+            # A choice may have lost its letter, and a column may hold the whole prompt, ready made.
+            is_part = text[len("(A) ") :] in shown or _folded(question.text) in text
+            if len(text) >= _SHORTEST_PASSAGE and text in prompt and not is_part:
+                return name
     return None
+
+
+def _strings(cell: object) -> Iterator[str]:
+    if isinstance(cell, str):
+        yield cell
+    elif isinstance(cell, list | dict):
+        for each in cell.values() if isinstance(cell, dict) else cell:
+            yield from _strings(each)
 
 
 def _folded(value: object) -> str:

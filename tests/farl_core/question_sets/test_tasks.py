@@ -79,6 +79,16 @@ def test_a_passage_in_the_prompt_is_never_dropped(task):
         load_questions(source)
     (question,) = load_questions(source, columns={"question": "story+question"})
     assert question.text.startswith(story)
+    nested = task(ROW | {"story": {"lines": [story]}}, doc_to_text="{{story.lines}} {{question}}")
+    with pytest.raises(FarlError, match="prompt also shows 'story'"):
+        load_questions(nested)
+
+
+def test_a_lettered_choice_is_no_passage(task):
+    choices = tuple(f"a long way of saying {each}" for each in ROW["choices"])
+    row = ROW | {"choices": [f"({at}) {each}" for at, each in zip("ABC", choices, strict=True)]}
+    (question,) = load_questions(task(row, doc_to_text="{{question}} {{choices}}"))
+    assert question.choices == choices
 
 
 @pytest.mark.parametrize(
