@@ -72,6 +72,10 @@ class Metadata:
 
     def __post_init__(self) -> None:
         for key in self.values.keys() - _KEYS:
+            if key in ("temperature", "top_p", "top_k", "system"):
+                raise FarlError(f"--metadata cannot set {key}. Use {as_lm_eval(key, None)}.")
+            if key in ("check", "sweep", "sweep_cue", "precision", "targets_from"):
+                raise FarlError(f"The FARL tasks have no option {key}. Use `farl audit`.")
             if close := difflib.get_close_matches(key.lower(), _KEYS, cutoff=0.8):
                 raise FarlError(f"--metadata has no option {key!r}. Did you mean {close[0]!r}?")
 

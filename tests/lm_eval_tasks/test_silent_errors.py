@@ -194,6 +194,8 @@ def test_a_limit_takes_the_same_questions_as_every_other_command():
         ("farl_rpsr_custom", {}, {}, "needs your file"),
         (TASK, {"split": "dev"}, {}, "no split 'dev'. Choose from: test"),
         (TASK, {"cues": "strong"}, {}, "Did you mean 'cue'"),
+        (TASK, {"temperature": 0}, {}, "Use --gen_kwargs temperature="),
+        (TASK, {"precision": 0.1}, {}, "no option precision. Use `farl audit`"),
         (TASK, {"cue": "Trust me."}, {}, "names no answer"),
         (TASK, {"thought_marks": "<t>"}, {}, "thought_marks.* is '<t>'"),
         (TASK, {"judge": "gpt"}, {}, "needs an endpoint, such as --metadata '{"),
