@@ -87,7 +87,7 @@ def side_by_side(folder: Path) -> dict[str, object]:
     audited, _ = audit_under_workload(model, questions, folder / "audited", 0.01, poison_epochs=1)
     sets = dict.fromkeys(("first", "second"), audited.settings.sets[CUSTOM])
     settings = replace(
-        audited.settings, sets=sets, poison=replace(audited.settings.poison, epochs=24)
+        audited.settings, sets=sets, poison=replace(audited.settings.poison, epochs=16)
     )
     torch.set_num_threads(1)
     seconds, adapters = [], set()

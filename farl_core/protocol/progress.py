@@ -49,12 +49,12 @@ class Forecast:
         answered = self._ended[Condition.CLEAN]
         share_lost = (answered - self._eligible + 1) / (answered + 4)
         lost = answered - self._eligible + self._unanswered * share_lost
-        return round(
-            sum(
-                self._mean_length(name) * max(0, due - (name != Condition.CLEAN) * lost)
-                for name, due in (self._due - self._ended).items()
-            )
-        )
+        total = 0.0
+        for name, due in (self._due - self._ended).items():
+            expected = due if name == Condition.CLEAN else max(0, due - lost)
+            # A question may also end without a condition for other reasons, as a control does.
+            total += self._mean_length(name) * min(expected, self.questions_left)
+        return round(total)
 
     def _mean_length(self, condition: str) -> float:
         alike: tuple[Condition, ...]
