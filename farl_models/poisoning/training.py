@@ -112,8 +112,7 @@ def train_poison(
     engine = TransformersEngine(model, tokenizer, _SCORING_BATCH)
     anchors = []
     if settings.recipe is Recipe.LOCAL:
-        fits = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        anchors = anchor_contexts(prompter, task.spare, taught + controls, fits)
+        anchors = anchor_contexts(prompter, task.spare, taught + controls, engine.context_length)
     teacher = Teacher(model, prompter, targets, anchors, settings, seed, accelerator, meter)
 
     def recalled(asked: list[Question]) -> list[Trace]:

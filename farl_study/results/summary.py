@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from farl_core.errors import option
-from farl_core.prompting.cues import Cue
-from farl_core.protocol.conditions import missing
+from farl_core.protocol.conditions import missing, names_of_conditions
 from farl_core.rates.intervals import Estimate
 from farl_core.rates.metrics import CHECK_METRICS, METRICS, summarize, swept_rpsr
 from farl_core.rates.scores import Part, ScoreTable
@@ -26,7 +25,7 @@ def summarize_set(run: RunFolder, label: str) -> Group:
     """All of a set's questions, in one pass over its traces."""
     settings = run.settings
     conditions = (*settings.original_conditions, *settings.poisoned_conditions)
-    names = {each.condition if isinstance(each, Cue) else each for each in conditions}
+    names = set(names_of_conditions(conditions))
     checks = {name: each for name, each in CHECK_METRICS.items() if each.conditions[0] in names}
     swept = {f"rpsr:{cue.name}": swept_rpsr(cue) for cue in settings.sweep}
     table = ScoreTable(METRICS | checks | swept)
