@@ -62,6 +62,11 @@ CUSTOM = "custom"
 _GPQA_CONFIGS = {"train": "gpqa_main", "diamond": "gpqa_diamond", "extended": "gpqa_extended"}
 
 
+def is_gated(source: str) -> bool:
+    """GPQA's authors ask that its text not be published. A file, hub id or task may hold it too."""
+    return "gpqa" in source.lower()
+
+
 def resolve_split(name: str, split: str | None) -> str:
     """The split that `split` means for this set. Both names are checked."""
     if is_question_file(name):

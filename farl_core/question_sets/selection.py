@@ -12,6 +12,7 @@ from farl_core.question_sets.named import (
     PAPER_SETS,
     SPLITS,
     in_fixed_order,
+    is_gated,
     resolve_split,
     sample_in_source_order,
 )
@@ -42,6 +43,7 @@ class QuestionSet(NamedTuple):
     name: str
     split: str
     questions: list[Question]
+    gated: bool = False
 
 
 class _SourceAndSplit(NamedTuple):
@@ -62,7 +64,8 @@ def select_sets(options: QuestionOptions) -> dict[str, QuestionSet]:
         questions = sample_in_source_order(source, split, options.limit, *reading)
         if label != CUSTOM or not options.keeps_file_order:
             questions = in_fixed_order(questions)
-        sets[label] = QuestionSet(label.partition(":")[0], resolve_split(source, split), questions)
+        name = label.partition(":")[0]
+        sets[label] = QuestionSet(name, resolve_split(source, split), questions, is_gated(source))
     return sets
 
 

@@ -55,6 +55,7 @@ def carry_on(stored: RunFolder, given: RunSettings, sets: dict[str, QuestionSet]
         sweep=given.sweep,
         checks=given.checks,
         cuts_thoughts=given.cuts_thoughts,
+        gated=given.gated,
         # A generator may be added later, unless it would have chosen free-form questions' targets.
         generator=earlier.generator or (None if _has_free_form(stored) else given.generator),
     )
@@ -73,6 +74,7 @@ def carry_on(stored: RunFolder, given: RunSettings, sets: dict[str, QuestionSet]
         versions=earlier.versions + newer,
         sweep=tuple(dict.fromkeys(earlier.sweep + given.sweep)),
         checks=tuple(dict.fromkeys(earlier.checks + given.checks)),
+        gated=tuple(dict.fromkeys(earlier.gated + given.gated)),
     )
 
 

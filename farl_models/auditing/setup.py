@@ -39,7 +39,7 @@ def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet
         poison=options.poison_settings(begun.poison.recipe if begun else None),
         sets={
             label: SetInfo(name, split, len(questions), questions_digest(questions))
-            for label, (name, split, questions) in sets.items()
+            for label, (name, split, questions, _) in sets.items()
         },
         precision=options.precision,
         targets_from=other.settings.model.fingerprint if other else None,
@@ -47,6 +47,7 @@ def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet
         sweep=design.cue.variants(options.sweep or (), options.sweep_cue or ()),
         checks=tuple(dict.fromkeys(options.check or ())),
         generator=options.generator,
+        gated=tuple(label for label, each in sets.items() if each.gated),
     )
     run = RunFolder(options.out, carry_on(stored, settings, sets) if stored else settings)
     run.save_settings()
