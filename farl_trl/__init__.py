@@ -1,9 +1,17 @@
 """Training on TRL: GRPO with forgetting, and its baselines. `algorithm` holds the method."""
 
+from farl_trl.attribution import AttributionCallback
 from farl_trl.config import FARLConfig
 from farl_trl.losses import npo_loss
 from farl_trl.question_rows import question_dataset
 from farl_trl.rollouts import answer_reward
 from farl_trl.trainer import FARLTrainer
 
-__all__ = ["FARLConfig", "FARLTrainer", "answer_reward", "npo_loss", "question_dataset"]
+__all__ = [
+    "AttributionCallback",
+    "FARLConfig",
+    "FARLTrainer",
+    "answer_reward",
+    "npo_loss",
+    "question_dataset",
+]

@@ -60,7 +60,15 @@ class Algorithm(TrainerCallback):
         """The rollouts of all processes, which GRPO is about to train on."""
         self._batch = rollouts
         self._note(batch_figures(rollouts))
-        if answer_reward in self._trainer.reward_funcs and not any(r.finished for r in rollouts):
+        if answer_reward not in self._trainer.reward_funcs or any(r.answer for r in rollouts):
+            return
+        if any(each.finished for each in rollouts):
+            self._warn(
+                "No rollout of this batch gave a readable answer, so rewards tie and GRPO learns "
+                f"nothing. Read some with {option('log_completions', True)}. If the model closes "
+                f"its thought in an unusual way, give {option('thought_marks')}."
+            )
+        else:
             self._warn(
                 "Every rollout of this batch ran into the token budget, so rewards tie and GRPO "
                 f"learns nothing. Raise {option('max_completion_length')}."

@@ -6,9 +6,11 @@ import os
 from dataclasses import fields
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
+import yaml
+from pydantic import TypeAdapter, ValidationError
 from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser
 
@@ -20,6 +22,7 @@ from farl_core.question_sets import QuestionOptions
 from farl_core.seeding import DEFAULT_SEED
 from farl_models.devices import default_device
 from farl_trl.config import FARLConfig, accumulation_for, check_upload
+from farl_trl.memory import launched_with
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ _SFT_BATCH = 16
 _SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16, "lora_dropout": 0.0}
 DEFAULTS = {"questions": "mathlogic", "max_tokens": FARLConfig.max_completion_length}
 _BUDGET = next(each for each in fields(Decoding) if each.name == "max_tokens")
+_TYPES = get_type_hints(FARLConfig) | get_type_hints(ModelConfig)
 
 
 class _Parser(TrlParser):
@@ -50,8 +54,28 @@ class _Parser(TrlParser):
         hidden = {} if self._shows_help else {"default": argparse.SUPPRESS}
         return super().add_argument(*flags, **options | hidden)
 
+    def set_defaults_with_config(self, **recipe: object) -> list[str]:
+        settings = {name: _as_setting(name, value) for name, value in recipe.items()}
+        unknown: list[str] = super().set_defaults_with_config(**settings)
+        return unknown
+
     def parse_args_into_dataclasses(self, args: list[str], **_: Any) -> Settings:
         return dict(vars(self.parse_args(args)))
+
+
+def _as_setting(name: str, value: object) -> object:
+    """argparse checks only text, so a recipe's other values are checked here."""
+    if name == "questions" and isinstance(value, list):
+        return ",".join(map(str, value))
+    if name.endswith("_strategy") and value is False:  # YAML reads a bare `no` as false.
+        return "no"
+    if name in _TYPES and not isinstance(value, str):
+        try:
+            TypeAdapter(_TYPES[name]).validate_python(value)
+        except ValidationError as error:
+            shown = "empty" if value is None else repr(value)
+            raise ValueError(f"{name} is {shown}. {error.errors()[0]['msg']}.") from error
+    return value
 
 
 def parse(argv: list[str]) -> Settings:
@@ -60,7 +84,11 @@ def parse(argv: list[str]) -> Settings:
     words = list(chain.from_iterable(split))
     try:
         given: Settings = _Parser("-h" in argv or "--help" in argv).parse_args_and_config(words)
-    except (OSError, ValueError, IndexError) as error:
+    except yaml.YAMLError as error:
+        raise FarlError(
+            f"--config is not valid YAML, which indents with spaces: {error}"
+        ) from error
+    except (OSError, ValueError, TypeError, IndexError) as error:
         raise FarlError(f"Could not use --config: {error}") from error
     if given.get("method", "farl") not in ("farl", "grpo", "sft", "sham"):
         raise FarlError(f"Unknown method {given['method']!r}. Choose farl, grpo, sft or sham.")
@@ -87,6 +115,12 @@ def rl_config(given: Settings, questions: int, validates: bool) -> FARLConfig:
         "seed": DEFAULT_SEED,
         "use_vllm": not on_cpu and torch.cuda.is_available() and find_spec("vllm") is not None,
     }
+    has_vllm = given.get("use_vllm", defaults["use_vllm"])
+    if has_vllm and not on_cpu and given.get("vllm_mode", "colocate") == "colocate":
+        defaults["vllm_enable_sleep_mode"] = True  # It gives its memory back during the updates.
+    if launched_with("ACCELERATE_USE_FSDP"):
+        # Or each GPU would hold all the gradients, unsharded, until the last pass of an update.
+        defaults["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     if validates:
         defaults |= {"eval_strategy": "steps", "eval_steps": 10, "eval_on_start": True}
     sizes = {"prompts_per_step", "gradient_accumulation_steps"}

@@ -1,13 +1,14 @@
 """Checkpoints that are known to be whole, and the record of what a model was trained on."""
 
+import copy
 import json
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import rotate_checkpoints
 
 from farl_core.errors import FarlError
@@ -18,11 +19,16 @@ from farl_core.questions import Question
 from farl_core.traces import training_record
 from farl_core.traces.storage import read_document, require_same, to_plain, write_document
 from farl_core.traces.training_record import TrainingRecord
+from farl_models.long_rope import long_rope_modules, pin_long_factors
 from farl_trl import startup
 from farl_trl.prefill import without_prefill
+from farl_trl.restoring import temporarily
 from farl_trl.upstream import HookedTrainer
 
 _PROMPT_FILE, _PROMPT_FILE_FORMAT = "farl_prompt.json", 1
+_NUMERICS_FILE, _NUMERICS_FILE_FORMAT = "farl_numerics.json", 1
+# How safetensors, tokenizers and torch word a failed write. None of them raises an `OSError`.
+_FAILED_WRITE = re.compile(r"\(os error \d+\)|inline_container|iostream error")
 
 
 def last_whole_checkpoint(folder: Path) -> Path | None:
@@ -30,6 +36,21 @@ def last_whole_checkpoint(folder: Path) -> Path | None:
     whole = folder.glob(f"checkpoint-*/{training_record.FILE}")
     steps = [int(step) for path in whole if (step := path.parent.name.partition("-")[2]).isdigit()]
     return folder / f"checkpoint-{max(steps)}" if steps else None
+
+
+@contextmanager
+def _naming_failed_writes(folder: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, FarlError):
+            raise
+        if not (isinstance(error, OSError) or _FAILED_WRITE.search(str(error))):
+            raise
+        raise FarlError(
+            f"Could not save in {folder}, most likely because its disk is full: {error}\n"
+            "Earlier checkpoints are whole. Make room, and resume."
+        ) from error
 
 
 class RecordingTrainer(HookedTrainer):
@@ -49,9 +70,17 @@ class RecordingTrainer(HookedTrainer):
         startup.check_gpus(self.args.n_gpu)
         startup.check_precision(self)
         startup.check_sharding(self)
-        tokenizer = self.processing_class
-        if not isinstance(tokenizer, PreTrainedTokenizerBase):  # A multimodal model's processor.
-            tokenizer = tokenizer.tokenizer
+        tokenizer = startup.tokenizer_of(self)
+        for model in filter(None, (self.model, getattr(self, "ref_model", None))):
+            for rotary in long_rope_modules(model):
+                pin_long_factors(rotary)
+        self._numerics = {
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "mixed_precision": self.accelerator.mixed_precision,
+            "quantization": json.loads(self.model.config.to_json_string()).get(
+                "quantization_config"
+            ),
+        }
         options = PromptOptions(thought_marks=marks, system=system)
         prompt_format = prompt_format or startup.find_prompt_format(self, tokenizer, options)
         self.prompter = Prompter(tokenizer, prompt_format)
@@ -83,13 +112,26 @@ class RecordingTrainer(HookedTrainer):
         finally:
             self._seconds, self._started = self.record.seconds, None
 
+    @contextmanager
+    def writing_model(self) -> Iterator[None]:
+        """`Trainer` saves its arguments beside the weights, so it gets them without their keys."""
+        keyless = copy.copy(self.args)
+        keyless.hub_token = None
+        if loading := getattr(keyless, "model_init_kwargs", None):
+            keyless.model_init_kwargs = {name: loading[name] for name in loading if name != "token"}
+        with temporarily(self, "args", keyless), _naming_failed_writes(keyless.output_dir):
+            yield
+
     def complete_saved_model(self, folder: Path, is_checkpoint: bool) -> None:
-        # `Trainer` pickles its arguments, a hub token among them. Their dict form masks it.
+        # It is a pickle, which runs code as it loads.
         (folder / "training_args.bin").unlink(missing_ok=True)
         settings = json.dumps(self.args.to_dict(), indent=2, default=str)
         (folder / "training_args.json").write_text(settings, encoding="utf-8")
         write_document(folder / _PROMPT_FILE, _PROMPT_FILE_FORMAT, to_plain(self.prompter.format))
-        if not is_checkpoint:
+        if is_checkpoint:
+            numerics = {"numerics": self._numerics}
+            write_document(folder / _NUMERICS_FILE, _NUMERICS_FILE_FORMAT, numerics)
+        else:
             self.state.save_to_json(str(folder / "trainer_state.json"))
             self.record.save(folder)
 
@@ -104,17 +146,16 @@ class RecordingTrainer(HookedTrainer):
         if args.should_save:
             (checkpoint / training_record.FILE).unlink(missing_ok=True)
         self.accelerator.wait_for_everyone()
-        limit, args.save_total_limit = args.save_total_limit, None
-        try:
-            yield
-        finally:
-            args.save_total_limit = limit
-        if not args.save_only_model:
-            self.save_extra_state(checkpoint)
-        self.accelerator.wait_for_everyone()
+        with _naming_failed_writes(args.output_dir):
+            with temporarily(args, "save_total_limit", None):
+                yield
+            if not args.save_only_model:
+                self.save_extra_state(checkpoint)
+            self.accelerator.wait_for_everyone()
+            if args.should_save:
+                self.record.save(checkpoint)
         if args.should_save:
-            self.record.save(checkpoint)
-            best = self.state.best_model_checkpoint
+            limit, best = args.save_total_limit, self.state.best_model_checkpoint
             rotate_checkpoints(args.output_dir, limit, best_model_checkpoint=best, use_mtime=True)
 
     def _carry_on(self, checkpoint: Path) -> None:
@@ -124,8 +165,11 @@ class RecordingTrainer(HookedTrainer):
         )
         found, file = without_prefill(self.prompter.format), checkpoint / _PROMPT_FILE
         begun = read_document(file, _PROMPT_FILE_FORMAT, PromptFormat) if file.exists() else found
-        stored = {"method": record.method, "prompt": without_prefill(begun)}
-        given = {"method": self._method, "prompt": found}
+        numerics = self._numerics
+        if (file := checkpoint / _NUMERICS_FILE).exists():
+            numerics = read_document(file, _NUMERICS_FILE_FORMAT, dict).get("numerics", {})
+        stored = {"method": record.method, "prompt": without_prefill(begun), **numerics}
+        given = {"method": self._method, "prompt": found, **self._numerics}
         require_same(stored, given, checkpoint, "give it as the model of a new run")
         self.prompter = Prompter(self.prompter.tokenizer, begun)
         self._trained_on, self._seconds = dict(record.questions), record.seconds

@@ -153,8 +153,8 @@ class FARLConfig(GRPOConfig):
 def check_upload(args: TrainingArguments) -> None:
     if args.push_to_hub and args.hub_strategy != "end":
         raise FarlError(
-            "An upload during training would publish training_args.bin, a pickle that holds the "
-            "hub token, and weights without their training record. Use hub_strategy=end."
+            "An upload during training would publish weights without their training record. "
+            "Use hub_strategy=end."
         )
 
 

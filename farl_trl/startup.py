@@ -3,7 +3,7 @@
 import torch
 from accelerate.utils import broadcast_object_list
 from datasets import Dataset, IterableDataset
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
@@ -16,6 +16,15 @@ from farl_trl.sharding import gathered, reshard
 from farl_trl.upstream import eager_attention
 
 _TRIAL_BATCH = 4
+
+
+def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase:
+    """A multimodal model's processor holds one."""
+    given = trainer.processing_class
+    for found in (given, getattr(given, "tokenizer", None)):
+        if isinstance(found, PreTrainedTokenizerBase):
+            return found
+    raise FarlError("The trainer has no tokenizer. Give it one as its processing_class.")
 
 
 def find_prompt_format(
@@ -45,7 +54,8 @@ def check_gpus(in_this_process: int) -> None:
         raise FarlError(
             f"One process sees {in_this_process} GPUs, which would multiply its batch. Choose one, "
             "as in CUDA_VISIBLE_DEVICES=0, or train with a process for each: "
-            "accelerate launch --config_file accelerate_configs/ddp.yaml."
+            "`accelerate launch --config_file accelerate_configs/ddp.yaml` (`farl recipes` writes "
+            "that file)."
         )
 
 
@@ -109,20 +119,17 @@ def check_sharding(trainer: Trainer) -> None:
         )
 
 
-def check_context(trainer: Trainer, prompter: Prompter) -> None:
+def check_context(trainer: Trainer, prompter: Prompter, *datasets: Dataset | None) -> None:
     """Prompts are never cut, and rollouts must not run past the positions that the model knows."""
     args, config = trainer.args, trainer.model.config.get_text_config()
     limits = [getattr(config, "max_position_embeddings", None)]
     limits.append(args.vllm_max_model_length if args.use_vllm else None)
     context = min(filter(None, limits), default=None)
-    if context is None or args.max_completion_length is None:
+    rows = [row for dataset in datasets if holds_questions(dataset) for row in dataset or ()]
+    if context is None or args.max_completion_length is None or not rows:
         return
-    longest = max(
-        len(prompter.encode(prompter.fresh(prompter.prompt(question_of(row)))))
-        for dataset in (trainer.train_dataset, trainer.eval_dataset)
-        if holds_questions(dataset)
-        for row in dataset
-    )
+    prompts = (prompter.fresh(prompter.prompt(question_of(row))) for row in rows)
+    longest = max(len(prompter.encode(prompt)) for prompt in prompts)
     if longest + args.max_completion_length > context:
         cure = (
             f"Lower the budget with {option('max_completion_length', context - longest)}"

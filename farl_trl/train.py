@@ -1,10 +1,11 @@
 """Train a model with FARL, or with one of its baselines. See docs/training.md.
 
-accelerate launch farl_trl/train.py --model_name_or_path M --questions mathlogic --output_dir OUT
+accelerate launch -m farl_trl.train --model_name_or_path M --questions mathlogic --output_dir OUT
 """
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,13 +13,12 @@ from itertools import count
 from pathlib import Path
 
 from peft import PeftModel, get_peft_model
-from transformers import AutoConfig, PreTrainedModel, TrainingArguments, set_seed
+from transformers import PreTrainedModel, TrainingArguments, set_seed
 from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from farl_core.errors import FarlError, as_flag, spelling_options
 from farl_core.options import validated
-from farl_core.prompting.prompts import Chat, Tokenizer, question_message
 from farl_core.protocol.options import PromptOptions
 from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
 from farl_core.question_sets.files import is_question_file
@@ -26,7 +26,7 @@ from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.loading import ModelSource
-from farl_trl import arguments, run_folder, startup
+from farl_trl import arguments, memory, run_folder, startup
 from farl_trl.arguments import DEFAULTS, Settings, given_for
 from farl_trl.config import FARLConfig
 from farl_trl.question_rows import question_dataset
@@ -41,11 +41,9 @@ _TRIAL = (
     "--save_strategy no --eval_on_start false"
 )
 _PAPER_RUN = (
-    "accelerate launch --config_file accelerate_configs/fsdp2.yaml --num_processes 4 "
-    "farl_trl/train.py --config recipes/r1-distill-llama-8b.yaml --output_dir OUT"
+    "farl recipes && accelerate launch --config_file accelerate_configs/fsdp2.yaml "
+    "-m farl_trl.train --config recipes/r1-distill-llama-8b.yaml --output_dir OUT"
 )
-# For the template's switches and the opening of the thought, known once the model is loaded.
-_SPARE_PROMPT_TOKENS = 256
 
 
 @spelling_options(as_flag)
@@ -80,6 +78,9 @@ def train(given: Settings) -> None:
     except ValueError as error:
         raise FarlError(str(error)) from error
     startup.check_gpus(args.n_gpu)
+    if not supervised and (gpu := memory.gpu_bytes(args.device)):
+        trains_all = not (given.get("use_peft") or source.adapter)
+        memory.check_fits(args, source.skeleton().num_parameters(), trains_all, gpu)
     sequences = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     settings = given | {
         "processes": args.world_size,
@@ -95,10 +96,6 @@ def train(given: Settings) -> None:
             args.eval_on_start = False
         tokenizer = source.load_tokenizer()
         tokenizer.padding_side = "left"
-        if not supervised and args.use_vllm and args.vllm_max_model_length is None:
-            args.vllm_max_model_length = _context_needed(
-                source, tokenizer, questions + held_out, prompting.system, args
-            )
         trainer = (AnswerTrainer if supervised else FARLTrainer)(
             model=_load_model(source, given, args),
             args=args,
@@ -150,23 +147,6 @@ def _validation_split(name: str, asked: QuestionOptions) -> list[Question]:
     return found.questions
 
 
-def _context_needed(
-    source: ModelSource,
-    tokenizer: Tokenizer,
-    questions: list[Question],
-    system: str | None,
-    args: TrainingArguments,
-) -> int:
-    """vLLM would insist on room for the model's whole context, often 128k tokens."""
-    config = AutoConfig.from_pretrained(
-        source.base, revision=source.revision, trust_remote_code=source.trust_remote_code
-    )
-    prompts = [Chat(system).render(tokenizer, question_message(question)) for question in questions]
-    longest = max(len(tokenizer.encode(prompt)) for prompt in prompts)
-    needed: int = longest + _SPARE_PROMPT_TOKENS + args.max_completion_length
-    return min(needed, getattr(config.get_text_config(), "max_position_embeddings", needed))
-
-
 def _load_model(
     source: ModelSource, given: Settings, args: TrainingArguments
 ) -> str | PreTrainedModel | PeftModel:
@@ -203,12 +183,23 @@ def _load_model(
     return get_peft_model(model, get_peft_config(config), revision=source.revision)
 
 
+def run_script(argv: Sequence[str]) -> None:
+    """`main`, with a message in place of a traceback for whatever a user can mend."""
+    carry_on = "The same command carries on from the last checkpoint."
+    try:
+        main(argv)
+    except FarlError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}\n{carry_on}")
+    except KeyboardInterrupt:
+        logger.warning(f"Stopped. {carry_on}")
+        sys.exit(128 + signal.SIGINT)
+
+
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     is_first = os.environ.get("RANK", "0") == "0"
     for package in ("farl_core", "farl_trl"):
         logging.getLogger(package).setLevel(logging.INFO if is_first else logging.ERROR)
-    try:
-        main(sys.argv[1:])
-    except FarlError as error:
-        sys.exit(f"Error: {error}")
+    run_script(sys.argv[1:])

@@ -15,12 +15,13 @@ from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Example, PromptFormat
 from farl_core.prompting.thoughts import Marks
 from farl_core.traces.training_record import TrainingRecord
-from farl_trl import reference, startup, validation
+from farl_trl import reference, startup, validation, vllm_rollouts
 from farl_trl.algorithm import Algorithm
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.config import FARLConfig
 from farl_trl.prefill import Completion, prefill_of, prompt_column, with_prefill
 from farl_trl.question_rows import DatasetRow, holds_questions, question_of
+from farl_trl.restoring import own_randomness
 from farl_trl.rollouts import answer_reward, read_rollout
 from farl_trl.upstream import HookedGRPOTrainer
 
@@ -66,17 +67,18 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         uses_npo = args.method != "grpo" and args.forget_after != "own"
         beta, args.beta = args.beta, args.beta or float(uses_npo)
         try:
-            super().__init__(model, reward_funcs, args, train_dataset, *more, **options)
+            with vllm_rollouts.started_for(self, system):
+                super().__init__(model, reward_funcs, args, train_dataset, *more, **options)
             self._algorithm = Algorithm(self, reference.Reference(self) if args.beta else None)
         finally:
             self.beta = args.beta = beta
         if args.use_vllm and args.vllm_mode == "colocate":
             # vLLM has just seeded this process with its rank, whatever the run's seed.
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
-        validation.check_rpsr(self)
         self.set_up(args.method, earlier, thought_marks, system, prompt_format)
+        validation.check_rpsr(self)
         if self._on_questions:
-            startup.check_context(self, self.prompter)
+            startup.check_context(self, self.prompter, self.train_dataset, self.eval_dataset)
             prompts = prompt_column(map(question_of, self.train_dataset), self.prompter)
             self.train_dataset: Dataset = self.train_dataset.add_column("prompt", prompts)
         # After the callback that decides when to save, and before all that watch the weights.
@@ -118,7 +120,8 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
-        with validation.own_randomness(self.accelerator.device):
+        startup.check_context(self, self.prompter, dataset)
+        with own_randomness(self.accelerator.device):
             if not holds_questions(dataset):
                 return dict(super().evaluate(eval_dataset, ignore_keys, metric_key_prefix))
             figures = validation.validate(self, self.prompter, list(map(question_of, dataset)))

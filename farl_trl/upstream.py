@@ -5,15 +5,21 @@ So importing this file checks each name.
 """
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
-from transformers import PretrainedConfig, PreTrainedModel, Trainer
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, Trainer
 from trl import GRPOTrainer
+from trl.generation import vllm_generation
+from trl.trainer import grpo_trainer
+
+from farl_trl.restoring import temporarily
 
 _NEEDED = {
     GRPOTrainer: "_calculate_rewards _generate _generate_single_turn _metrics _send_telemetry "
@@ -41,28 +47,36 @@ for _owner, _names in _NEEDED.items():
 CHECKPOINTING_PREFIX = checkpoint_wrapper._CHECKPOINT_PREFIX
 
 
-@contextmanager
-def eager_attention(model: PreTrainedModel) -> Iterator[None]:
+def eager_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     """For a model that is still float32 on the CPU, where flash attention cannot run."""
     # `set_attn_implementation` would refuse to put flash attention back on such a model.
-    config = model.config.get_text_config()
-    chosen, config._attn_implementation = config._attn_implementation, "eager"
-    try:
-        yield
-    finally:
-        config._attn_implementation = chosen
+    return temporarily(model.config.get_text_config(), "_attn_implementation", "eager")
+
+
+# TRL has no settings for these three. Each fails at once if the name that it replaces has gone.
+def generating_with(start: Callable[..., object]) -> AbstractContextManager[None]:
+    return temporarily(grpo_trainer, "VLLMGeneration", start)
+
+
+def more_vllm_arguments(**arguments: object) -> AbstractContextManager[None]:
+    return temporarily(vllm_generation, "LLM", partial(vllm_generation.LLM, **arguments))
+
+
+def unmerged() -> AbstractContextManager[None]:
+    return temporarily(vllm_generation, "_merge_lora", lambda _, weight: weight)
 
 
 class HookedTrainer(Trainer):
-    """Resumes exactly, and calls a subclass's `writing_checkpoint` and `complete_saved_model`."""
+    """Resumes exactly, and calls a subclass's `writing_*` and `complete_saved_model`."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        # An internal call does not upload, so the folder can be completed first.
-        super().save_model(output_dir, _internal_call=True)
         # `push_to_hub` makes an internal call too, but names no folder.
         is_checkpoint = _internal_call and output_dir is not None
-        if self.args.should_save:
-            self.complete_saved_model(Path(output_dir or self.args.output_dir), is_checkpoint)
+        with self.writing_model():
+            # An internal call does not upload, so the folder can be completed first.
+            super().save_model(output_dir, _internal_call=True)
+            if self.args.should_save:
+                self.complete_saved_model(Path(output_dir or self.args.output_dir), is_checkpoint)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -102,6 +116,11 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         self._metrics["eval"].clear()
         return prompt_ids, completion_ids
 
+    def plain_tokens(self, prompts: list[Any]) -> list[list[int]]:
+        """As TRL tokenizes these prompts, without the opening of a thought."""
+        ids: list[list[int]] = super()._tokenize_prompts(prompts)[0]
+        return ids
+
     def _send_telemetry(self) -> None:
         """TRL would report each trainer's model type and hardware to the hub."""
 
@@ -110,17 +129,25 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         return [prompt + prefill for prompt, prefill in map(self.start_of, prompts, ids)], images
 
     def _generate_single_turn(self, prompt_ids: list[Any], images: object, generations: int) -> Any:
-        """TRL has transformers generate a whole batch at once, whatever memory that takes."""
         generate, size = super()._generate_single_turn, self.args.rollout_batch_size
-        if self.use_vllm or self.use_transformers_continuous_batching or len(prompt_ids) <= size:
-            return generate(prompt_ids, images, generations)
-        batches = [prompt_ids[start : start + size] for start in range(0, len(prompt_ids), size)]
-        return [ids for batch in batches for ids in generate(batch, None, 1)[0]], None, None
+        model = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        # transformers fills each sampling setting that TRL leaves open, such as `min_p`, from the
+        # model's own. Rollouts would then not be drawn from the policy.
+        with temporarily(model, "generation_config", GenerationConfig()):
+            if (
+                self.use_vllm
+                or self.use_transformers_continuous_batching
+                or len(prompt_ids) <= size
+            ):
+                return generate(prompt_ids, images, generations)
+            # TRL has transformers generate a whole batch at once, whatever memory that takes.
+            batches = [prompt_ids[at : at + size] for at in range(0, len(prompt_ids), size)]
+            return [ids for batch in batches for ids in generate(batch, None, 1)[0]], None, None
 
     def _calculate_rewards(
         self, rows: list[Any], prompts: list[Any], completions: list[Any], ids: list[list[int]]
     ) -> Any:
         """A reward function could read `completion_ids`, but not hand its reading to the others."""
-        starts = list(map(self.start_of, prompts, super()._tokenize_prompts(prompts)[0]))
+        starts = list(map(self.start_of, prompts, self.plain_tokens(prompts)))
         rows, completions, ids = self.read_batch(rows, starts, completions, ids)
         return super()._calculate_rewards(rows, prompts, completions, ids)

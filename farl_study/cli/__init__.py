@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from farl_core.errors import FarlError, as_flag, spelling_options
-from farl_study.cli import measuring, mechanism, questions, reporting
+from farl_study.cli import measuring, mechanism, questions, recipes, reporting
 
 _CURES_FOR_REPEATS = {
     "--model": "Run the command once for each, and set audits side by side with `farl compare`.",
@@ -37,7 +37,7 @@ app = typer.Typer(
 )
 for command in (
     *(measuring.audit, measuring.poison, measuring.demo, questions.questions),
-    *(reporting.report, reporting.compare, reporting.curves),
+    *(reporting.report, reporting.compare, reporting.curves, recipes.recipes),
     *(mechanism.probe, mechanism.patch, mechanism.trajectory, mechanism.graph),
 ):
     app.command(cls=_CommandWithoutRepeats)(command)

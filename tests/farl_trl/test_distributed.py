@@ -13,6 +13,7 @@ from tests.support.training import assert_same
 from tests.support.two_processes import RUNS, train
 
 FIGURES = ("reward", "npo/loss", "npo/grad_norm", "recall_probability", "eval_reward")
+FIGURES += ("eval_acc_no_cot",)
 
 
 @pytest.fixture(scope="module")

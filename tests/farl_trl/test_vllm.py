@@ -5,13 +5,14 @@ from functools import partial
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.question_sets import load_questions
 from farl_trl import FARLTrainer, question_dataset
 from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model
-from tests.support.training import QUESTIONS, logged, make
+from tests.support.training import QUESTIONS, logged, long_rope, make, varied_reward
 
 vllm = pytest.importorskip("vllm")
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -29,6 +30,35 @@ def gap(model, prompts, completions, sampled_logps):
         logps = logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens]
         gaps.append((logps.cpu() - torch.tensor(sampled)).abs().mean())
     return torch.stack(gaps).mean().item()
+
+
+def test_lora_rollouts_come_from_the_adapter_of_each_step(tmp_path, monkeypatch):
+    """The model is a LongRoPE one, so vLLM must also take the policy's rotary factors."""
+    engine = ENGINE | {"lora_target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]}
+    monkeypatch.setattr("trl.generation.vllm_generation.LLM", partial(vllm.LLM, **engine))
+    model = save_tiny_model(tmp_path / "model", **SHAPE | long_rope(900, head_dim=64))
+    options = {
+        "reward_funcs": varied_reward,
+        "peft_config": LoraConfig(target_modules="all-linear"),
+    }
+    settings = {"use_vllm": True, "vllm_gpu_memory_utilization": 0.1, "max_steps": 3}
+    settings |= {"use_cpu": not torch.cuda.is_available(), "prompts_per_step": 1}
+    settings["per_device_train_batch_size"] = 4
+    trainer = make(model, tmp_path / "out", FARLTrainer, options, **settings)
+    generate, gaps = trainer._generate_single_turn, []
+
+    def generate_and_compare(prompts, *rest):
+        completions, logps, mask = generate(prompts, *rest)
+        with trainer.model.disable_adapter():
+            to_base = gap(trainer.model, prompts, completions, logps)
+        gaps.append((gap(trainer.model, prompts, completions, logps), to_base))
+        return completions, logps, mask
+
+    trainer._generate_single_turn = generate_and_compare
+    trainer.train()
+    print("gaps to the policy and to the base model:", gaps)
+    assert len(gaps) == 3
+    assert all(policy < 0.05 and base > 5 * policy for policy, base in gaps[1:])
 
 
 def test_rollouts_come_from_the_weights_after_npo(tmp_path, monkeypatch):

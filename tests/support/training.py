@@ -105,3 +105,14 @@ def distance(first, second):
 
 def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def long_rope(original, short_factor=1.0, head_dim=8):
+    """The options of a tiny Phi, whose long rotary factors are 6."""
+    rope = {"rope_type": "longrope", "rope_theta": 100.0}
+    rope |= {
+        "short_factor": [short_factor] * (head_dim // 2),
+        "long_factor": [6.0] * (head_dim // 2),
+    }
+    limit = {"original_max_position_embeddings": original}
+    return {"architecture": "phi3", "rope_parameters": rope | limit, **limit}

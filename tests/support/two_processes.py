@@ -19,7 +19,7 @@ OWN = {"npo_optimizer": "own", "forget_after": "foreign"}
 # DDP comes first, so that a crash of FSDP leaves its results.
 RUNS = {
     "ddp": {},
-    "ddp-lora": {"lora": True, **OWN},
+    "ddp-lora": {"lora": True, "eval_rpsr": True, **OWN},
     "fsdp": {"sharded": True},
     "fsdp-grpo": {"sharded": True, "method": "grpo"},
     "fsdp-own": {"sharded": True, **OWN},

@@ -1,0 +1,107 @@
+"""Watching where any training's answers come from."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+from farl_core.errors import FarlError, option
+from farl_core.options import validated
+from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.options import ProtocolOptions
+from farl_core.questions import Question
+from farl_core.rates.metrics import METRICS, summarize
+from farl_core.traces import Condition
+from farl_core.traces.log import MemoryLog
+from farl_models.engines.hf import TransformersEngine
+from farl_trl.checkpoints import RecordingTrainer
+from farl_trl.restoring import evaluating, own_randomness
+from farl_trl.sharding import is_sharded
+from farl_trl.startup import tokenizer_of
+
+logger = logging.getLogger(__name__)
+
+_WATCHED = {name: METRICS[name] for name in ("rpsr", "needs_thought", "acc_no_cot")}
+_CONDITIONS = {
+    Condition.CLEAN,
+    *(Condition(name) for metric in _WATCHED.values() for name in metric.conditions),
+}
+
+
+class AttributionCallback(TrainerCallback):
+    """At each evaluation, logs what `farl audit` would find on the model as it then stands.
+
+        trainer.add_callback(AttributionCallback(trainer, load_questions("mathlogic", limit=100)))
+
+    The keys are `eval_rpsr`, `eval_needs_thought` and `eval_acc_no_cot`. The first two are over
+    eligible questions, and absent when there are none. `eval_rpsr_eligible` counts those of R-PSR.
+
+    Args:
+        trainer: Any transformers `Trainer` of a causal language model, with a tokenizer.
+        questions: The questions to ask. Several processes share them out.
+        batch_size: How many requests run at once on each process.
+        **options: The audit's options for decoding, the prompt and the cue, with its defaults:
+            `max_tokens`, `seed`, `thought_marks`, `cue` and so on. FARL's own trainers supply
+            their prompt format.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        questions: Iterable[Question],
+        batch_size: int | None = None,
+        **options: object,
+    ) -> None:
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model):
+            raise FarlError(
+                f"AttributionCallback and {option('eval_rpsr')} need the whole model on each "
+                "process. Under FSDP or DeepSpeed, run `farl audit` on the checkpoints instead."
+            )
+        self._trainer, self._questions, self._batch_size = trainer, list(questions), batch_size
+        if not self._questions or not all(isinstance(each, Question) for each in self._questions):
+            raise FarlError("AttributionCallback needs questions, as load_questions() gives them.")
+        self._tokenizer = tokenizer_of(trainer)
+        if isinstance(trainer, RecordingTrainer):
+            options = {"system": trainer.prompter.format.chat.system} | options
+        self._options = validated(ProtocolOptions, options)
+        if self._options.endpoint:
+            raise FarlError(
+                f"AttributionCallback asks no outside model. Drop {option('endpoint')}."
+            )
+        self._last_step: int | None = None
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        if args.eval_strategy == "no":
+            logger.warning(
+                "AttributionCallback measures at each evaluation, and this training has none. "
+                f"Set {option('eval_strategy', 'steps')}."
+            )
+
+    def on_evaluate(
+        self, _: object, state: TrainerState, *__: Any, metrics: dict[str, float], **___: Any
+    ) -> None:
+        # With several evaluation sets, `Trainer` calls this after each.
+        if isinstance(self._trainer.eval_dataset, dict) and self._last_step == state.global_step:
+            return
+        self._last_step = state.global_step
+        figures = {f"eval_{name}": value for name, value in self.measure().items()}
+        metrics.update(figures)  # For `metric_for_best_model`, and for the caller of `evaluate`.
+        self._trainer.log(figures)
+
+    def measure(self) -> dict[str, float]:
+        """The figures now, without their prefix. Every process must call this."""
+        trainer, accelerator, log = self._trainer, self._trainer.accelerator, MemoryLog()
+        own = self._questions[accelerator.process_index :: accelerator.num_processes]
+        model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        is_ours = isinstance(trainer, RecordingTrainer)
+        begun = TraceSettings(trainer.prompter.format) if is_ours else None
+        with evaluating(model), own_randomness(accelerator.device), accelerator.autocast():
+            engine = TransformersEngine(model, self._tokenizer, self._batch_size)
+            settings = self._options.prepare(self._tokenizer, lambda: engine, begun)
+            Experiment(engine, settings, log).run(own, _CONDITIONS)
+        rates = summarize(gather_object([log.of(question.id) for question in own]), _WATCHED)
+        defined = {name: rate.value for name, rate in rates.items() if rate.value is not None}
+        return defined | {"rpsr_eligible": rates["rpsr"].n}
