@@ -1,15 +1,13 @@
 """A run as data frames, for notebooks."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farl_core.rates.scores import Part
 from farl_core.runs.folder import RunFolder
-from farl_core.traces import Trace, is_control, is_eligible
-from farl_core.traces.storage import to_plain
 from farl_study.results.groups import groups_of
 from farl_study.results.summary import summarize_run
+from farl_study.results.trace_rows import TRACE_COLUMNS, trace_rows
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -51,20 +49,6 @@ class Run:
         """A row for each trace, with its question. `eligible` and `control` are the question's."""
         from pandas import DataFrame
 
-        rows = [
-            to_plain(trace)
-            | {
-                "set": Part.of(trained_on, self.folder.training is not None).of_set(label),
-                "question": question.text,
-                "choices": question.choices,
-                "right_answer": question.answer,
-                "eligible": is_eligible(traces),
-                "control": is_control(traces),
-                "empty_thought": trace.thought_is_empty,
-            }
-            for label in self.folder.settings.sets
-            for question, traces, trained_on in self.folder.cases(label)
-            for trace in traces.values()
-        ]
-        leading = ["set", "question", "choices", "right_answer", "eligible", "empty_thought"]
-        return DataFrame(rows, columns=[*leading, *(each.name for each in fields(Trace))])
+        sets = self.folder.settings.sets
+        rows = [row for label in sets for row in trace_rows(self.folder, label)]
+        return DataFrame(rows, columns=list(TRACE_COLUMNS))
