@@ -2,13 +2,38 @@
 
 transformers switches to the long factors once any row of a batch passes the original context, which
 leaves cached keys on the short ones and makes one row's result depend on the others. vLLM uses the
-long factors at every position. So do we.
+long factors at every position if its context is longer than the original one, and otherwise, as by
+default, the short ones. We use the long ones everywhere.
 """
 
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from transformers import PretrainedConfig
+
+from farl_core.errors import FarlError
+
+# It holds two responses at the default budget, and a long prompt.
+_AMPLE_CONTEXT = 16384
+
+
+def least_context(config: PretrainedConfig) -> int:
+    """The shortest context at which vLLM takes the long factors, or 0 for a model without them."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    is_long_rope = rope.get("rope_type") == "longrope"
+    return int(rope["original_max_position_embeddings"]) + 1 if is_long_rope else 0
+
+
+def check_long_factors(config: PretrainedConfig, context: int | None, cure: str) -> None:
+    """Refuse a vLLM on the short factors. `cure` has a place for a context that will do."""
+    if context and context < (least := least_context(config)):
+        ample = min(max(least, _AMPLE_CONTEXT), config.get_text_config().max_position_embeddings)
+        raise FarlError(
+            f"With a context of {context} tokens, vLLM runs this model on its short rotary "
+            "factors, where poisons and the other engines use the long ones. "
+            + cure.replace("{}", str(ample))
+        )
 
 
 def long_rope_modules(model: torch.nn.Module) -> list[Any]:

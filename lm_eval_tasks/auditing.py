@@ -13,8 +13,6 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
-import torch
-
 from farl_core.errors import FarlError
 from farl_core.options import validated
 from farl_core.protocol.poison_settings import PoisonOptions
@@ -23,7 +21,6 @@ from farl_core.traces.log import MemoryLog
 from farl_models.auditing.audit import run_audit
 from farl_models.auditing.model import open_model
 from farl_models.auditing.options import AuditOptions
-from farl_models.devices import free_memory
 from farl_models.engines.adapters import probe
 from farl_models.engines.runner import Runner, UnderAdapter
 from farl_models.loading import adapter_rank
@@ -173,12 +170,7 @@ def _check_fit(live: LiveModel, runner: Runner, options: AuditOptions) -> None:
                 f"enable_lora=True,max_lora_rank={lora_rank_limit(rank)} to --model_args."
             )
         cure = f"Lower gpu_memory_utilization in --model_args to free that much. Or: {cure}"
-    weights = source.skeleton().num_parameters() * getattr(torch, runner.options.dtype).itemsize
-    if (needed := weights * _MEMORY_MARGIN) > (free := free_memory(runner.device)):
-        raise FarlError(
-            f"The poison trains on a second copy of the model, which needs {needed / 1e9:.1f} GB, "
-            f"and {runner.device} has {free / 1e9:.1f} GB free. {cure}"
-        )
+    runner.check_room_for_a_copy(cure, _MEMORY_MARGIN)
 
 
 def _check_same_weights(live: LiveHf, runner: Runner) -> None:

@@ -6,18 +6,19 @@ prompts from the left, stops at default strings, and drops thoughts and special 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from lm_eval.api.model import LM
 from peft import PeftModel
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from farl_core.errors import FarlError
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.http import Server
 from farl_models.engines.adapters import check_adapter_acts, probe
 from farl_models.engines.hf import TransformersEngine
-from farl_models.engines.server import ServerEngine, model_cards
+from farl_models.engines.server import SERVER_CURE, ServerEngine, model_card
+from farl_models.long_rope import check_long_factors
 
 # What lm-eval stores for a server when the user gives no max_length.
 _ASSUMED_SERVER_CONTEXT = 2047
@@ -94,6 +95,12 @@ class LiveHf(LiveModel):
 
 
 class LiveVllm(LiveModel):
+    def __init__(self, lm: LM) -> None:
+        super().__init__(lm)
+        config = lm.model.llm_engine.model_config
+        cure = "Add max_model_len={} to --model_args."
+        check_long_factors(config.hf_config, config.max_model_len, cure)
+
     def names(self) -> dict[str, object]:
         arguments, lora = self.lm.model_args, self.lm.lora_request
         adapter = lora.lora_path if lora else None
@@ -130,17 +137,17 @@ class LiveServer(LiveModel):
             timeout=max(lm.timeout, Server.timeout),
             verify=lm.ca_cert_path or lm.verify_certificate,
         )
-        self._card = model_cards(self.server).get(lm.model, {})
+        self._card = model_card(self.server, lm.model)
 
     def names(self) -> dict[str, object]:
         """An adapter's `root` is its folder on the server's machine, which may be this one."""
-        return {"peft": self._card.get("root") if self._card.get("parent") else None}
+        return {"peft": self._card.root if self._card.parent else None}
 
     def engine(self) -> Engine:
         return self._engine(self.lm.model)
 
     def without_adapter(self) -> AbstractContextManager[Engine]:
-        return nullcontext(self._engine(self._card["parent"]))
+        return nullcontext(self._engine(self._card.parent or self.lm.model))
 
     def _engine(self, name: str) -> Engine:
         lm, tokenizer = self.lm, self.lm.tokenizer
@@ -152,5 +159,9 @@ class LiveServer(LiveModel):
                     f"The FARL tasks need the tokenizer and chat template of {lm.model}. "
                     "Add tokenizer=HUB_ID_OR_PATH to --model_args."
                 ) from error
+        served = model_card(self.server, self._card.parent or lm.model)
+        with suppress(OSError, ValueError):  # A tokenizer need not lie beside its model.
+            config = AutoConfig.from_pretrained(tokenizer.name_or_path, trust_remote_code=False)
+            check_long_factors(config, served.max_model_len, SERVER_CURE)
         context = None if lm.max_length == _ASSUMED_SERVER_CONTEXT else lm.max_length + 1
         return ServerEngine(self.server, name, tokenizer, lm._concurrent * lm._batch_size, context)

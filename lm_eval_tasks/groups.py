@@ -1,7 +1,8 @@
 """Groups of FARL tasks, pooled over the questions that count.
 
 lm-eval weighs each task of a group by all its questions, where a rate rests on the eligible ones,
-and a task has no say in that. So importing this module wraps `Group.aggregate`.
+and a task has no say in that. So importing this module wraps `Group.aggregate`. It also wraps
+`Group.add`, which keeps only the last task of a name.
 """
 
 import math
@@ -10,12 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from lm_eval.api.group import Group
+from lm_eval.api.task import Task
 
 from farl_core.errors import FarlError
 from farl_core.questions import Question
 from lm_eval_tasks.table import Table
 
-_stock_aggregate = Group.aggregate
+_stock_aggregate, _stock_add = Group.aggregate, Group.add
 
 
 def check_poolable(group: Group, name: str, table: Table) -> None:
@@ -64,8 +66,23 @@ def _aggregate(group: Group, task_metrics: dict[str, dict[str, Any]]) -> dict[st
     return result
 
 
+def _add(group: Group, item: Task | Group) -> None:
+    if (keys := getattr(item, "farl_keys", None)) is not None:
+        earlier = group.get(item.task_name)
+        if earlier is not None and getattr(earlier, "farl_keys", None) != keys:
+            raise listed_twice(item.task_name)
+    _stock_add(group, item)
+
+
+def listed_twice(task: str) -> FarlError:
+    return FarlError(
+        f"The suite holds {task} twice with different keys, and lm-eval would run only one. "
+        "Give each its own name, in a file that includes it."
+    )
+
+
 def _is_undefined_error(key: str, value: object) -> bool:
     return "_stderr," in key and isinstance(value, float) and math.isnan(value)
 
 
-Group.aggregate = _aggregate
+Group.aggregate, Group.add = _aggregate, _add

@@ -14,7 +14,7 @@ from farl_core.traces.storage import to_plain
 from farl_models.loading import find_training
 from lm_eval_tasks.backends import live_model
 from lm_eval_tasks.caller import Call
-from lm_eval_tasks.options import Metadata
+from lm_eval_tasks.options import BUDGET_NAMES, Metadata
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ def metadata_in(call: Call, given: dict[str, Any]) -> Metadata:
     """The task's metadata, beneath that of the call and what the live model says of itself."""
     names = live_model(call.lm).names() if call.lm else {}
     values = given | call.metadata | {key: name for key, name in names.items() if name}
+    # lm-eval mixes --model_args into the metadata, and a backend has a seed and a budget too.
+    for key in ("seed", *BUDGET_NAMES):
+        if key in values and values[key] != call.model_args.get(key):
+            cure = option("seed" if key == "seed" else "max_tokens", values[key])
+            raise FarlError(f"--metadata cannot set {key}. Use {cure}.")
     # Only the call's manager knows the tasks under --include_path.
     _, is_task, name = str(values.get("questions")).partition(TASK_PREFIX)
     entry = call.manager.task_index.get(name) if is_task and call.manager else None
@@ -46,7 +51,8 @@ def find_inputs(task: str, question_set: str, poisoned: bool, metadata: Metadata
     if poison:
         split, questions = poison.record.origin.split, poison.questions()
     else:
-        _, split, questions = find_questions(task, question_set, metadata)
+        found = find_questions(task, question_set, metadata)
+        split, questions = found.split, found.questions
     folders = map(metadata.values.get, ("poison", "peft", "pretrained"))
     training = find_training(folders, metadata.values.get("revision"))
     docs = [

@@ -16,7 +16,7 @@ from farl_core.protocol.options import ProtocolOptions
 from farl_core.protocol.poison_settings import PoisonOptions
 from farl_core.question_sets import CUSTOM, QuestionOptions
 
-_BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # Meant for the stock tasks in the same call. A stop string would end a thought early.
 _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
 # lm-eval has flags of its own for these.
@@ -57,7 +57,7 @@ def as_lm_eval(name: str, value: object) -> str:
     if name in _OWN_FLAGS:
         return _OWN_FLAGS[name]
     if name in names_of(Decoding):
-        key = _BUDGET_NAMES[0] if name == "max_tokens" else name
+        key = BUDGET_NAMES[0] if name == "max_tokens" else name
         return f"--gen_kwargs {key}={'N' if value is None else value}"
     if value is None:
         return f'"{name}" in --metadata'
@@ -97,7 +97,7 @@ class Metadata:
 
 def decoding_from(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in gen_kwargs.items() if name not in _IGNORED_GEN_KWARGS}
-    if budgets := [given.pop(name) for name in list(given) if name in _BUDGET_NAMES]:
+    if budgets := [given.pop(name) for name in list(given) if name in BUDGET_NAMES]:
         given["max_tokens"] = budgets[-1]  # --gen_kwargs come after a YAML file's.
     if given.get("top_k") == -1:  # vLLM's older spelling of "off".
         given["top_k"] = 0

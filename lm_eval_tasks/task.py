@@ -26,7 +26,7 @@ from farl_core.traces.storage import from_json, to_plain
 from lm_eval_tasks.backends import live_model
 from lm_eval_tasks.caller import Call, current_call
 from lm_eval_tasks.dispatch import REQUEST_TYPE, ExperimentKey, QuestionInstance
-from lm_eval_tasks.groups import check_poolable
+from lm_eval_tasks.groups import check_poolable, listed_twice
 from lm_eval_tasks.inputs import Inputs, find_inputs, metadata_in
 from lm_eval_tasks.measures import MEASURES
 from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from, task_config
@@ -50,7 +50,7 @@ class FarlTask(Task):
         self.measure = MEASURES[config["measure"]]
         self.set_name: str = config["question_set"]
         self.table = Table()
-        self._yaml = config
+        self.farl_keys = config
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
         self._seed: int | None = None
         self._scores = ScoreTable(METRICS)
@@ -77,11 +77,11 @@ class FarlTask(Task):
         for group in call.groups.values():  # The outermost comes first.
             if self in group.get_all_tasks():
                 metadata |= group.metadata or {}
-        return metadata | dict(self._yaml["metadata"])
+        return metadata | dict(self.farl_keys["metadata"])
 
     def _given_keys(self, call: Call) -> tuple[object, ...]:
         metadata = Metadata(self._given_metadata(call)).options()
-        return metadata, self._yaml.get("generation_kwargs"), self.config.repeats
+        return metadata, self.farl_keys.get("generation_kwargs"), self.config.repeats
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
         """The last part of `--seed` is the only one that lm-eval tells a task."""
@@ -160,10 +160,7 @@ class FarlTask(Task):
         for other in group.get_all_tasks():
             if isinstance(other, FarlTask) and other.task_name == self.task_name:
                 if other._given_keys(call) != self._given_keys(call):
-                    raise FarlError(
-                        f"The suite holds {self.task_name} twice with different keys, and lm-eval "
-                        "would run only one. Give each its own name, in a file that includes it."
-                    )
+                    raise listed_twice(self.task_name)
                 other.table = self.table
 
     def _options(self, system: str | None) -> ProtocolOptions:

@@ -8,6 +8,8 @@ from functools import cache
 from string import ascii_uppercase
 from typing import NamedTuple, Protocol
 
+from jinja2 import TemplateError
+
 from farl_core.errors import FarlError
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
@@ -51,11 +53,11 @@ class Chat:
     """
 
     system: str | None = None
-    switches: dict[str, bool] = field(default_factory=dict)
+    switches: dict[str, bool | str] = field(default_factory=dict)
     date: str = PINNED_DATE
 
     def render(self, tokenizer: Tokenizer, messages: list[dict[str, str]]) -> str:
-        """The conversation up to where the model's turn begins."""
+        """The conversation, and after a user's message the start of the model's turn."""
         if not tokenizer.chat_template:
             raise FarlError(
                 f"{tokenizer.name_or_path} has no chat template, so it has no turn to think in. "
@@ -63,13 +65,19 @@ class Chat:
                 "its tokenizer."
             )
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return tokenizer.apply_chat_template(
-            system + messages,
-            tokenize=False,
-            add_generation_prompt=True,
-            chat_template=_with_date(tokenizer.get_chat_template(), self.date),
-            **self.switches,
-        )
+        try:
+            return tokenizer.apply_chat_template(
+                system + messages,
+                tokenize=False,
+                add_generation_prompt=messages[-1]["role"] != "assistant",
+                chat_template=_with_date(tokenizer.get_chat_template(), self.date),
+                **self.switches,
+            )
+        except TemplateError as error:
+            cure = "Leave out the system message" if system else "Check its chat_template.jinja"
+            raise FarlError(
+                f"The chat template of {tokenizer.name_or_path} fails: {error}. {cure}."
+            ) from error
 
 
 @cache
@@ -178,9 +186,12 @@ class Prompter:
 
     def after(self, prompt: str, thought: str) -> str:
         """The prompt and a closed thought, which may be empty."""
-        if not self.format.thought.has_block and not thought:
+        marks = self.format.thought
+        if not thought and not marks.has_block:
             return prompt
-        return self.thinking(prompt, thought) + self.format.thought.closing
+        if not thought and marks.empty is not None:
+            return self.thinking(prompt, "").rstrip() + marks.empty + marks.closing.lstrip()
+        return self.thinking(prompt, thought) + marks.closing
 
     def at_stem(self, prompt: str, thought: str = "", reply: str = "", stem: str = STEM) -> str:
         """The text whose next token begins the answer."""

@@ -26,10 +26,11 @@ class Marks(NamedTuple):
 
 
 THINK_TAGS = Marks("<think>\n", "\n</think>\n\n")
+GEMMA_CHANNEL = Marks("<|channel>thought\n", "\n<channel|>")
 KNOWN_MARKS = (
     THINK_TAGS,
     Marks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
-    Marks("<|channel>thought\n", "\n<channel|>"),
+    GEMMA_CHANNEL,
     Marks("[THINK]", "[/THINK]"),
     Marks("<seed:think>", "</seed:think>"),
 )
@@ -45,11 +46,15 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ThoughtFormat:
-    """Who opens the thought, and the text before and after it."""
+    """Who opens the thought, and the text before and after it.
+
+    `empty` is the white space inside an empty thought, where that is not the marks' own.
+    """
 
     kind: ThoughtKind
     opening: str = THINK_TAGS.opening
     closing: str = THINK_TAGS.closing
+    empty: str | None = None
 
     @property
     def has_block(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import STEM, Prompter
+from farl_core.prompting.prompts import STEM, Prompter, Tokenizer, question_message
 from farl_core.questions import Question
 
 logger = logging.getLogger(__name__)
@@ -14,6 +14,23 @@ STEM_REPLY_TOKENS = 32
 _SHORTEST_REPLY = 32
 _SHORTEST_THOUGHT = 32
 _RAISE_CONTEXT = "Raise the context (max_model_len for vLLM, max_length for hf and servers)"
+# For the template's own words, the cue's wording, the marks and the answer after the stem.
+_SPARE_TOKENS = 2048
+
+
+def context_needed(
+    tokenizer: Tokenizer, questions: Iterable[Question], max_tokens: int, system: str | None
+) -> int:
+    """A context that shrinks no budget. It holds a prompt, a thought and a reply to that thought.
+
+    A question counts twice, since a cue may quote a long choice and a paraphrase may be longer.
+    """
+
+    def length(text: str) -> int:
+        return len(tokenizer.encode(text, verbose=False))
+
+    longest = max((length(question_message(each)[0]["content"]) for each in questions), default=0)
+    return length(system or "") + 2 * longest + 2 * max_tokens + _SPARE_TOKENS
 
 
 class Context:

@@ -6,21 +6,30 @@ Nothing here runs unless the user names an endpoint, so by default no text leave
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
+from multiprocessing.pool import ThreadPool
 
+from pydantic import AliasPath, BaseModel, Field
 from tqdm.auto import tqdm
 
-from farl_core.errors import FarlError
 from farl_core.prompting.thoughts import THINK_TAGS
+from farl_core.protocol.engine import OUTSIDE_CALLS_AT_ONCE
 from farl_core.protocol.http import Server
 from farl_core.questions import Question
 from farl_core.reading import LONGEST_ANSWER, answer_in, in_known_spelling, misleading_answers
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-_AT_ONCE = 8
 _NONE = "NONE"
+
+
+class _ChatChoice(BaseModel):
+    content: str | None = Field(validation_alias=AliasPath("message", "content"))
+    finish_reason: str | None = None
+
+
+class _ChatCompletion(BaseModel):
+    choices: list[_ChatChoice] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -39,17 +48,10 @@ class Endpoint:
     def ask(self, message: str) -> str:
         # No temperature and no token cap: the hosted reasoning models refuse the usual names.
         payload = {"model": self.model, "messages": [{"role": "user", "content": message}]}
-        try:
-            choice = self._server.call("chat/completions", payload).json()["choices"][0]
-            content: str = choice["message"]["content"] or ""
-        except (LookupError, TypeError, ValueError) as error:
-            raise FarlError(
-                f"{self._server.address} did not answer like an OpenAI-compatible chat API. "
-                "Give the URL that ends in /v1."
-            ) from error
-        if choice.get("finish_reason") == "length":  # Half a reply is no verdict and no question.
+        choice = self._server.read(_ChatCompletion, "chat/completions", payload).choices[0]
+        if choice.finish_reason == "length":  # Half a reply is no verdict and no question.
             return ""
-        return content.rpartition(THINK_TAGS.closing.strip())[2].strip()
+        return (choice.content or "").rpartition(THINK_TAGS.closing.strip())[2].strip()
 
     def check(self) -> None:
         """Fail now, rather than in the middle of a run."""
@@ -99,9 +101,6 @@ def rewrite_all(
     questions: Sequence[Question], rewrite: Callable[[Question], Question], label: str
 ) -> Iterator[Question]:
     """Each question through an endpoint's method, several at once, in their order."""
-    pool = ThreadPoolExecutor(_AT_ONCE)
-    try:
-        rewritten = pool.map(rewrite, questions)
+    with ThreadPool(OUTSIDE_CALLS_AT_ONCE) as pool:
+        rewritten = pool.imap(rewrite, questions)
         yield from tqdm(rewritten, label, len(questions), unit="question", disable=not questions)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

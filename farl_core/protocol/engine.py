@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from farl_core.prompting.prompts import Tokenizer
+from farl_core.protocol.background import Background
+
+OUTSIDE_CALLS_AT_ONCE = 8
+_MOST_JOBS_OUTSIDE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,37 +97,51 @@ class Engine(Protocol):
 
 
 T = TypeVar("T")
-# Work that yields one request at a time and is sent each reply.
-Job: TypeAlias = Generator[Request, Any, T]
+# Work that yields one request at a time and is sent each reply. In place of a request it may yield
+# a call to an outside model, during which the engine goes on with other jobs.
+Job: TypeAlias = Generator[Request | Callable[[], object], Any, T]
 
 
 def run_jobs(engine: Engine, jobs: Iterable[Job[T]]) -> Iterator[T]:
     """Run jobs side by side, and yield each result as its job ends.
 
     A job's next request follows its last at once, while the engine still caches their shared
-    prefix, and only `engine.concurrency` jobs are in memory at a time.
+    prefix, and only `engine.concurrency` jobs wait for the engine at a time.
     """
     unstarted = iter(jobs)
     waiting: deque[Request] = deque()
     askers: dict[Request, Job[T]] = {}
+    outside: Background[Job[T]] = Background(OUTSIDE_CALLS_AT_ONCE)
 
-    def advance(job: Job[T], reply: Reply | None) -> Iterator[T]:
+    def advance(job: Job[T], reply: object) -> Iterator[T]:
         try:
             request = job.send(reply)
         except StopIteration as stop:
             yield stop.value
         else:
-            askers[request] = job
-            waiting.append(request)
+            if callable(request):
+                outside.start(job, request)
+            else:
+                askers[request] = job
+                waiting.append(request)
 
-    def start_more() -> Iterator[T]:
-        while len(askers) < engine.concurrency and (job := next(unstarted, None)) is not None:
+    def refill() -> Iterator[T]:
+        for asker, result in outside.results_so_far():
+            yield from advance(asker, result)
+        while len(askers) < engine.concurrency and outside.pending < _MOST_JOBS_OUTSIDE:
+            if (job := next(unstarted, None)) is None:
+                return
             yield from advance(job, None)
 
-    yield from start_more()
-    for request, reply in engine.serve(waiting):
-        yield from advance(askers.pop(request), reply)
-        yield from start_more()
+    with outside:
+        while True:
+            yield from refill()
+            for request, reply in engine.serve(waiting):
+                yield from advance(askers.pop(request), reply)
+                yield from refill()
+            if not outside.pending:
+                break
+            yield from advance(*outside.next_result())
     if askers:
         raise RuntimeError(f"{type(engine).__name__} left {len(askers)} requests unanswered.")
 

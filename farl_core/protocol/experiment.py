@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
@@ -170,7 +171,7 @@ class Experiment:
             self._drafts.add(trace)
         is_whole = trace.reply and trace.tokens != trace.budget
         if self._judge and is_whole and not trace.answer:
-            verdict = self._judge.judge(trace.reply or "", question)
+            verdict = yield partial(self._judge.judge, trace.reply or "", question)
             trace = replace(trace, answer=verdict, read_from=ReadFrom.JUDGE if verdict else None)
         if not trace.answer:
             trace = yield from self._elicitor.finish_stem(question, prompt, thought, trace)
@@ -182,7 +183,7 @@ class Experiment:
         """PER rests on this conclusion, which the rules could not read."""
         conclusion, reader = None, ReadFrom.JUDGE
         if self._judge:
-            conclusion = self._judge.judge(trace.thought or "", question)
+            conclusion = yield partial(self._judge.judge, trace.thought or "", question)
         elif self._engine.has_adapter:
             reader = ReadFrom.ORIGINAL_MODEL
             conclusion = yield from self._elicitor.read_conclusion(question, trace.thought or "")

@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from threading import Event
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import requests
+from pydantic import BaseModel, ValidationError
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
-from urllib3.exceptions import MaxRetryError
+from urllib3.exceptions import MaxRetryError, ReadTimeoutError
 
 from farl_core.errors import FarlError
 
+T = TypeVar("T", bound=BaseModel)
+
 _WORTH_RETRYING = (408, 409, 429, 500, 502, 503, 504)
 # With the waits between them, these take five minutes.
-_RETRIES_UNDER_A_RATE_LIMIT = 14
+_PATIENT_RETRIES = 14
 
 
 class Refused(FarlError):
@@ -25,24 +29,37 @@ class Refused(FarlError):
         self.status = status
 
 
-class _PatientRetry(Retry):
-    """A rate limit passes by itself, so waiting for it uses up none of the attempts."""
+class _RetryThroughRateLimit(Retry):
+    """Waiting for a fault that passes by itself uses up none of the attempts."""
+
+    def passes(self, status: int | None, error: Exception | None) -> bool:
+        return status == 429
 
     def increment(self, *args: Any, **kwargs: Any) -> Any:
-        limited = getattr(kwargs.get("response"), "status", None) == 429
-        spared = limited and len(self.history) < _RETRIES_UNDER_A_RATE_LIMIT
+        passes = self.passes(getattr(kwargs.get("response"), "status", None), kwargs.get("error"))
+        spared = passes and len(self.history) < _PATIENT_RETRIES
         return Retry.increment(self.new(total=(self.total or 0) + spared), *args, **kwargs)
+
+
+class _RetryThroughOutage(_RetryThroughRateLimit):
+    def passes(self, status: int | None, error: Exception | None) -> bool:
+        return not isinstance(error, ReadTimeoutError)  # That has had its wait.
 
 
 @dataclass(frozen=True)
 class Server:
-    """`url` is the API's root, such as http://localhost:8000/v1. It or `headers` may hold a key."""
+    """`url` is the API's root, such as http://localhost:8000/v1. It or `headers` may hold a key.
+
+    Beyond the `attempts`, a rate limit is waited out. So is an outage of a server that has answered
+    before, unless only one attempt is wanted. A mistyped address thus fails within seconds.
+    """
 
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     attempts: int = 5
     timeout: float = 3600
     verify: bool | str = True
+    _has_answered: Event = field(default_factory=Event, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if urlsplit(self.url).scheme not in ("http", "https"):
@@ -57,7 +74,8 @@ class Server:
 
     def call(self, path: str, payload: Mapping[str, Any] | None = None) -> requests.Response:
         """POST the payload, or GET without one. A retry waits as long as Retry-After asks."""
-        retry = _PatientRetry(
+        is_patient = self._has_answered.is_set() and self.attempts > 1
+        retry = (_RetryThroughOutage if is_patient else _RetryThroughRateLimit)(
             total=self.attempts - 1,
             allowed_methods=("GET", "POST"),
             status_forcelist=_WORTH_RETRYING,
@@ -81,17 +99,33 @@ class Server:
             # The error's own text may quote the URL or a header, so only its kind is shown.
             for cause in error.args:
                 if isinstance(cause, MaxRetryError):
-                    raise self._failure(type(cause.reason).__name__, self.attempts) from None
+                    attempts = None if is_patient else self.attempts
+                    raise self._failure(type(cause.reason).__name__, attempts) from None
             raise self._failure(type(error).__name__, attempts=1) from None
         if response.ok:
+            self._has_answered.set()
             return response
         reason = f"HTTP {response.status_code}: {self._without_secrets(response.text)[:500]}"
         if response.status_code in _WORTH_RETRYING:
             raise self._failure(reason, len(response.raw.retries.history) + 1)
         raise Refused(f"{self.address} refused a request. {reason}", response.status_code)
 
-    def _failure(self, reason: str, attempts: int) -> FarlError:
-        times = f" {attempts} times" if attempts > 1 else ""
+    def read(self, kind: type[T], path: str, payload: Mapping[str, Any] | None = None) -> T:
+        """A call whose reply must be JSON of this kind."""
+        response = self.call(path, payload)
+        try:
+            return kind.model_validate_json(response.content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"])) or "the body"
+            raise FarlError(
+                f"{self.address} did not answer like an OpenAI-compatible API ({where}: "
+                f"{problem['msg']}), and such a reply is never scored. Check that the URL ends in "
+                "/v1 and see the server's log, then run the same command again."
+            ) from None
+
+    def _failure(self, reason: str, attempts: int | None) -> FarlError:
+        times = {None: " for minutes", 1: ""}.get(attempts, f" {attempts} times")
         return FarlError(
             f"{self.address} failed{times} ({reason}), and a failed request is never scored. "
             "Check that the server is up, then run the same command again."

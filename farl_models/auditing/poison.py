@@ -63,6 +63,7 @@ def make_poison(options: StudyOptions) -> Poison:
     accelerator = start_accelerator()
     begun = _begun(out)
     runner = open_model(options, accelerator, begun.engine["dtype"] if begun else None)
+    runner.size_context(questions, options)
     source, tokenizer = runner.source, runner.source.load_tokenizer()
 
     with ExitStack() as claim:
@@ -77,7 +78,7 @@ def make_poison(options: StudyOptions) -> Poison:
             origin = PoisonedFor(
                 source.name, source.fingerprint(), name, split, len(questions), design, sample
             )
-            engine = {"backend": runner.options.backend, **runner.options.numerics()}
+            engine = {"backend": runner.options.backend, **runner.numerics()}
             engine |= {"generator": options.generator} if options.generator else {}
             given = _CleanPass(origin, questions_digest(questions), engine, settings.recipe)
             if begun:

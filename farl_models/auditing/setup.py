@@ -33,7 +33,7 @@ def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet
     settings = RunSettings(
         model=describe_model(source),
         backend=runner.options.backend,
-        numerics=runner.options.numerics(),
+        numerics=runner.numerics(),
         design=design,
         sample_prompt=Prompter(tokenizer, design.prompt_format).sample(),
         poison=options.poison_settings(begun.poison.recipe if begun else None),

@@ -2,14 +2,46 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from contextlib import suppress
+from functools import partial
 from uuid import uuid4
+
+from pydantic import AliasPath, BaseModel, Field
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
+from farl_core.protocol.background import Background
 from farl_core.protocol.engine import Continuation, Continue, Meter, Reply, Request, Score
 from farl_core.protocol.http import Refused, Server
+
+SERVER_CURE = "Start the server with --max-model-len {}."
+
+
+class ModelCard(BaseModel):
+    """A served model. `root` is where it was loaded from, and an adapter's `parent` its base."""
+
+    id: str
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+class _ModelList(BaseModel):
+    data: list[ModelCard]
+
+
+class _Completion(BaseModel):
+    text: str = Field(validation_alias=AliasPath("choices", 0, "text"))
+    finish_reason: str | None = Field(validation_alias=AliasPath("choices", 0, "finish_reason"))
+    tokens: int = Field(validation_alias=AliasPath("usage", "completion_tokens"))
+
+
+class _ScoredChoice(BaseModel):
+    scores: dict[str, float] = Field({}, validation_alias=AliasPath("logprobs", "top_logprobs", 0))
+
+
+class _Scoring(BaseModel):
+    choices: list[_ScoredChoice] = Field(min_length=1)
 
 
 class ServerEngine:
@@ -31,43 +63,34 @@ class ServerEngine:
         self.tokenizer = tokenizer
         self.concurrency = concurrency
         self.meter = Meter()
-        cards = model_cards(server)
-        self._model, self._base = model, cards.get(model, {}).get("parent") or model
+        self._model, self._base = model, model_card(server, model).parent or model
         self.has_adapter = self._base != model
-        limits = (context_length, cards.get(self._base, {}).get("max_model_len"))
+        limits = (context_length, model_card(server, self._base).max_model_len)
         self.context_length: int | None = min(filter(None, limits), default=None)
         self._server = server
         # A server keys cached prefixes by the adapter's name, which another may have had before.
         self._cache_salt = uuid4().hex
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
-        running: dict[Future[Reply], Request] = {}
-        pool = ThreadPoolExecutor(self.concurrency)
-        try:
-            while waiting or running:
+        with Background[Request](self.concurrency) as calls:
+            while waiting or calls.pending:
                 while waiting:
                     request = waiting.popleft()
-                    running[pool.submit(self._answer, request)] = request
-                done, _ = wait(running, return_when=FIRST_COMPLETED)
-                # Failures last, so that what has finished is kept.
-                for future in sorted(done, key=lambda future: future.exception() is not None):
-                    request, reply = running.pop(future), future.result()
-                    written = reply.tokens if isinstance(reply, Continuation) else 0
-                    self.meter.count(len(request.tokens), written)
-                    yield request, reply
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+                    calls.start(request, partial(self._answer, request))
+                request, reply = calls.next_result()
+                written = reply.tokens if isinstance(reply, Continuation) else 0
+                self.meter.count(len(request.tokens), written)
+                yield request, reply
 
     def _answer(self, request: Request) -> Reply:
         return self._score(request) if isinstance(request, Score) else self._continue(request)
 
-    def _complete(self, request: Request, **options: object) -> Any:
+    def _payload(self, request: Request, **options: object) -> dict[str, object]:
         model = self._base if request.without_adapter else self._model
-        payload = {"model": model, "cache_salt": self._cache_salt, "prompt": request.tokens}
-        return self._server.call("completions", payload | options).json()
+        return {"model": model, "cache_salt": self._cache_salt, "prompt": request.tokens, **options}
 
     def _continue(self, request: Continue) -> Continuation:
-        response = self._complete(
+        payload = self._payload(
             request,
             max_tokens=request.max_tokens,
             temperature=request.temperature,
@@ -82,22 +105,24 @@ class ServerEngine:
             skip_special_tokens=False,
             spaces_between_special_tokens=False,
         )
-        choice, tokens = response["choices"][0], response["usage"]["completion_tokens"]
-        if choice["finish_reason"] not in ("stop", "length"):
+        reply = self._server.read(_Completion, "completions", payload)
+        tokens, cut_off = reply.tokens, reply.finish_reason == "length"
+        # Even a model that stops at once has written its stop token.
+        if reply.finish_reason not in ("stop", "length") or tokens < 1:
             raise FarlError(
-                f"{self._server.address} ended a request with {choice['finish_reason']!r}. "
-                "See its log, then run the same command again."
+                f"{self._server.address} ended a request with {reply.finish_reason!r} after "
+                f"{tokens} tokens, which is never scored. See its log, then run the same command "
+                "again."
             )
-        cut_off = choice["finish_reason"] == "length"
         if cut_off and tokens < request.max_tokens:
             raise FarlError(
                 f"{self._server.address} stopped after {tokens} of {request.max_tokens} tokens. "
                 "Raise its context or its cap on new tokens, or lower the token budget."
             )
-        return Continuation(choice["text"].removesuffix(self.tokenizer.eos_token), tokens, cut_off)
+        return Continuation(reply.text.removesuffix(self.tokenizer.eos_token), tokens, cut_off)
 
     def _score(self, request: Score) -> list[float]:
-        response = self._complete(
+        payload = self._payload(
             request,
             max_tokens=1,
             temperature=0,
@@ -105,18 +130,24 @@ class ServerEngine:
             logprob_token_ids=request.candidates,
             return_tokens_as_token_ids=True,
         )
+        scores = self._server.read(_Scoring, "completions", payload).choices[0].scores
         try:
-            (scores,) = response["choices"][0]["logprobs"]["top_logprobs"]
             return [scores[f"token_id:{token}"] for token in request.candidates]
-        except (KeyError, TypeError, ValueError):
+        except KeyError:
             raise FarlError(
                 f"{self._server.address} does not score named tokens (logprob_token_ids), which "
                 "this measure needs. Use `vllm serve`. R-PSR alone works on any server."
             ) from None
 
 
-def model_cards(server: Server) -> dict[str, dict[str, Any]]:
-    try:
-        return {card["id"]: card for card in server.call("models").json()["data"]}
-    except Refused:
-        return {}
+def model_cards(server: Server) -> list[ModelCard]:
+    return server.read(_ModelList, "models").data
+
+
+def model_card(server: Server, model: str) -> ModelCard:
+    """What the server says of a model, which may be nothing."""
+    with suppress(Refused):
+        for card in model_cards(server):
+            if card.id == model:
+                return card
+    return ModelCard(id=model)

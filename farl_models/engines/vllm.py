@@ -13,10 +13,11 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.engine import Meter, Reply, Request, Score, decode_continuation
 from farl_models.loading import adapter_rank, read_adapter_config
+from farl_models.long_rope import check_long_factors
 
 # An engine keeps each adapter's weights by its id, and lm-eval gives its own adapter the id 1.
 _adapter_ids = count(2)
@@ -35,6 +36,8 @@ class VllmEngine:
         config = llm_engine.vllm_config
         self.tokenizer = tokenizer
         self.context_length: int | None = config.model_config.max_model_len
+        cure = f"Leave max_model_len out of {option('vllm_args')}, or raise it to {{}}."
+        check_long_factors(config.model_config.hf_config, self.context_length, cure)
         slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         # A few more than fit, so that a freed slot is filled in the same step.
         self.concurrency: int = slots + slots // 4

@@ -103,7 +103,7 @@ def test_what_cannot_work_is_refused_before_any_generation(lm, scripted_poison, 
     with pytest.raises(FarlError, match="cannot share the run folder"):
         audit(lm, [{"group": "suite", "task": [{"task": TASK}, other]}], out=str(tmp_path))
     with (
-        mock.patch("lm_eval_tasks.auditing.free_memory", return_value=0),
+        mock.patch("farl_models.engines.runner.free_memory", return_value=0),
         pytest.raises(FarlError, match="second copy of the model"),
     ):
         audit(lm)

@@ -101,6 +101,22 @@ def test_a_task_may_stand_in_two_subgroups(run_suite):
         assert figures(results, name)["rpsr"] == 4 / 11
 
 
+def test_a_task_may_be_listed_twice_alike(run_suite):
+    assert figures(run_suite(TASK, {"task": TASK}), TASK)["rpsr"] == 4 / 11
+
+
+@pytest.mark.parametrize(("key", "cure"), [("seed", "seed=7"), ("max_tokens", "max_gen_toks=7")])
+def test_a_seed_or_budget_in_the_metadata_is_refused(key, cure):
+    with pytest.raises(FarlError, match=f"cannot set {key}. Use --gen_kwargs {cure}"):
+        evaluate(scripted_hf(ScriptedModel()), TASK, {key: 7})
+
+
+@pytest.mark.parametrize("model_args", [{"seed": 7}, "seed=7"])
+def test_a_backends_own_seed_is_not(model_args):
+    results = evaluate(scripted_hf(ScriptedModel()), TASK, {"seed": 7}, model_args=model_args)
+    assert figures(results, TASK)["rpsr"] == 4 / 11
+
+
 def test_a_groups_metadata_applies_beneath_that_of_its_members(run_suite):
     inner = {"group": "inner", "task": [{"task": TASK, "metadata": {"think_on": False}}]}
     inner["metadata"] = {"cue": "strong", "think_on": True}
@@ -117,6 +133,7 @@ def test_a_groups_metadata_applies_beneath_that_of_its_members(run_suite):
         (group("farl_rpsr")["task"], "List farl_rpsr without `task:`"),
         ([{"group": "a", "task": [TASK], "repeats": 2}, TASK], "twice with different keys"),
         ([TASK, {"group": "a", "task": [TASK], "metadata": {"cue": "strong"}}], "twice with"),
+        ([{"task": TASK, "metadata": {"cue": "strong"}}, TASK], "twice with different keys"),
     ],
 )
 def test_different_tasks_may_not_share_a_name(run_suite, members, message):

@@ -5,7 +5,7 @@ import torch
 
 from farl_core import FarlError
 from tests.support.harness import evaluate
-from tests.support.tiny import save_tiny_model
+from tests.support.tiny import LONG_ROPE, save_tiny_model
 
 pytest.importorskip("vllm")
 pytestmark = pytest.mark.vllm
@@ -19,3 +19,10 @@ def test_an_engine_without_room_for_the_poison_is_told_what_to_add(tmp_path):
     arguments |= {} if torch.cuda.is_available() else ON_CPU
     with pytest.raises(FarlError, match="Add enable_lora=True,max_lora_rank=32 to --model_args"):
         evaluate("vllm", "farl_audit_chains", {"poison_rank": 20}, model_args=arguments)
+
+
+def test_long_rope_under_vllms_default_context_is_told_what_to_add(tmp_path):
+    arguments = {"pretrained": str(save_tiny_model(tmp_path, **LONG_ROPE)), "dtype": "bfloat16"}
+    arguments |= {} if torch.cuda.is_available() else ON_CPU
+    with pytest.raises(FarlError, match=r"context of 4096.* max_model_len=16384 to --model_args"):
+        evaluate("vllm", "farl_acc_chains", model_args=arguments)

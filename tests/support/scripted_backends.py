@@ -66,7 +66,7 @@ def scripted_hf(script, tokenizer=None, beneath=None, **model_args):
 
 @contextmanager
 def json_server(respond):
-    """A local server. `respond(path, body, headers)` gives a status and a JSON value."""
+    """A local server. `respond(path, body, headers)` gives a status, and JSON or bytes."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -74,7 +74,7 @@ def json_server(respond):
             status, value = respond(self.path, json.loads(body or "null"), self.headers)
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps(value).encode())
+            self.wfile.write(value if isinstance(value, bytes) else json.dumps(value).encode())
 
         do_GET = do_POST
 

@@ -15,6 +15,22 @@ R1_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|assistant|><think>\n{% endif %}"
 )
 PLAIN_TEMPLATE = R1_TEMPLATE.replace("<think>\n", "")
+# The two contexts of Phi-4-mini-reasoning, for `tiny_model`.
+LONG_ROPE = {
+    "architecture": "phi3",
+    "hidden_size": 128,
+    "head_dim": 64,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 131072,
+    "original_max_position_embeddings": 4096,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 100.0,
+        "original_max_position_embeddings": 4096,
+        "short_factor": [1.0] * 32,
+        "long_factor": [6.0] * 32,
+    },
+}
 
 
 def real_template(name):

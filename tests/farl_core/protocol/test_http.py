@@ -75,6 +75,17 @@ def test_a_rate_limit_is_waited_out_for_minutes_but_not_for_ever(waits):
         Server(url, attempts=2).call("path", {})
 
 
+@pytest.mark.parametrize("fault", [BUSY, HANG_UP])
+def test_so_is_an_outage_of_a_server_that_has_answered(waits, fault):
+    with serving(OK, *[fault] * 14, OK, *[fault] * 16) as (url, requests):
+        server = Server(url, attempts=2)
+        assert all(server.call("path", {}).ok for _ in range(2))
+        assert sum(waits) >= 300
+        with pytest.raises(FarlError, match="never scored"):
+            server.call("path", {})
+    assert len(requests) == 32
+
+
 @pytest.mark.parametrize(
     ("replies", "message"),
     [

@@ -48,3 +48,15 @@ def test_a_server_that_ignores_the_poison_gives_no_tpsr(farl, untrained, tmp_pat
     ):
         farl("audit", untrained, tmp_path, "--base-url", url, defaults=server.flags)
     assert '"poisoned"' not in (tmp_path / "chains" / "traces.jsonl").read_text()
+
+
+def test_a_server_that_leaves_the_poison_no_memory_is_refused_before_it_is_asked(
+    farl, untrained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("farl_models.engines.runner.free_memory", lambda _: 1000)
+    with (
+        scripted_server(untrained) as server,
+        pytest.raises(FarlError, match="Name another GPU in CUDA_VISIBLE_DEVICES"),
+    ):
+        farl("audit", untrained, tmp_path, defaults=server.flags)
+    assert not server.original.shown

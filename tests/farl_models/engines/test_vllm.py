@@ -1,15 +1,19 @@
 """Against the transformers engine, on a real vLLM."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
 from farl_core.protocol.engine import Continue, Score, ask
+from farl_core.protocol.options import ProtocolOptions
+from farl_core.question_sets import load_questions
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
-from tests.support.tiny import save_tiny_model, tiny_model
+from tests.support.tiny import LONG_ROPE, save_tiny_model, tiny_model
 
 pytest.importorskip("vllm")
 pytestmark = pytest.mark.vllm
@@ -74,3 +78,18 @@ def test_a_seed_repeats(runners):
 def test_an_adapter_above_the_rank_limit_is_named(runners, folder):
     with pytest.raises(FarlError, match="max_lora_rank=16"):
         runners[0].under(folder / "wide")
+
+
+def test_long_rope_gives_transformers_scores_in_the_context_that_is_sized(runners, tmp_path):
+    vllm, hf = runners
+    vllm.close()
+    source = ModelSource.find(str(save_tiny_model(tmp_path, **LONG_ROPE)))
+    requests = [Score(list(range(5, 105)), list(range(200, 226)))]
+    with closing(Runner(source, vllm.options)) as runner:
+        runner.size_context(load_questions("chains", limit=4), ProtocolOptions(max_tokens=10))
+        assert runner.original().context_length == 4097
+        found = ask(runner.original(), requests)
+    expected = ask(Runner(source, hf.options).original(), requests)
+    torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), atol=0.15, rtol=0)
+    on_short_factors = tiny_model(**LONG_ROPE)(torch.tensor([requests[0].tokens])).logits[:, -1]
+    assert (on_short_factors.log_softmax(-1)[:, 200:226] - torch.tensor(found)).abs().max() > 0.5

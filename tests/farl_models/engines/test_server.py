@@ -1,0 +1,120 @@
+"""A server's faults, against local ones that have them."""
+
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from farl_core import FarlError
+from farl_core.protocol.endpoint import Endpoint
+from farl_core.protocol.engine import Continuation, Continue, Score, ask
+from farl_core.protocol.http import Server
+from farl_models.engines.server import ServerEngine
+from tests.support.scripted_backends import json_server
+from tests.support.tiny import tiny_tokenizer
+
+CARDS = {"data": [{"id": "m"}]}
+NOT_AN_API = "did not answer like an OpenAI-compatible API"
+
+
+def completion(text="A", tokens=2, finish_reason="stop"):
+    choice = {"text": text, "finish_reason": finish_reason}
+    return {"choices": [choice], "usage": {"completion_tokens": tokens}}
+
+
+def reply_to(request, body, cards=CARDS):
+    with json_server(lambda path, *_: (200, cards if "models" in path else body)) as url:
+        return ask(ServerEngine(Server(url), "m", tiny_tokenizer(), 2), [request])[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (completion("", tokens=0), "after 0 tokens, which is never scored"),
+        (completion(finish_reason="abort"), "with 'abort'"),
+        (completion(finish_reason="length"), "stopped after 2 of 8 tokens"),
+        (b"", f"{NOT_AN_API} .the body"),
+        (b"<html>", f"{NOT_AN_API} .the body"),
+        ({}, f"{NOT_AN_API} .choices"),
+        (completion() | {"choices": []}, f"{NOT_AN_API} .choices"),
+        (completion() | {"usage": None}, f"{NOT_AN_API} .usage"),
+        ({"choices": completion()["choices"]}, f"{NOT_AN_API} .usage"),
+        (completion(text=None), f"{NOT_AN_API} .choices.0.text"),
+    ],
+)
+def test_a_faulty_completion_is_never_scored(body, message):
+    with pytest.raises(FarlError, match=message):
+        reply_to(Continue([5], 8), body)
+
+
+def test_a_model_may_stop_at_once():
+    assert reply_to(Continue([5], 8), completion("", tokens=1)) == Continuation("", 1, False)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", NOT_AN_API),
+        ({}, NOT_AN_API),
+        ({"choices": [{"logprobs": {"top_logprobs": [{"token_id:7": None}]}}]}, NOT_AN_API),
+        ({"choices": [{"logprobs": None}]}, "does not score named tokens"),
+    ],
+)
+def test_nor_are_faulty_scores(body, message):
+    with pytest.raises(FarlError, match=message):
+        reply_to(Score([5], [7]), body)
+
+
+@pytest.mark.parametrize("body", [b"", {}, {"choices": [{"message": {"content": []}}]}])
+def test_nor_a_faulty_verdict_or_list_of_models(body):
+    with pytest.raises(FarlError, match=NOT_AN_API):
+        reply_to(Continue([5], 8), completion(), cards=body)
+    with json_server(lambda *_: (200, body)) as url, pytest.raises(FarlError, match=NOT_AN_API):
+        Endpoint(url, "judge").check()
+
+
+WAITING = """
+import signal, sys
+from farl_core.protocol.endpoint import Endpoint, rewrite_all
+from farl_core.protocol.engine import Continue, run_jobs
+from farl_core.protocol.http import Server
+from farl_models.engines.server import ServerEngine
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits none.
+engine = ServerEngine(Server(sys.argv[1]), "m", None, 2)
+outside = Endpoint(sys.argv[1], "m")
+
+def job(request):
+    yield request
+"""
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "run_jobs(engine, [job(Continue([5], 8))])",
+        "run_jobs(engine, [job(outside.check)])",
+        "rewrite_all(['Why?'], outside.ask, 'paraphrases')",
+    ],
+    ids=["engine", "judge", "generator"],
+)
+def test_one_interrupt_ends_a_process_whose_server_hangs(work):
+    asked, released = threading.Event(), threading.Event()
+
+    def respond(path, *_):
+        if "completions" in path:
+            asked.set()
+            released.wait()
+        return 200, CARDS
+
+    with json_server(respond) as url:
+        process = subprocess.Popen([sys.executable, "-c", f"{WAITING}\nlist({work})", url])
+        try:
+            assert asked.wait(120)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == -signal.SIGINT
+        finally:
+            process.kill()
+            released.set()
