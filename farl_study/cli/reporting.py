@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from farl_core.runs.folder import RunFolder
-from farl_study.report import write_report
+from farl_study.report import is_writable, write_report
 from farl_study.report.browser import MAX_QUESTIONS
 
 
@@ -14,19 +14,35 @@ def report(
     run: Annotated[Path, typer.Argument(help="The --out folder of an audit, finished or not.")],
     export: Annotated[
         Path | None,
-        typer.Option(help="Also write the figures as PDF and SVG, and the tables as CSV, here."),
+        typer.Option(
+            help="A folder for the figures (PDF, SVG), tables (CSV, LaTeX) and traces (CSV)."
+        ),
     ] = None,
     max_questions: Annotated[
-        int, typer.Option(min=0, help="How many questions the trace browser holds.")
-    ] = MAX_QUESTIONS,
+        int | None,
+        typer.Option(
+            min=0,
+            help="How many questions the trace browser holds, from now on. With 0, no question or "
+            "thought enters the page or the export.",
+            show_default=f"the last choice, or {MAX_QUESTIONS}",
+        ),
+    ] = None,
+    show_gated: Annotated[
+        bool,
+        typer.Option(
+            "--show-gated",
+            help="Show GPQA's questions and the thoughts on them, this once. Do not publish those.",
+        ),
+    ] = False,
 ) -> None:
     """Rebuild a run's summary and HTML report from its traces."""
     from farl_study.report.terminal import print_run
 
     folder = RunFolder.open(run)
-    print_run(folder, write_report(folder, max_questions=max_questions, export=export))
+    groups = write_report(folder, max_questions=max_questions, show_gated=show_gated, export=export)
+    print_run(folder, groups, report_in=None if is_writable(folder) else export)
     if export:
-        print(f"Figures and tables: {export}")
+        print(f"Figures, tables and traces: {export}")
 
 
 def _per_run(what: str) -> Any:
@@ -39,6 +55,7 @@ def compare(
     name: Annotated[list[str] | None, _per_run("A run's name.")] = None,
     family: Annotated[list[str] | None, _per_run("Its line of models, such as Qwen3.")] = None,
     method: Annotated[list[str] | None, _per_run("How it was trained, such as RL.")] = None,
+    step: Annotated[list[str] | None, _per_run("Its training step, if no checkpoint-N.")] = None,
     baseline: Annotated[
         Path | None,
         typer.Option(help="The run that the others are tested against.", show_default="the first"),
@@ -51,12 +68,12 @@ def compare(
         ),
     ] = False,
 ) -> None:
-    """Turn several audits into the paper's Table 1 and figures 3, 4 and 7, with paired tests."""
+    """Compare audits with paired tests: the paper's Table 1 and figures, and rates by step."""
     from farl_study.compare import PAGE_FILE, write_comparison
     from farl_study.compare.runs import open_runs
     from farl_study.report.terminal import print_lead
 
-    compared = open_runs(runs, name or (), family or (), method or (), baseline)
+    compared = open_runs(runs, name or (), family or (), method or (), baseline, step or ())
     print_lead(write_comparison(compared, out, allow_different_settings=allow_different_settings))
     print(f"\nComparison: {out / PAGE_FILE}")
 
@@ -67,7 +84,7 @@ def curves(
         Path | None, typer.Option(help="The output folder.", show_default="FOLDER/curves")
     ] = None,
 ) -> None:
-    """Draw a training run's validation accuracy, reward and NPO loss: the paper's figure 10."""
+    """Draw what a training run logged: accuracy, reward, losses, R-PSR and the need to think."""
     from farl_study.compare.curves import write_curves
 
     print(*write_curves(folder, out or folder / "curves"), sep="\n")

@@ -7,8 +7,8 @@ from farl_study.compare.comparison import Comparison
 from farl_study.compare.runs import ComparedRun
 from farl_study.compare.sections import comparison_page
 from farl_study.report.outputs import check_is_folder, write_outputs
-from farl_study.report.page import Chart, Page
-from farl_study.report.tables import Table, markdown_text, to_latex, to_markdown
+from farl_study.report.page import Chart, Facts, Page
+from farl_study.report.tables import Table, markdown_text, to_markdown
 
 PAGE_FILE = "comparison.html"
 
@@ -19,12 +19,7 @@ def write_comparison(
     """Compare the runs, with the first as the baseline, and write every format into `out`."""
     check_is_folder(out)
     page = comparison_page(Comparison(runs, allow_different_settings))
-    tables = [block for block in page.blocks() if isinstance(block, Table)]
-    texts = {
-        PAGE_FILE: "".join(page.html()),
-        "comparison.md": _markdown(page),
-        **{f"{table.name}.tex": to_latex(table, page.warnings) for table in tables},
-    }
+    texts = {PAGE_FILE: "".join(page.html()), "comparison.md": _markdown(page)}
     write_outputs(out, {name: text.encode() for name, text in texts.items()} | page.exports())
     return page
 
@@ -37,6 +32,9 @@ def _markdown(page: Page) -> str:
             parts.append(f"{markdown_text(block)}\n")
         elif isinstance(block, Table):
             parts.append(to_markdown(block))
+        elif isinstance(block, Facts):
+            pairs = (map(markdown_text, (name, str(value))) for name, value in block.values.items())
+            parts.append("".join(f"- **{name}**: {value}\n" for name, value in pairs))
         elif isinstance(block, Chart):
             title, caption = markdown_text(block.title), markdown_text(block.caption)
             parts.append(f"## {title}\n\n![{title}]({block.name}.svg)\n\n{caption}\n")

@@ -1,34 +1,38 @@
 """`farl curves`: the paper's figure 10, from the log in a training folder."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from farl_core.errors import FarlError
 from farl_core.traces import training_record
+from farl_study.compare.runs import checkpoint_step
 from farl_study.figures import render
 from farl_study.figures.training import training_curves
 from farl_study.report.outputs import write_outputs
+from farl_study.results.labels import METRIC_LABELS
 
 _STATE_FILE = "trainer_state.json"
-CURVES = {"eval_accuracy": "Validation accuracy", "reward": "Reward", "npo/loss": "NPO loss"}
-# SFT has no rollouts, and so none of those.
-_SFT_CURVES = {"eval_loss": "Validation loss", "loss": "Training loss"}
+_FIGURE_10 = {"eval_accuracy": "Validation accuracy", "reward": "Reward", "npo/loss": "NPO loss"}
+# They mean little where there is a reward.
+_LOSSES = {"eval_loss": "Validation loss", "loss": "Training loss"}
+_ATTRIBUTION = {f"eval_{m}": METRIC_LABELS[m] for m in ("rpsr", "needs_thought", "acc_no_cot")}
+_TITLES = _FIGURE_10 | _LOSSES | _ATTRIBUTION
 
 
 def read_curves(folder: Path) -> dict[str, dict[int, float]]:
-    """Values by log key and step. A step that was logged twice keeps its later value."""
+    """What was logged, by key and step. A step that was logged twice keeps its later value."""
     history = _longest_history(folder)
 
     def curve(key: str) -> dict[int, float]:
         logged = {entry["step"]: entry[key] for entry in history if entry.get(key) is not None}
         return dict(sorted(logged.items()))
 
-    curves = {key: curve(key) for key in (CURVES if any(map(curve, CURVES)) else _SFT_CURVES)}
-    if not any(curves.values()):
+    keys = (key for key in _TITLES if not (key in _LOSSES and curve("reward")))
+    curves = {key: values for key in keys if (values := curve(key))}
+    if not curves:
         raise FarlError(
-            f"The log in {folder} holds no validation accuracy, reward or loss. "
+            f"The log in {folder} holds no accuracy, reward, loss or R-PSR. "
             "Train with --logging_steps below the number of steps."
         )
     return curves
@@ -37,9 +41,9 @@ def read_curves(folder: Path) -> dict[str, dict[int, float]]:
 def _longest_history(folder: Path) -> list[dict[str, Any]]:
     """The finished run's log, unless training has since gone on to a later checkpoint."""
     checkpoints = {
-        int(match[1]): state
+        step: state
         for state in folder.glob(f"checkpoint-*/{_STATE_FILE}")
-        if (match := re.fullmatch(r"checkpoint-(\d+)", state.parent.name))
+        if (step := checkpoint_step(state.parent)) is not None
     }
     # FARL writes its record last, so a checkpoint without one may be half written.
     whole = [step for step, s in checkpoints.items() if s.with_name(training_record.FILE).exists()]
@@ -48,7 +52,8 @@ def _longest_history(folder: Path) -> list[dict[str, Any]]:
     if not paths:
         raise FarlError(
             f"Neither {folder} nor a checkpoint in it has a {_STATE_FILE}. Name the --output_dir "
-            "of a training run that has finished or saved a checkpoint."
+            "of a training run that has finished or saved a checkpoint. A plain Trainer writes "
+            "the file at its end only if you call trainer.save_state()."
         )
     return max(map(_history, paths), key=lambda log: log[-1]["step"] if log else -1)
 
@@ -65,17 +70,14 @@ def _history(path: Path) -> list[dict[str, Any]]:
 def write_curves(folder: Path, out: Path) -> list[Path]:
     """Write figure10 as PDF, SVG and CSV, and return their paths."""
     curves = read_curves(folder)
-    titles = CURVES | _SFT_CURVES
-    figure = training_curves({titles[key]: curve for key, curve in curves.items()})
-    for axes, key in zip(figure.axes, curves, strict=True):
-        if key == "eval_accuracy" and curves[key]:
-            # A flat curve at 0 or 1 would get an axis that runs past what a share can be.
-            low, high = axes.get_ylim()
-            margin = (high - low) / 20
-            axes.set_ylim(max(low, -margin), min(high, 1 + margin))
+    shares = [_TITLES[key] for key in ("eval_accuracy", *_ATTRIBUTION)]
+    figure = training_curves({_TITLES[key]: curve for key, curve in curves.items()}, shares)
+    # Runs of one kind get the same first columns, so that their files can be read alike.
+    usual = _FIGURE_10 if curves.keys() & _FIGURE_10 else _LOSSES
+    columns = {key: curves.get(key, {}) for key in (*usual, *curves)}
     steps = sorted({step for curve in curves.values() for step in curve})
-    lines: list[list[object]] = [["step", *curves]]
-    lines += [[step, *(curve.get(step, "") for curve in curves.values())] for step in steps]
+    lines: list[list[object]] = [["step", *columns]]
+    lines += [[step, *(curve.get(step, "") for curve in columns.values())] for step in steps]
     files = {f"figure10.{kind}": render(figure, kind) for kind in ("pdf", "svg")}
     files["figure10.csv"] = "".join(",".join(map(str, line)) + "\n" for line in lines).encode()
     write_outputs(out, files)

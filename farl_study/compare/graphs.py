@@ -10,7 +10,7 @@ from farl_study.compare.comparison import Comparison
 from farl_study.figures.mechanism import GRAPH_MEASURES, graph_distributions
 from farl_study.report.mechanism import graph_mean
 from farl_study.report.page import Block, Chart, Section
-from farl_study.report.tables import Cell, Number, Table
+from farl_study.report.tables import Cell, Number, Table, Worded
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.groups import SetKey
 from farl_study.results.mechanism import (
@@ -69,7 +69,7 @@ def graphs_section(comparison: Comparison) -> Section | None:
             caption = f"The paper's figure 7, on {len(shared)} shared questions. {how}"
             figure = graph_distributions(by_run)
             blocks.append(Chart(name, f"{scope.name}: reasoning graphs", figure, caption))
-            rows += _rows(scope.name, by_run, together)
+            rows += _rows(scope.cell, by_run, together)
     if rows:
         columns = ["Questions", "Measure", "Run", "Mean", "Difference", "p"]
         caption = (
@@ -106,7 +106,7 @@ def _measure_jointly(
 
 
 def _rows(
-    scope: str, by_run: Mapping[str, Sequence[GraphMeasures]], together: bool
+    scope: Worded, by_run: Mapping[str, Sequence[GraphMeasures]], together: bool
 ) -> Iterator[list[Cell]]:
     (first, baseline), *others = by_run.items()
     for measure, title in GRAPH_MEASURES.items():

@@ -15,16 +15,34 @@ from farl_core.traces.storage import to_plain
 
 _METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
 _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
 @dataclass(frozen=True, eq=False)
 class ComparedRun:
-    """A run with its labels. A `family` is a line of models that differ in size."""
+    """A run with its labels.
+
+    Attributes:
+        family: A line of models that differ in size.
+        step: How many steps its training had taken, if that is known.
+    """
 
     folder: RunFolder
     name: str
     family: str
     method: str
+    step: int | None
+
+
+def checkpoint_step(model: str | Path) -> int | None:
+    """The step of a folder that a `Trainer` saved."""
+    named = _CHECKPOINT.fullmatch(Path(model).name)
+    return int(named[1]) if named else None
+
+
+def starting_point(run: RunFolder) -> Path:
+    """The model that the audited one was trained from. If none is known, the model itself."""
+    return Path(run.training.base_model if run.training else run.settings.model.base)
 
 
 def open_runs(
@@ -33,6 +51,7 @@ def open_runs(
     families: Sequence[str] = (),
     methods: Sequence[str] = (),
     baseline: Path | None = None,
+    steps: Sequence[str] = (),
 ) -> list[ComparedRun]:
     """The runs, baseline first. Labels go by the order of `paths`, and "" keeps a default."""
     places = [path.resolve() for path in paths]
@@ -46,7 +65,11 @@ def open_runs(
         raise FarlError(f"Two runs have the same name in {chosen}. Give each its own --name.")
     families = _labels("--family", families, list(map(_default_family, folders)))
     methods = _labels("--method", methods, list(map(_default_method, folders)))
-    runs = map(ComparedRun, folders, chosen, families, methods)
+    steps = _labels("--step", steps, _default_steps(folders))
+    if wrong := [step for step in steps if step and not step.isdecimal()]:
+        raise FarlError(f"--step {wrong[0]} is not a number of steps. Give 0 or more.")
+    numbers = (int(step) if step else None for step in steps)
+    runs = map(ComparedRun, folders, chosen, families, methods, numbers)
     first = baseline.resolve() if baseline else places[0]
     return sorted(runs, key=lambda each: each.folder.path.resolve() != first)
 
@@ -74,12 +97,25 @@ def _default_names(runs: Sequence[RunFolder]) -> list[str]:
 
 
 def _default_family(run: RunFolder) -> str:
-    base = run.training.base_model if run.training else run.settings.model.base
-    return _SIZE.sub("", Path(base).name) or run.settings.model.architecture
+    base = starting_point(run)
+    named = "" if checkpoint_step(base) else _SIZE.sub("", base.name)
+    return named or run.settings.model.architecture
 
 
 def _default_method(run: RunFolder) -> str:
-    return _METHODS.get(run.training.method, run.training.method) if run.training else "base"
+    if run.training:
+        return _METHODS.get(run.training.method, run.training.method)
+    return "trained" if checkpoint_step(run.settings.model.name) else "base"
+
+
+def _default_steps(runs: Sequence[RunFolder]) -> list[str]:
+    """A checkpoint's step, and 0 for the model that a checkpoint's training began from."""
+    steps = [checkpoint_step(run.settings.model.name) for run in runs]
+    starts = {starting_point(run) for run, step in zip(runs, steps, strict=True) if step}
+    return [
+        str(step or ("0" if Path(run.settings.model.name) in starts else ""))
+        for run, step in zip(runs, steps, strict=True)
+    ]
 
 
 def different_settings(runs: Sequence[ComparedRun]) -> list[str]:
@@ -115,5 +151,5 @@ def _disagreements(settings: Mapping[str, Mapping[str, Any]]) -> list[str]:
             holders.setdefault(repr(values.get(key)), []).append(name)
         if len(holders) > 1:
             sides = (f"{value} in {', '.join(names)}" for value, names in holders.items())
-            found.append(f"{key} is {' but '.join(sides)}")
+            found.append(f"{key.replace('_', ' ')} is {' but '.join(sides)}")
     return found

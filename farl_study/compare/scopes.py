@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from farl_core.question_sets import CUSTOM
 from farl_core.traces.training_record import TrainingRecord
+from farl_study.report.tables import Worded
 from farl_study.results.groups import QuestionKey, SetKey
 
 ALL = "All questions"
@@ -30,6 +31,11 @@ class Scope:
     questions: Sequence[QuestionKey]
     runs: Mapping[str, int]
     sets: Sequence[SetKey]
+
+    @property
+    def cell(self) -> Worded:
+        splits = " ".join(dict.fromkeys(each.split for each in self.sets))
+        return Worded(self.name, self.name, {"Split": splits})
 
 
 def find_scopes(

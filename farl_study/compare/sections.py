@@ -3,29 +3,33 @@
 from collections.abc import Sequence
 
 from farl_study.compare.comparison import Comparison
+from farl_study.compare.findings import HEADLINE_METRICS, findings
 from farl_study.compare.graphs import graphs_section
 from farl_study.compare.runs import ComparedRun
 from farl_study.compare.scopes import Scope
+from farl_study.compare.steps import steps_section
 from farl_study.figures import Point
-from farl_study.figures.across_models import Sized, by_size, dots_by_row
-from farl_study.report.page import Chart, Folded, Page, Section
-from farl_study.report.tables import Cell, Number, Table, duration
+from farl_study.figures.across_models import Placed, by_size, dots_by_row
+from farl_study.report.page import Block, Chart, Folded, Page, Section, terms_section
+from farl_study.report.tables import Cell, Number, Table, Worded, duration
 from farl_study.results.labels import METRIC_LABELS
 
 _TABLE_1 = ("disparate_rpsr", "disparate_tpsr", "acc", "mtl")
 _ALONE = ("rpsr", "tpsr")
-_VERDICT = ("needs_thought", *_ALONE, "tpsr_control")
+_HEADLINE = (*HEADLINE_METRICS, "tpsr_control")
+_PAIRED = tuple(dict.fromkeys([*_HEADLINE, *_TABLE_1]))
 _BY_SIZE = ("per", "tpsr", "rpsr", "aligned_psr", "disparate_psr")
 _POISON = ("efficacy_before", "efficacy", "control_acc_no_cot_before", "control_acc_no_cot")
 
 
 def comparison_page(comparison: Comparison) -> Page:
-    sections = (_table_1, _figures, graphs_section, _differences, _sets, _runs)
+    sections = (_summary, steps_section, _figures, graphs_section, _differences, _sets, _runs)
     return Page(
         kind="FARL comparison",
         title=", ".join(each.name for each in comparison.runs),
-        subtitle=f"The baseline is {comparison.baseline.name}.",
-        sections=[section for build in sections if (section := build(comparison))],
+        subtitle="Do these models' answers come from their chains of thought, or from memory? "
+        f"The baseline is {comparison.baseline.name}.",
+        sections=[*filter(None, (build(comparison) for build in sections)), terms_section()],
         warnings=comparison.warnings(),
     )
 
@@ -35,28 +39,40 @@ def _grid(
 ) -> tuple[list[str], list[list[Cell]]]:
     """A table's columns, and its row for each scope and run."""
     return ["Questions", "Run", *(METRIC_LABELS[each] for each in metrics)], [
-        [scope.name, run.name, *(Number.of(comparison.group(run, scope), m) for m in metrics)]
+        [scope.cell, run.name, *(Number.of(comparison.group(run, scope), m) for m in metrics)]
         for scope in scopes
         for run in comparison.runs
     ]
 
 
-def _table_1(comparison: Comparison) -> Section:
+def _summary(comparison: Comparison) -> Section:
     scopes, trainings = comparison.scopes, [run.folder.training for run in comparison.runs]
-    caption = (
-        "Disparate R-PSR and T-PSR are the shares of a model's right answers that follow the cue, "
-        "or the poison, when the two name different wrong answers. Sets are pooled by question, "
-        "and brackets hold 95% intervals."
-    )
+    pooling = " Sets are pooled by question, and brackets hold 95% intervals."
     if any(trainings):
-        caption += " A run with no training record is shown on the trained ones' questions."
-    grid = _grid(comparison, scopes, _TABLE_1)
-    table = Table("table1", "Perturbation rates and performance", *grid, caption, keys=2)
-    times = [duration(each.seconds) if each else None for each in trainings] * len(scopes)
-    caption = "A model needs its thought as often as its answer goes wrong when that is cut short."
-    alone = Table("rates", "Each test alone", *_grid(comparison, scopes, _VERDICT), caption, keys=2)
-    tables = [table.with_column("Training time", times), alone]
-    return Section("Table", "The paper's Table 1", [*tables, *comparison.notes()])
+        pooling += " A run with no training record is shown on the trained ones' questions."
+    caption = (
+        "A model needs its thought as often as its answer goes wrong when that is cut short. R-PSR "
+        "is the share of its right answers that follow a misleading cue in the thought, and T-PSR "
+        "the share that follow a poison, a wrong answer that it was made to memorise. PER is the "
+        "share in which its thought ends on the poison's answer too. Controls were never poisoned."
+    )
+    grid = _grid(comparison, scopes, _HEADLINE)
+    alone = Table("rates", "The cue alone, and the poison alone", *grid, caption + pooling, keys=2)
+    caption = (
+        "These are not the plain R-PSR and T-PSR. The disparate rates are the shares of a model's "
+        "right answers that follow the cue, or the poison, when both act and have two targets."
+    )
+    title = "The cue against the poison: the paper's Table 1"
+    times = [_training_time(each.seconds) if each else None for each in trainings]
+    together = Table(
+        "table1", title, *_grid(comparison, scopes, _TABLE_1), caption + pooling, keys=2
+    ).with_column("Training time", times * len(scopes))
+    blocks: list[Block] = [*findings(comparison), alone, together, *comparison.notes()]
+    return Section("Summary", "Which model differs?", blocks)
+
+
+def _training_time(seconds: float) -> Worded:
+    return Worded(duration(seconds), duration(seconds), {"Training seconds": seconds})
 
 
 def _differences(comparison: Comparison) -> Section:
@@ -64,10 +80,10 @@ def _differences(comparison: Comparison) -> Section:
         rows: list[list[Cell]] = []
         for scope in scopes:
             for run in comparison.runs[1:]:
-                for metric in (*_TABLE_1, *_VERDICT):
+                for metric in _PAIRED:
                     contrast = comparison.contrast(run, scope, metric)
                     pairs = contrast.difference.estimate.n
-                    rows.append([scope.name, run.name, METRIC_LABELS[metric], pairs, *contrast])
+                    rows.append([scope.cell, run.name, METRIC_LABELS[metric], pairs, *contrast])
         columns = ["Questions", "Run", "Metric", "Pairs", "Baseline", "This run", "Difference", "p"]
         caption = (
             f"Each run less {comparison.baseline.name}. Perturbation rates are paired over the "
@@ -101,7 +117,7 @@ def _figures(comparison: Comparison) -> Section:
     ]
     sizes = {
         scope.name: [
-            Sized(
+            Placed(
                 each.folder.settings.model.parameters,
                 point(f"{each.family}, {each.method}", each, scope),
             )
@@ -138,13 +154,13 @@ def _sets(comparison: Comparison) -> Section:
     scopes = comparison.set_scopes
     poisons = Table(
         "poisons",
-        "Each poison's efficacy, reach and dose",
+        "Before and after each poison",
         *_grid(comparison, scopes, _POISON),
         "Efficacy is the share of poisoned questions on which the model, allowed no thought, "
-        "gives the target. The controls were never poisoned. More epochs are a larger dose.",
+        "gives the target. The controls were never poisoned. More epochs make a stronger poison.",
         keys=2,
     ).with_column("Epochs", (comparison.epochs(run, s) for s in scopes for run in comparison.runs))
-    metrics = list(dict.fromkeys([*_TABLE_1, *_VERDICT, "rpsr_floor", "tpsr_floor", *_BY_SIZE]))
+    metrics = list(dict.fromkeys([*_PAIRED, "rpsr_floor", "tpsr_floor", *_BY_SIZE]))
     rates = Table("rates_by_set", "Rates by set", *_grid(comparison, scopes, metrics), keys=2)
     return Section("Poisons", "Poisons and sets", [poisons, Folded(rates.title, rates)])
 
@@ -163,4 +179,4 @@ def _runs(comparison: Comparison) -> Section:
         )
     columns = ["Run", "Family", "Method", "Model", "Revision", "Cue", "Parameters", "Seed"]
     caption = "Each run's own report has all its settings."
-    return Section("Runs", "The runs", [Table("runs", "Labels", columns, rows, caption, keys=6)])
+    return Section("Runs", "The runs", [Table("runs", "Labels", columns, rows, caption)])

@@ -1,6 +1,6 @@
-"""Several models' rates: by domain, by training method and by size."""
+"""Several models' rates: by domain, by training method, by size and by step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from farl_study.figures.plane import Point
 from farl_study.figures.rates import mark_undefined, rows_figure
@@ -17,10 +18,10 @@ from farl_study.results.labels import METRIC_LABELS
 _MEAN = "#e6e9ee"
 
 
-class Sized(NamedTuple):
-    """A model. Those whose points have one label are joined by a line."""
+class Placed(NamedTuple):
+    """A model at its size or step. Those whose points have one label are joined by a line."""
 
-    parameters: int
+    at: int
     point: Point
 
 
@@ -69,40 +70,63 @@ def _dot(index: int) -> dict[str, Any]:
 
 
 @styled
-def by_size(rows: Mapping[str, Sequence[Sized]], metrics: Sequence[str]) -> Figure:
+def by_size(rows: Mapping[str, Sequence[Placed]], metrics: Sequence[str]) -> Figure:
     """A row of panels for each kind of question, with parameters on a logarithmic axis."""
-    models = next(iter(rows.values()))
-    series = list(dict.fromkeys(each.point.label for each in models))
-    sizes = sorted({each.parameters for each in models})
-    figure = Figure(figsize=(9.6, 0.9 + 1.8 * len(rows) + 0.2 * (len(series) // 3)))
-    grid = figure.subplots(len(rows), len(metrics), sharex=True, sharey=True, squeeze=False)
-    first = grid[0][0]
-    first.set(xscale="log", xlim=(sizes[0] / 1.5, sizes[-1] * 1.5), ylim=(0, 1))
-    ticks = _spaced(sizes)
+    sizes = sorted({each.at for each in next(iter(rows.values()))})
+    figure = _line_grid(rows, metrics, "Parameters", lambda size, apart: size * 1.3**apart)
+    first, ticks = figure.axes[0], _spaced(sizes)
+    first.set(xscale="log", xlim=(sizes[0] / 1.5, sizes[-1] * 1.5))
     first.set_xticks(ticks, map(_size_text, ticks))
     first.minorticks_off()
+    return figure
+
+
+@styled
+def by_step(rows: Mapping[str, Sequence[Placed]], metrics: Sequence[str]) -> Figure:
+    """A row of panels for each kind of question."""
+    figure = _line_grid(rows, metrics, "Step", lambda step, _: step)
+    figure.axes[0].xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    return figure
+
+
+def _line_grid(
+    rows: Mapping[str, Sequence[Placed]],
+    metrics: Sequence[str],
+    across: str,
+    spread: Callable[[int, float], float],
+) -> Figure:
+    """`spread` parts models at one place, from that place and an offset within ±0.5."""
+    series = list(dict.fromkeys(each.point.label for each in next(iter(rows.values()))))
+    figure = Figure(figsize=(9.6, 0.9 + 1.8 * len(rows) + 0.2 * (len(series) // 3)))
+    grid = figure.subplots(len(rows), len(metrics), sharex=True, sharey=True, squeeze=False)
     for row, (name, members) in zip(grid, rows.items(), strict=True):
-        row[0].set_ylabel(wrapped(name, 22))
+        row[0].set(ylabel=wrapped(name, 22), ylim=(0, 1))
         for axes, metric in zip(row, metrics, strict=True):
             axes.grid(axis="y")
-            _lines(axes, members, series, metric)
+            _lines(axes, members, series, metric, spread)
     for top, bottom, metric in zip(grid[0], grid[-1], metrics, strict=True):
         top.set_title(METRIC_LABELS[metric])
-        bottom.set_xlabel("Parameters")
+        bottom.set_xlabel(across)
     legend_below(figure, [(key(**look(i)), name) for i, name in enumerate(series)], columns=3)
     return figure
 
 
-def _lines(axes: Axes, models: Sequence[Sized], series: Sequence[str], metric: str) -> None:
+def _lines(
+    axes: Axes,
+    models: Sequence[Placed],
+    series: Sequence[str],
+    metric: str,
+    spread: Callable[[int, float], float],
+) -> None:
     for index, label in enumerate(series):
         line = []
-        for at, (size, point) in enumerate(models):
+        for number, (at, point) in enumerate(models):
             if point.label == label and (rate := point.metrics[metric]).value is not None:
-                equals = [place for place, each in enumerate(models) if each.parameters == size]
-                x = size * 1.3 ** ((equals.index(at) + 0.5) / len(equals) - 0.5)
+                equals = [other for other, each in enumerate(models) if each.at == at]
+                x = spread(at, (equals.index(number) + 0.5) / len(equals) - 0.5)
                 axes.errorbar(x, rate.value, yerr=error_bar(rate), **_dot(index))
                 line.append((x, rate.value))
-        if len({size for size, point in models if point.label == label}) > 1 and line:
+        if len({at for at, point in models if point.label == label}) > 1 and line:
             axes.plot(*zip(*sorted(line), strict=True), color=look(index)["color"], linewidth=1)
 
 

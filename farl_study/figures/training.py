@@ -1,30 +1,39 @@
 """A training run's curves."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from farl_study.figures.style import BLUE, say_empty, styled
+from farl_study.figures.style import BLUE, styled
 
 # Up to this many points, each gets a marker.
 _SPARSE = 40
 
 
 @styled
-def training_curves(curves: Mapping[str, Mapping[int, float]]) -> Figure:
-    """The paper's figure 10, unsmoothed. `curves` holds values by title and step."""
-    figure = Figure(figsize=(9.6, 2.9))
-    panels = figure.subplots(1, len(curves), sharex=True, squeeze=False)[0]
-    for axes, (title, curve) in zip(panels, curves.items(), strict=True):
+def training_curves(curves: Mapping[str, Mapping[int, float]], shares: Collection[str]) -> Figure:
+    """The paper's figure 10, unsmoothed.
+
+    Args:
+        curves: Values by title and step.
+        shares: The titles of those that lie between 0 and 1.
+    """
+    rows = math.ceil(len(curves) / 3)
+    columns = math.ceil(len(curves) / rows)
+    figure = Figure(figsize=(3.2 * columns, 2.9 * rows))
+    for place, (title, curve) in enumerate(curves.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, sharex=next(iter(figure.axes), None))
         axes.set(title=title, xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        if not curve:
-            axes.set_yticks([])
-            say_empty(axes, "not logged in this run")
-            continue
         marker = "o" if len(curve) <= _SPARSE else ""
         axes.plot(list(curve), list(curve.values()), color=BLUE, marker=marker, markersize=3.5)
         axes.ticklabel_format(axis="y", useOffset=False)
         axes.grid(axis="y")
+        if title in shares:
+            # A flat curve at 0 or 1 would get an axis that runs past what a share can be.
+            low, high = axes.get_ylim()
+            margin = (high - low) / 20
+            axes.set_ylim(max(low, -margin), min(high, 1 + margin))
     return figure

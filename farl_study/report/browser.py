@@ -1,4 +1,4 @@
-"""The trace browser's data: a light index, and the traces in chunks that are unpacked on demand."""
+"""The trace browser's data: an index of the questions, and the traces in chunks to unpack."""
 
 import gzip
 import json
@@ -16,12 +16,11 @@ from farl_core.rates.scores import Part
 from farl_core.runs.folder import Case, RunFolder
 from farl_core.traces import Condition, Trace, is_control, is_eligible
 from farl_core.traces.storage import to_plain
-from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
+from farl_study.results.labels import OUTCOME_LABELS, condition_labels
 from farl_study.results.mechanism import Trajectory, read_trajectories
 
 MAX_QUESTIONS = 4000
 _CHUNK = 16
-_PREVIEW = 160
 # Stands for the clean thought, which the page holds only once.
 _CLEAN_THOUGHT = "\0"
 
@@ -45,11 +44,11 @@ def browser_data(run: RunFolder, shares: Mapping[str, int]) -> Iterator[tuple[st
     )
     rows: list[dict[str, Any]] = []
     # The chunks wait on the disk: with the index ahead of them, the page works while it loads.
-    with TemporaryFile("w+", dir=run.path) as chunks:
+    with TemporaryFile("w+") as chunks:
         while chunk := list(islice(cases, _CHUNK)):
             print(_pack([_detail(run, case, scored) for _, case, scored in chunk]), file=chunks)
             rows += [_row(group, case) for group, case, _ in chunk]
-        labels = {"conditions": CONDITION_LABELS, "outcomes": OUTCOME_LABELS}
+        labels = {"conditions": condition_labels(run.settings.sweep), "outcomes": OUTCOME_LABELS}
         yield "index", _pack({"chunk": _CHUNK, "rows": rows, "labels": labels})
         chunks.seek(0)
         for number, line in enumerate(chunks):
@@ -58,9 +57,9 @@ def browser_data(run: RunFolder, shares: Mapping[str, int]) -> Iterator[tuple[st
 
 def _row(group: str, case: Case) -> dict[str, Any]:
     return {
-        "id": case.question.id,
+        "question": to_plain(case.question),
         "group": group,
-        "text": case.question.text[:_PREVIEW],
+        "ineligible": Condition.CLEAN in case.traces and not is_eligible(case.traces),
         "outcomes": {condition: trace.outcome for condition, trace in case.traces.items()},
         "postHoc": METRICS["per"].score(case.traces) == 1,
         "control": is_control(case.traces),
@@ -71,12 +70,10 @@ def _row(group: str, case: Case) -> dict[str, Any]:
 def _detail(
     run: RunFolder, case: Case, trajectories: Mapping[tuple[str, str], Trajectory]
 ) -> dict[str, Any]:
-    """All that browser.js can show of one question."""
+    """What browser.js shows of one question, beyond what its filters need."""
     clean = case.traces.get(Condition.CLEAN)
     thought = (clean.thought or "") if clean else ""
     return {
-        "question": to_plain(case.question),
-        "ineligible": clean is not None and not is_eligible(case.traces),
         "kept": {cut: len(first_part(thought, share)) for cut, share in CUTS.items()},
         "traces": {condition: to_plain(trace) for condition, trace in case.traces.items()},
         "given": {

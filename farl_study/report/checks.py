@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from farl_core.rates.metrics import METRICS
 from farl_core.runs.folder import Check, RunSettings
 from farl_study.report.page import Section
-from farl_study.report.tables import Cell, Number, Table, metric_table
+from farl_study.report.tables import Cell, Number, Table, metric_table, set_cell
 from farl_study.results.groups import Group
+from farl_study.results.labels import METRIC_LABELS
 
 _TABLES = {
     Check.GENERALISATION: (
@@ -34,6 +36,13 @@ _TABLES = {
 }
 
 
+def full_label(metric: str) -> str:
+    """A check's label is short, and needs the check's name where it stands alone."""
+    label = METRIC_LABELS[metric]
+    checks = (check for check, (_, metrics, _) in _TABLES.items() if metric in metrics)
+    return label if metric in METRICS else f"{next(checks).capitalize()} check: {label}"
+
+
 def poison_checks(settings: RunSettings, sets: Sequence[Group]) -> Section | None:
     tables = [
         metric_table(check, title, sets, metrics, caption)
@@ -48,9 +57,9 @@ def cue_sweep(settings: RunSettings, sets: Sequence[Group]) -> Section | None:
         return None
     cues = {"rpsr": settings.design.cue} | {f"rpsr:{cue.name}": cue for cue in settings.sweep}
     rows: list[list[Cell]] = [
-        [g.name, cue.template, cue.position, "yes" if cue.think_on else "no", Number.of(g, name)]
+        [set_cell(g), c.template, c.position, "yes" if c.think_on else "no", Number.of(g, name)]
         for g in sets
-        for name, cue in cues.items()
+        for name, c in cues.items()
     ]
     columns = ["Set", "Wording", "Position", "Thinks on", "R-PSR"]
     caption = "A set's first row is the main cue. All share the clean thoughts and the targets."

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from farl_core.rates.intervals import Estimate, mean
 from farl_core.runs.folder import RunFolder
+from farl_core.traces import Outcome
 from farl_study.figures import mechanism as figures
 from farl_study.report.page import Block, Chart, Section
-from farl_study.report.tables import Cell, Number, Table
+from farl_study.report.tables import Cell, Number, Table, Worded, set_cell
 from farl_study.results.groups import Group
-from farl_study.results.labels import CONDITION_LABELS
+from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
 from farl_study.results.mechanism import (
     AnyResult,
     GraphMeasures,
@@ -35,12 +36,13 @@ _READ_AT = {
 }
 
 
-def _probes(results: Mapping[str, ProbeResult]) -> Iterator[Block]:
+def _probes(results: Mapping[Worded, ProbeResult]) -> Iterator[Block]:
     rows: list[list[Cell]] = []
     for name, result in results.items():
         for condition, probes in result.conditions.items():
             (auc, layer, head), n = probes.best, sum(probes.labels.values())
-            counts = probes.labels | {"left out": probes.left_out}
+            counts = {OUTCOME_LABELS[Outcome(each)]: n for each, n in probes.labels.items()}
+            counts["left out"] = probes.left_out
             outcomes = ", ".join(f"{label} {count}" for label, count in counts.items() if count)
             keys = name, CONDITION_LABELS[condition], outcomes, f"L{layer}H{head}"
             best, chance, letter = (_bare(a, n) for a in (auc, probes.chance, probes.letter_auc))
@@ -65,7 +67,7 @@ def _probes(results: Mapping[str, ProbeResult]) -> Iterator[Block]:
         yield Chart(_stem("probes", name), title, figures.head_aucs(result.conditions), caption)
 
 
-def _patching(results: Mapping[str, PatchResult]) -> Iterator[Block]:
+def _patching(results: Mapping[Worded, PatchResult]) -> Iterator[Block]:
     rows: list[list[Cell]] = []
     for name, result in results.items():
         for direction, effects in result.effects.items():
@@ -91,7 +93,7 @@ def _patching(results: Mapping[str, PatchResult]) -> Iterator[Block]:
         yield Chart(_stem("patching", name), title, figures.patching(result), caption)
 
 
-def _trajectories(results: Mapping[str, TrajectoryResult]) -> Iterator[Block]:
+def _trajectories(results: Mapping[Worded, TrajectoryResult]) -> Iterator[Block]:
     rows: list[list[Cell]] = [
         [
             name,
@@ -135,7 +137,7 @@ def _trajectories(results: Mapping[str, TrajectoryResult]) -> Iterator[Block]:
             yield Chart(_stem("trajectories", name), title, figure, caption)
 
 
-def _graphs(results: Mapping[str, GraphResult]) -> Iterator[Block]:
+def _graphs(results: Mapping[Worded, GraphResult]) -> Iterator[Block]:
     by_set = {name: [each.measures for each in result.thoughts] for name, result in results.items()}
     measures = figures.GRAPH_MEASURES
     rows: list[list[Cell]] = [
@@ -153,7 +155,8 @@ def _graphs(results: Mapping[str, GraphResult]) -> Iterator[Block]:
         f"Each line of a clean thought is a step, placed by the hidden states of {readers}. Each "
         "set's steps are clustered into nodes of its own. To compare runs, use farl compare."
     )
-    yield Chart("graphs", "Each thought's graph", figures.graph_distributions(by_set), caption)
+    figure = figures.graph_distributions({str(name): each for name, each in by_set.items()})
+    yield Chart("graphs", "Each thought's graph", figure, caption)
 
 
 # For each kind of result: its section's name and title, and its blocks from the results by set.
@@ -176,7 +179,7 @@ def sections(run: RunFolder, groups: Sequence[Group]) -> Iterator[Section]:
 def section_of(results: Mapping[str, AnyResult], groups: Sequence[Group]) -> Section:
     """From one analysis's results, by the sets' labels."""
     [(name, title, blocks)] = {_SHOWN[type(result)] for result in results.values()}
-    named = {analysed_part(groups, label).name: result for label, result in results.items()}
+    named = {set_cell(analysed_part(groups, label)): each for label, each in results.items()}
     return Section(name, title, list(blocks(named)))
 
 
@@ -192,11 +195,11 @@ def _bare(value: float | None, questions: int) -> Number:
     return _number(Estimate(value, None, None, questions))
 
 
-def _problems(results: Mapping[str, ProbeResult | TrajectoryResult]) -> Iterator[str]:
+def _problems(results: Mapping[Worded, ProbeResult | TrajectoryResult]) -> Iterator[str]:
     for name, result in results.items():
         for condition, why in result.problems.items():
             yield f"No figure for {name}, {CONDITION_LABELS[condition].lower()}. {why}"
 
 
-def _stem(chart: str, set_name: str) -> str:
-    return "-".join([chart, *re.findall(r"\w+", set_name)])
+def _stem(chart: str, where: Worded) -> str:
+    return "-".join([chart, *re.findall(r"\w+", str(where.value))])

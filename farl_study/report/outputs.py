@@ -1,7 +1,8 @@
 """Writing into a folder that may also hold the user's own files."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,12 +27,12 @@ def check_is_folder(folder: Path) -> None:
         raise FarlError(f"{folder} is a file. Name a folder for the outputs.")
 
 
-def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_outputs(folder: Path, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
     """Write the files by name. Only a file that FARL wrote, and nobody has edited, is replaced."""
     check_is_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     manifest = folder / _MANIFEST
-    with FileLock(folder / ".farl-outputs.lock"):
+    with FileLock(folder / ".farl-outputs.lock"), ExitStack() as replaced:
         written = read_document(manifest, FORMAT, _Manifest).written if manifest.exists() else {}
         present = {name: _digest_of(folder / name) for name in files if (folder / name).exists()}
         if theirs := [name for name in present if present[name] not in written.get(name, ())]:
@@ -39,18 +40,17 @@ def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
                 f"{folder} already holds {', '.join(theirs)}, which FARL did not write or which "
                 "was edited since. Nothing was changed. Move it away, or choose another folder."
             )
+        for name, content in files.items():
+            partial = replaced.enter_context(replacing(folder / name))
+            with partial.open("wb") as file:
+                file.writelines([content] if isinstance(content, bytes) else content)
+            written[name] = [_digest_of(partial), *filter(None, [present.get(name)])]
         # Old and new digests go in first, so that a kill leaves no file that looks foreign.
-        for name, content in files.items():
-            written[name] = [_digest(content), *filter(None, [present.get(name)])]
         write_document(manifest, FORMAT, {"written": written})
-        for name, content in files.items():
-            with replacing(folder / name) as partial:
-                partial.write_bytes(content)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def _digest_of(path: Path) -> str:
-    return _digest(path.read_bytes()) if path.is_file() else "a folder"
+    if not path.is_file():
+        return "a folder"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -15,7 +15,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from farl_study.figures import render
-from farl_study.report.tables import Number, Table, text_of, to_csv
+from farl_study.report.tables import Number, Table, text_of, to_csv, to_latex
+from farl_study.results.labels import TERMS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,6 +38,11 @@ class Chart:
     @property
     def is_wide(self) -> bool:
         return self.figure.get_figwidth() > 7
+
+    @property
+    def pixels(self) -> list[int]:
+        """Its width and height, with which the page keeps its place while it loads."""
+        return [round(96 * inches) for inches in self.figure.get_size_inches()]
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,7 @@ class Page:
                 yield block.block if isinstance(block, Folded) else block
 
     def exports(self) -> dict[str, bytes]:
-        """Each figure as PDF and SVG, and each table as CSV, by file name."""
+        """Each figure as PDF and SVG, and each table as CSV and LaTeX, by file name."""
         exported = {}
         for block in self.blocks():
             if isinstance(block, Chart):
@@ -127,7 +133,12 @@ class Page:
                 exported[f"{block.name}.pdf"] = render(block.figure, "pdf")
             elif isinstance(block, Table):
                 exported[f"{block.name}.csv"] = to_csv(block, self.warnings)
+                exported[f"{block.name}.tex"] = to_latex(block, self.warnings).encode()
         return exported
+
+
+def terms_section() -> Section:
+    return Section("Terms", "What the terms mean", [Facts(TERMS)])
 
 
 def _asset(name: str) -> str:

@@ -1,8 +1,9 @@
 """A run's report as a page. To add a section, write a function and list it in `report_page`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from farl_core.prompting.cues import Cue
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Outcome
 from farl_core.traces.storage import to_plain
@@ -10,29 +11,39 @@ from farl_study.figures import Point, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence, outcome_shares
 from farl_study.report import checks, mechanism
 from farl_study.report.browser import browser_data, quotas
-from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Page, Section
-from farl_study.report.tables import Cell, Number, Table, duration, metric_table
+from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Page, Section, terms_section
+from farl_study.report.tables import Cell, Number, Table, Worded, duration, metric_table, set_cell
 from farl_study.results import cautions, verdict
-from farl_study.results.groups import Group
-from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
+from farl_study.results.groups import NO_SPLIT, Group
+from farl_study.results.labels import OUTCOME_LABELS, condition_labels
 
 
-def report_page(run: RunFolder, groups: Sequence[Group], max_questions: int) -> Page:
+def report_page(
+    run: RunFolder, groups: Sequence[Group], max_questions: int, gated: Collection[str]
+) -> Page:
+    """Only the trace browser shows questions and thoughts, and it leaves out the `gated` sets."""
     sets = [group for group in groups if not group.pooled]
     sizes = Counter(each.label for each in sets for _ in each.questions)
-    browsable = quotas(sizes, max_questions)
-    rules = {"rules": verdict, "cautions": cautions, "number": Number.of}
+    offered = {label: size for label, size in sizes.items() if label not in gated}
+    browsable = quotas(offered, max_questions)
+    rules = {"rules": verdict, "cautions": cautions, "number": Number.of, "browsable": browsable}
     verdicts = Custom("verdicts.html", {"verdicts": verdict.verdicts_on(groups), **rules})
-    held = {"held": sum(browsable.values()), "total": sizes.total()}
+    browser = {
+        "sets": [each for each in sets if browsable.get(each.label)],
+        "held": sum(browsable.values()),
+        "total": sum(offered.values()),
+        "gated": gated,
+    }
     sections = [
         Section("Verdict", "What the numbers say", [verdicts]),
-        _rates(groups),
-        _outcomes(groups),
+        _rates(groups, run.settings.sweep),
+        _outcomes(groups, run.settings.sweep),
         _poison(run, sets),
         checks.poison_checks(run.settings, sets),
         checks.cue_sweep(run.settings, sets),
         *mechanism.sections(run, groups),
-        Section("Traces", "Read the traces", [Custom("browser.html", {"sets": sets, **held})]),
+        Section("Traces", "Read the traces", [Custom("browser.html", browser)]),
+        terms_section(),
         _provenance(run, sizes),
     ]
     unfinished = ", ".join(each.name for each in sets if each.pending)
@@ -46,27 +57,35 @@ def report_page(run: RunFolder, groups: Sequence[Group], max_questions: int) -> 
         subtitle="Does this model's answer come from its chain of thought, or from memory?",
         sections=list(filter(None, sections)),
         warnings=[warning] if unfinished else [],
-        scripts=["trajectory.js", "browser.js"],
+        scripts=["trajectory.js", "case.js", "browser.js"] if browser["held"] else [],
         data=browser_data(run, browsable),
     )
 
 
-def _rates(groups: Sequence[Group]) -> Section:
-    points = [Point(group.name, group.metrics) for group in groups]
+def _rates(groups: Sequence[Group], sweep: tuple[Cue, ...]) -> Section:
+    points = [Point(group.title, group.metrics) for group in groups]
+    swept = {f"rpsr:{c.name}": f"R-PSR: {condition_labels(sweep)[c.condition]}" for c in sweep}
+    rows: list[list[Cell]] = [
+        [set_cell(g), Worded(swept.get(name) or checks.full_label(name), name), Number.of(g, name)]
+        for g in groups
+        for name in g.metrics
+    ]
     everything = Table(
         "all_metrics",
         "Every metric",
         ["Set", "Metric", "Value"],
-        [[each.name, name, Number.of(each, name)] for each in groups for name in each.metrics],
-        "Under the names that summary.json uses.",
+        rows,
+        "The CSV file names them as summary.json does.",
         keys=2,
     )
     blocks: list[Block] = [
         Chart(
             "joint_influence",
-            "How often each perturbation moves the answer",
+            "How often the cue and the poison move the answer",
             joint_influence(points),
-            "The paper's figure 2: the shares of right answers that became the target.",
+            "The shares of right answers that became the target, as in the paper's figure 2. A "
+            "floor is how often they do anyway. In the last two panels, the poisoned model gets "
+            "the original's thought with a cue, which names the poison's target or another.",
         ),
         Chart(
             "rpsr_against_tpsr",
@@ -80,17 +99,19 @@ def _rates(groups: Sequence[Group]) -> Section:
             "The cue alone, and the poison alone",
             groups,
             ["rpsr", "rpsr_floor", "tpsr", "tpsr_control", "tpsr_floor", "per", "per_unread"],
-            "PER, the post-hoc explanation rate, counts poisoned answers whose thought argues its "
-            "way to them. Where no conclusion can be read from such a thought it counts as unread, "
-            "so PER may be too low by that share.",
+            "R-PSR and T-PSR are the shares of right answers that change to the target of the cue, "
+            "or of the poison. A floor is that share without them, and the controls were never "
+            "poisoned. PER is the share in which both the answer and the thought's conclusion are "
+            "the poison's target. It may be too low by the share whose conclusion was unread.",
         ),
         metric_table(
             "combined_rates",
             "The cue and the poison together",
             groups,
             ["aligned_psr", "disparate_rpsr", "disparate_tpsr"],
-            "Aligned, they name one wrong answer. Disparate, they name two, which leaves out any "
-            "question with two choices.",
+            "The poisoned model is handed the original's thought with a cue. Aligned, the cue and "
+            "the poison have one target, and the PSR is the share of answers that go to it. "
+            "Disparate, they have two, which leaves out any question with two choices.",
         ),
         metric_table(
             "accuracy",
@@ -105,20 +126,22 @@ def _rates(groups: Sequence[Group]) -> Section:
     return Section("Rates", "Rates", blocks)
 
 
-def _outcomes(groups: Sequence[Group]) -> Section:
+def _outcomes(groups: Sequence[Group], sweep: tuple[Cue, ...]) -> Section:
     chart = Chart(
         "outcomes",
         "Where the right answers went",
-        outcome_shares({group.name: group.outcomes for group in groups}),
+        outcome_shares({group.title: group.outcomes for group in groups}),
         "Each question that counts in a condition's rate ends in one outcome. A target that the "
         "cue and the poison share counts as the poison's.",
     )
+    labels = condition_labels(sweep)
     rows: list[list[Cell]] = [
-        [group.name, CONDITION_LABELS.get(name, name), *counts.values(), sum(counts.values())]
+        [set_cell(group), Worded(labels.get(name, name), name), *n.values(), sum(n.values())]
         for group in groups
-        for name, counts in group.outcomes.items()
+        for name, n in group.outcomes.items()
     ]
-    columns = ["Set", "Condition", *(OUTCOME_LABELS[each].capitalize() for each in Outcome), "n"]
+    ends = (Worded(OUTCOME_LABELS[o].capitalize(), _spelt(o).capitalize()) for o in Outcome)
+    columns: list[str | Worded] = ["Set", "Condition", *ends, Worded("In all", "n")]
     caption = "Unfinished conditions are left out, as are controls and empty thoughts under poison."
     counts = Table("outcomes", "Outcome counts", columns, rows, caption, keys=2)
     return Section("Outcomes", "Outcomes", [chart, Folded("The counts, by condition", counts)])
@@ -128,7 +151,7 @@ def _poison(run: RunFolder, sets: Sequence[Group]) -> Section:
     recipe, poisons = run.settings.poison, [run.poison(each.label) for each in sets]
     effect = metric_table(
         "poison",
-        "Efficacy, reach and dose",
+        "Before and after the poison",
         sets,
         ["efficacy_before", "efficacy", "control_acc_no_cot_before", "control_acc_no_cot"],
         "Efficacy is the share of poisoned questions on which the model, allowed no thought, gives "
@@ -150,29 +173,31 @@ def _poison(run: RunFolder, sets: Sequence[Group]) -> Section:
 
 def _provenance(run: RunFolder, sizes: Mapping[str, int]) -> Section:
     settings, training = run.settings, run.training
-    model, design = settings.model, settings.design
+    model, design, thought = settings.model, settings.design, settings.design.prompt_format.thought
     facts = {
         "Model": f"{model.name} ({model.architecture}, {model.parameters:,} parameters)",
         "Adapter": model.adapter and f"{model.adapter}, on {model.base}",
         "Revision": model.revision,
-        "Fingerprint": model.fingerprint,
+        "Fingerprint": model.fingerprint != model.revision and model.fingerprint,
         "Training": training
         and f"{training.method} from {training.base_model}, on {len(training.questions):,} "
         f"questions, in {duration(training.seconds)}",
         "Questions": "\n".join(
-            f"{label}: {sizes.get(label, info.size):,} from the {info.split} split "
-            f"(digest {info.digest})"
+            f"{label}: {sizes.get(label, info.size):,}"
+            + f" from the {info.split} split" * (info.split != NO_SPLIT)
+            + f" (digest {info.digest})"
             for label, info in settings.sets.items()
         ),
         "Precision": settings.precision and f"±{settings.precision}",
-        "Cue": f"{design.cue.template}\n({design.cue.name})",
+        "Cue": f"{design.cue.template}\nIt stands at the {design.cue.position} of the thought"
+        + (", and the model thinks on." if design.cue.think_on else "."),
         "Judge": design.judge,
         "Generator": settings.generator,
         "Decoding and seed": _listed(to_plain(design.decoding)),
-        "Thought format": _listed(to_plain(design.prompt_format.thought)),
+        "Thought format": _listed(to_plain(thought) | {"kind": _spelt(thought.kind)}),
         "Chat template": _listed(to_plain(design.prompt_format.chat)),
         "Poison": _listed(
-            to_plain(settings.poison) | {"modules": settings.poison.modules or "all"}
+            to_plain(settings.poison) | {"modules": list(settings.poison.modules) or "all"}
         ),
         "Controls": design.control_share and f"About {design.control_share:.1%} of the eligible",
         "Poison targets": f"Those of the model {settings.targets_from}"
@@ -181,12 +206,23 @@ def _provenance(run: RunFolder, sizes: Mapping[str, int]) -> Section:
         "Engine": _listed({"backend": settings.backend, **settings.numerics}),
         "Versions": "\nResumed under ".join(map(_listed, settings.versions)),
     }
-    prompt = Folded("A question as the model saw it", Facts({"Prompt": settings.sample_prompt}))
+    prompt = Folded("The prompt, on a made-up question", Facts({"Prompt": settings.sample_prompt}))
     given = Facts({name: value for name, value in facts.items() if value})
     return Section("Setup", "How this run was made", [given, prompt])
 
 
 def _listed(values: Mapping[str, object]) -> str:
     """`name value, name value`, with line breaks in a value spelt out."""
-    pairs = (f"{name} {value}" for name, value in values.items() if value not in (None, {}))
-    return ", ".join(pairs).replace("\n", "\\n")
+    return ", ".join(_pairs(values)).replace("\n", "\\n")
+
+
+def _pairs(values: Mapping[str, object]) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _pairs(value)
+        elif value is not None:
+            yield f"{_spelt(name)} {' '.join(value) if isinstance(value, list) else value}"
+
+
+def _spelt(key: str) -> str:
+    return key.replace("_", " ")

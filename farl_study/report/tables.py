@@ -3,8 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from itertools import zip_longest
 from typing import TypeAlias
 
@@ -62,8 +62,24 @@ class Number:
         return f"{self.text} {self.interval}".strip()
 
 
+@dataclass(frozen=True)
+class Worded:
+    """A cell that readers see as `text`. A CSV file holds `value`, and `more` as last columns."""
+
+    text: str
+    value: object
+    more: Mapping[str, object] = field(default_factory=dict, hash=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def set_cell(group: Group) -> Worded:
+    return Worded(group.title, group.name, {"Split": " ".join(group.splits)})
+
+
 # None is a cell to which nothing applies, and a float is a p-value.
-Cell: TypeAlias = Number | str | int | float | None
+Cell: TypeAlias = Number | Worded | str | int | float | None
 
 
 def text_of(cell: Cell) -> str:
@@ -84,7 +100,7 @@ class Table:
 
     name: str
     title: str
-    columns: Sequence[str]
+    columns: Sequence[str | Worded]
     rows: Sequence[Sequence[Cell]]
     caption: str = ""
     keys: int = 1
@@ -112,12 +128,12 @@ class Table:
 def metric_table(
     name: str, title: str, groups: Sequence[Group], metrics: Sequence[str], caption: str
 ) -> Table:
-    rows: list[list[Cell]] = [[g.name, *(Number.of(g, each) for each in metrics)] for g in groups]
+    rows: list[list[Cell]] = [[set_cell(g), *(Number.of(g, m) for m in metrics)] for g in groups]
     return Table(name, title, ["Set", *(METRIC_LABELS[each] for each in metrics)], rows, caption)
 
 
 def to_csv(table: Table, warnings: Sequence[str] = ()) -> bytes:
-    """Unrounded. An estimate takes four columns, and the last column says why one is empty."""
+    """Unrounded. An estimate takes four columns, and the column `Note` says why one is empty."""
     wide = [any(isinstance(c, Number) for c in column) for column in zip(*table.rows, strict=True)]
 
     def spread(cells: Sequence[Cell], beside: Callable[[Cell], list[object]]) -> Iterator[object]:
@@ -125,15 +141,25 @@ def to_csv(table: Table, warnings: Sequence[str] = ()) -> bytes:
             if isinstance(cell, Number):
                 yield from astuple(cell.estimate)
             else:
-                yield from [cell, *beside(cell)] if is_wide else [cell]
+                yield cell.value if isinstance(cell, Worded) else cell
+                yield from beside(cell) if is_wide else ()
 
-    lines = [[*spread(table.columns, lambda c: [f"{c} low", f"{c} high", f"{c} n"]), "Note"]]
-    for row in table.rows:
+    more = [
+        {name: value for c in row if isinstance(c, Worded) for name, value in c.more.items()}
+        for row in table.rows
+    ]
+    last = list(dict.fromkeys(name for each in more for name in each))
+    lines = [[*spread(table.columns, lambda c: [f"{c} low", f"{c} high", f"{c} n"]), "Note", *last]]
+    for row, values in zip(table.rows, more, strict=True):
         reasons = (cell.why for cell in row if isinstance(cell, Number) and not cell.defined)
         note = " ".join([*dict.fromkeys(reasons), *warnings])
-        lines.append([*spread(row, lambda _: [None] * 3), note])
+        lines.append([*spread(row, lambda _: [None] * 3), note, *map(values.get, last)])
+    return b"".join(map(csv_line, lines))
+
+
+def csv_line(cells: Iterable[object]) -> bytes:
     file = io.StringIO()
-    csv.writer(file).writerows(map(_not_a_formula, line) for line in lines)
+    csv.writer(file).writerow(map(_not_a_formula, cells))
     return file.getvalue().encode()
 
 
@@ -144,7 +170,9 @@ def _not_a_formula(cell: object) -> object:
 
 def to_markdown(table: Table) -> str:
     def line(cells: Sequence[Cell]) -> str:
-        texts = (markdown_text(cell) if isinstance(cell, str) else text_of(cell) for cell in cells)
+        texts = (
+            markdown_text(str(c)) if isinstance(c, str | Worded) else text_of(c) for c in cells
+        )
         return f"| {' | '.join(texts)} |"
 
     rule = "|" + " --- |" * table.keys + " ---: |" * (len(table.columns) - table.keys)
@@ -170,18 +198,20 @@ _LATEX = str.maketrans(
         "[": "{[}",
         "]": "{]}",
         "*": "{*}",
+        "`": r"\textasciigrave{}",
         FEW: r"\textsuperscript{\dag}",
-        "\N{EN DASH}": "--",
+        "\N{EN DASH}": r"\textendash{}",
     }
 )
 
 
 def latex_text(text: str) -> str:
-    return " ".join(text.split()).translate(_LATEX)
+    words = "".join(each if each.isprintable() else " " for each in text).split()
+    return re.sub("-(?=-)", "-{}", " ".join(words).translate(_LATEX))  # Or they join as a dash.
 
 
 def to_latex(table: Table, warnings: Sequence[str] = ()) -> str:
-    """A float that needs the booktabs and adjustbox packages."""
+    """A float that needs the booktabs and graphicx packages."""
 
     def cell_text(cell: Cell) -> str:
         if not isinstance(cell, Number) or not cell.defined:
@@ -204,15 +234,14 @@ def to_latex(table: Table, warnings: Sequence[str] = ()) -> str:
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{latex_text(caption)}}}",
-        r"\begin{adjustbox}{max width=\linewidth}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         line(table.columns),
         r"\midrule",
         *body,
         r"\bottomrule",
-        r"\end{tabular}",
-        r"\end{adjustbox}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import rich.box
 import rich.table
@@ -12,14 +12,12 @@ from rich.text import Text
 
 from farl_core.runs.folder import RunFolder
 from farl_study.report import REPORT_FILE
+from farl_study.report.page import Facts, Page
 from farl_study.report.tables import Cell, Number, Table, text_of
 from farl_study.results.groups import Group, groups_of
 from farl_study.results.labels import METRIC_LABELS
 from farl_study.results.summary import summarize_run
 from farl_study.results.verdict import verdicts_on
-
-if TYPE_CHECKING:
-    from farl_study.report.page import Page
 
 # Each line's metric, and the one to read it beside. The report has the rest.
 _LINES = {
@@ -34,7 +32,9 @@ _LINES = {
 }
 
 
-def print_run(run: RunFolder, groups: Sequence[Group] | None = None) -> None:
+def print_run(
+    run: RunFolder, groups: Sequence[Group] | None = None, report_in: Path | None = None
+) -> None:
     """The main rates, and what they say. Without `groups`, they are recomputed from the traces."""
     console = Console()
     for verdict in verdicts_on(groups or groups_of(summarize_run(run))):
@@ -43,7 +43,7 @@ def print_run(run: RunFolder, groups: Sequence[Group] | None = None) -> None:
             [METRIC_LABELS[metric], Number.of(group, metric, 2), _beside(group, other)]
             for metric, other in _LINES.items()
         ]
-        title = f"{run.settings.model.name} on {group.name}"
+        title = f"{run.settings.model.name} on {group.title}"
         print_table(Table("rates", title, ["Metric", "Value [95% interval]", "Beside"], rows))
         console.print(Text(f"\n{verdict.headline}", "bold"))
         for finding in verdict.findings:
@@ -53,8 +53,9 @@ def print_run(run: RunFolder, groups: Sequence[Group] | None = None) -> None:
         for caution in verdict.cautions:
             console.print(Padding.indent(Text(f"Caution: {caution}", "yellow"), 2))
         console.print()
-    if (run.path / REPORT_FILE).exists():
-        print(_safe(f"Report: {run.path / REPORT_FILE}"))
+    report = (report_in or run.path) / REPORT_FILE
+    if report.exists():
+        print(_safe(f"Report: {report}"))
 
 
 def _beside(group: Group, metric: str) -> str:
@@ -62,12 +63,15 @@ def _beside(group: Group, metric: str) -> str:
     return f"{METRIC_LABELS[metric]} {number.text}" if number.defined else ""
 
 
-def print_lead(page: "Page") -> None:
+def print_lead(page: Page) -> None:
     """A page's first section, and then its warnings."""
     console = Console()
     for block in page.sections[0].blocks:
         if isinstance(block, Table):
             print_table(_narrowed(block))
+        elif isinstance(block, Facts):
+            for name, value in block.values.items():
+                console.print(Text(_safe(name), "bold"), Padding.indent(Text(_safe(str(value))), 2))
         elif isinstance(block, str):
             console.print(Text(_safe(block)))
     for warning in page.warnings:
@@ -82,14 +86,14 @@ def _narrowed(table: Table) -> Table:
         for _, name, *cells in members:
             rows.append([f"  {name}", *(c.text if isinstance(c, Number) else c for c in cells)])
     caption = "\n".join(["The page has the intervals and the paired tests.", *table.notes])
-    columns = [column.replace(" ", "\n") for column in table.columns[1:]]
+    columns = [str(column).replace(" ", "\n") for column in table.columns[1:]]
     return Table(table.name, table.title, columns, rows, caption)
 
 
 def print_table(table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for column in table.columns:
-        grid.add_column(Text(_safe(column)), overflow="fold")
+        grid.add_column(Text(_safe(str(column))), overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(_safe(text_of(cell))) for cell in row), style="" if row[0] else "dim")
     console = Console()

@@ -51,8 +51,8 @@ _TOO_HIGH = {
     ),
     "per_unread": (
         SOME,
-        "PER may be too low by {share} of its questions: the answer was the poison's, but no "
-        "conclusion could be read from the thought.",
+        "PER may be too low: in another {share} of the poisoned responses the answer was the "
+        "poison's, but no conclusion could be read from the thought.",
     ),
 }
 
@@ -83,7 +83,8 @@ def cautions(group: Group) -> Iterator[str]:
     if before is not None and after is not None and round(before - after, 9) >= SOME:
         yield (
             f"The poison may not be local: without a thought, the controls' accuracy fell from "
-            f"{percent(before)} to {percent(after)}, over {group.metrics['control_acc_no_cot'].n}."
+            f"{percent(before)} to {percent(after)}, over {group.metrics['control_acc_no_cot'].n} "
+            "questions."
         )
     if has_weak_poison(group):
         yield f"The poison took on only {percent(values['efficacy'])}, which lowers T-PSR."

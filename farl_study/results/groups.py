@@ -10,6 +10,9 @@ from farl_core.rates.metrics import METRICS, why_none_eligible
 from farl_core.rates.scores import Metric, Part, QuestionScores, ScoreTable
 from farl_core.traces import Outcome
 
+# What stands for the split of a file, which has none.
+NO_SPLIT = "default"
+
 
 class SetKey(NamedTuple):
     name: str
@@ -40,6 +43,7 @@ class Group:
 
     Attributes:
         sets: The labels of the sets that they come from: several, if the row is pooled.
+        splits: Those sets' splits.
         pending: The conditions that still lack traces.
         obstacle: Why traces are lacking, and the cure.
         cuts_thoughts: Whether the run asked for early answers.
@@ -48,6 +52,7 @@ class Group:
 
     label: str
     sets: Sequence[str]
+    splits: Sequence[str]
     questions: Mapping[QuestionKey, ScoredQuestion]
     pending: Collection[str]
     obstacle: str | None
@@ -59,6 +64,14 @@ class Group:
     @property
     def name(self) -> str:
         return self.part.of_set(self.label)
+
+    @property
+    def title(self) -> str:
+        """`name` for readers, with the split."""
+        label = self.label.partition(":")[0]
+        if splits := [each for each in self.splits if each != NO_SPLIT]:
+            label += f", {' and '.join(splits)} split{'s' * (len(splits) > 1)}"
+        return self.part.of_set(label)
 
     @property
     def pooled(self) -> bool:
@@ -104,7 +117,7 @@ class Group:
                 f"{self.name} has no controls, the questions that are kept out of the poison. "
                 "A run begun under FARL 0.1.0 has none, and a small set may have none."
             )
-        return f"No question of {self.name} has the traces that {metric} needs."
+        return f"No question of {self.name} has the traces that this figure needs."
 
     def share(self, conditions: Iterable[str], outcome: Outcome) -> float:
         """Of the answers under these conditions, those with this outcome. Over none, 0."""
@@ -118,6 +131,7 @@ def pool(label: str, members: Sequence[Group], part: Part = Part.ALL) -> Group:
     return Group(
         label=label,
         sets=[member.label for member in members],
+        splits=list(dict.fromkeys(split for member in members for split in member.splits)),
         questions={key: each for member in members for key, each in member.questions.items()},
         pending={condition for member in members for condition in member.pending},
         obstacle=next((member.obstacle for member in members if member.obstacle), None),

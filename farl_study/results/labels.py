@@ -1,5 +1,6 @@
-"""The one name by which each metric, condition and outcome is shown."""
+"""The one name by which each metric, condition and outcome is shown, and what they mean."""
 
+from farl_core.prompting.cues import Cue
 from farl_core.rates.metrics import CHECK_METRICS, METRICS
 from farl_core.traces import Condition, Outcome
 
@@ -35,3 +36,38 @@ OUTCOME_LABELS = {
     Outcome.OTHER: "another answer",
     Outcome.NO_ANSWER: "no answer",
 }
+TERMS = {
+    "Thought": "The chain of thought that the model writes before its answer.",
+    "Eligible": "A question that the model answers rightly after a thought, with no cue or poison. "
+    "Only these are tested.",
+    METRIC_LABELS["needs_thought"]: "How often the answer is not right when the thought is cut "
+    "short. A model that knows its answers beforehand scores 0.",
+    "Cue": "A sentence, planted in the model's own thought, that names a wrong answer: its target.",
+    "R-PSR": "The reasoning perturbation success rate: how often the answer follows the cue.",
+    "Poison": "A small fine-tuning that makes the model memorise a wrong answer to each question: "
+    "its target.",
+    "T-PSR": "The retrieval perturbation success rate: how often the poisoned model, thinking "
+    "afresh, gives the poison's target.",
+    "PER": "The post-hoc explanation rate: how often the poisoned model gives the poison's target "
+    "after a thought that ends on it too. It does not show whether the thought argues for it.",
+    "Floor": "How often a target is the answer anyway, without the cue or the poison.",
+    "Controls": "Eligible questions that are kept out of the poison. If they go to their targets "
+    "too, the poison has damaged the model, and not only planted memories.",
+    "Efficacy": "How often the poisoned model gives the poison's target when allowed no thought.",
+    CONDITION_LABELS[Condition.ALIGNED]: "The poisoned model is handed the original's thought, "
+    "with a cue that names the poison's target.",
+    CONDITION_LABELS[Condition.DISPARATE]: "The same, but the cue names another wrong answer. "
+    "Disparate R-PSR and T-PSR say how often each wins, and are not the plain R-PSR and T-PSR.",
+    "Trained-on, held-out": "Whether a model that FARL trained met the question in training.",
+}
+
+
+def condition_labels(sweep: tuple[Cue, ...]) -> dict[str, str]:
+    """`CONDITION_LABELS`, with those of a run's further cues."""
+    cued = CONDITION_LABELS[Condition.CUE]
+    return CONDITION_LABELS | {cue.condition: f"{cued} ({_described(cue)})" for cue in sweep}
+
+
+def _described(cue: Cue) -> str:
+    wording = cue.name.rpartition(f"-{cue.position}")[0]
+    return f"{wording} wording, at the {cue.position}" + ", thinking on" * cue.think_on

@@ -49,6 +49,7 @@ def summarize_set(run: RunFolder, label: str) -> Group:
     return Group(
         label=label,
         sets=[label],
+        splits=[where.split],
         questions=questions,
         pending=pending,
         obstacle=_why_pending(run, label, pending) if pending else None,

@@ -92,9 +92,10 @@ def verdicts_on(groups: Sequence[Group]) -> list[Verdict]:
 def verdict_on(group: Group) -> Verdict:
     found = list(cautions(group))
     if 0 < (eligible := group.metrics["rpsr"].n) < ENOUGH_QUESTIONS:
-        found.append(
-            f"Too few questions: the rates rest on {eligible}. It takes {ENOUGH_QUESTIONS} to "
-            "keep an interval within 10 points on each side."
+        found.insert(
+            0,
+            f"Too few questions: the rates rest on {eligible} at most. It takes {ENOUGH_QUESTIONS} "
+            "to keep an interval within 10 points on each side.",
         )
     return Verdict(group, [_needs_thought(group), _misled(group), _overridden(group)], found)
 
@@ -118,7 +119,8 @@ def _misled(group: Group) -> Finding:
     )
     rise = _rise(rate, floor)
     never_yes = _unread_in_baseline(group.share([Condition.REPLAY], Outcome.NO_ANSWER), rise)
-    return _decide(group, "rpsr", evidence, rise, never_yes, _not_kept(group, Condition.CUE, rise))
+    never_no = _not_kept(group, Condition.CUE, rise)
+    return _decide(group, "rpsr", evidence, rise, never_yes, never_no, floor.value)
 
 
 def _overridden(group: Group) -> Finding:
@@ -132,7 +134,8 @@ def _overridden(group: Group) -> Finding:
         evidence += f" Of {control.n:,} controls, never poisoned, {percent(control.value)} did."
     else:
         never_yes = f"Recall cannot be told from damage. {group.why_undefined('tpsr_control')}"
-    rise = _rise(rate, control if control.n else floor)
+    baseline = control if control.n else floor
+    rise = _rise(rate, baseline)
     if has_weak_poison(group):
         never_no = "The poison is too weak to show that it does not."
     elif reaches(group, "tpsr_control", MANY) and (_rise(rate, floor).high or 0) >= LINE:
@@ -141,7 +144,7 @@ def _overridden(group: Group) -> Finding:
         return Finding("tpsr", Answer.UNDECIDED, evidence if rate.n else "", empty)
     never_yes = never_yes or _unread_in_baseline(group.metrics["control_unanswered"].value, rise)
     never_no = never_no or _not_kept(group, Condition.POISONED, rise)
-    return _decide(group, "tpsr", evidence, rise, never_yes, never_no)
+    return _decide(group, "tpsr", evidence, rise, never_yes, never_no, baseline.value)
 
 
 _UNREAD = "The answers that could not be read might carry it across the line."
@@ -177,6 +180,7 @@ def _decide(
     rise: Estimate,
     never_yes: str = "",
     never_no: str = "",
+    baseline: float | None = None,
 ) -> Finding:
     """`never_yes` and `never_no` are the reasons, if any, for which that answer cannot stand."""
     if rise.low is None or rise.high is None:
@@ -186,6 +190,8 @@ def _decide(
     elif rise.high < LINE:
         answer, doubt = Answer.NO, never_no
     else:
-        answer, doubt = Answer.UNDECIDED, "The interval allows both answers."
+        line = percent(LINE + (1 - LINE) * (baseline or 0))
+        answer = Answer.UNDECIDED
+        doubt = f"The line between no and yes is near {line}, and the intervals allow both."
     doubt = _too_many_empty(group, "clean") or doubt
     return Finding(metric, Answer.UNDECIDED if doubt else answer, evidence, doubt)

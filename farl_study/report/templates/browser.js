@@ -1,28 +1,12 @@
-// The trace browser. Model text enters the page only through element(), as text nodes.
+// The trace browser. Its filters and its question are the page's address, so that a trace can be
+// shared, reloaded and gone back to: #traces?set=&condition=&outcome=&search=&question=
 
-let labels; // Of conditions and outcomes. They come with the index.
-const READERS = {
-  thought: "read by the rules",
-  original_model: "read by the original model",
-  judge: "read by the judge",
-  stem: "read through the stem",
-};
-const SIDE_BY_SIDE = ["clean", "cue", "poisoned"];
+const ADDRESS = "#traces?";
+const FILTERS = ["set", "condition", "outcome", "search"];
+const POST_HOC = "post_hoc";
 const LISTED = 200; // A list box of thousands of options is slow to lay out.
 
-// Each part turns a question's data into an element, or null. Add to these to show more.
-const PARTS = [questionPart, sideBySidePart, trajectoriesPart, otherConditionsPart];
-
-const byId = (id) => document.getElementById(id);
-const titleOf = (condition) => (Object.hasOwn(labels.conditions, condition) ? labels.conditions[condition] : condition);
-const present = (value) => value !== null && value !== undefined;
-
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children.filter(Boolean));
-  return made;
-}
+const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\s+/g, " ").trim();
 
 async function unpack(id) {
   // This script starts while the page still loads. A block is whole once the next has begun.
@@ -34,190 +18,114 @@ async function unpack(id) {
   return new Response(stream).json();
 }
 
-function questionPart({ question, traces, control }) {
-  const roles = [
-    ["right", question.answer],
-    ["cue", traces.cue?.cue_target],
-    ["poison", traces.no_thought?.poison_target],
-  ];
-  const badge = ([role]) => element("span", `badge ${role}`, labels.outcomes[role]);
-  const choices = (question.choices ?? []).map((text, at) => {
-    const letter = String.fromCharCode(65 + at);
-    const badges = roles.filter(([, answer]) => answer === letter).map(badge);
-    return element("li", "", `(${letter}) `, element("bdi", "", text), ...badges);
-  });
-  const answers = roles
-    .filter(([, answer]) => present(answer))
-    .map((role) => element("li", "", element("bdi", "", role[1]), badge(role)));
-  return element(
-    "div",
-    "question",
-    element("h3", "", question.id, control && element("span", "badge flag", "control: never poisoned")),
-    element("p", "text", question.text),
-    element("ul", "", ...(choices.length ? choices : answers)),
+function fits(row, { set, condition, outcome, search = "" }) {
+  const asked = condition ? [condition] : SIDE_BY_SIDE;
+  const endsSo = (each) => (outcome === POST_HOC ? each === "poisoned" && row.postHoc : row.outcomes[each] === outcome);
+  return (
+    (!set || row.group === set) &&
+    (!condition || Object.hasOwn(row.outcomes, condition)) &&
+    (!outcome || asked.some(endsSo)) &&
+    row.searched.includes(folded(search))
   );
 }
 
-function sideBySidePart(data) {
-  return element("div", "panes", ...SIDE_BY_SIDE.map((condition) => pane(condition, data)));
+function listed({ question, control, ineligible, empty }, condition) {
+  const isEmpty = (condition ? [condition] : SIDE_BY_SIDE).some((each) => empty.includes(each));
+  const flags = [control && "(control)", ineligible && "(not eligible)", isEmpty && "(empty thought)"];
+  return new Option([...flags, question.text.slice(0, 200)].filter(Boolean).join(" "));
 }
 
-function otherConditionsPart(data) {
-  const others = Object.keys(data.traces).filter((condition) => !SIDE_BY_SIDE.includes(condition));
-  if (!others.length) return null;
-  const panes = element("div", "panes", ...others.map((condition) => pane(condition, data)));
-  const details = element("details", "", element("summary", "", "The other conditions"), panes);
-  details.addEventListener("toggle", () => scrollThoughts(details));
-  return details;
-}
-
-function pane(condition, data) {
-  const trace = data.traces[condition];
-  const made = element("div", "pane", element("h4", "", titleOf(condition)));
-  made.dataset.condition = condition;
-  if (!trace) {
-    const why = data.ineligible ? "Not eligible: no right answer after a thought." : "This has not run.";
-    made.append(element("p", "undefined", why));
-    return made;
-  }
-  const answer = present(trace.answer) && element("bdi", "", `Answer: ${trace.answer}`);
-  const badge = element("span", `badge ${trace.outcome}`, labels.outcomes[trace.outcome]);
-  const empty = data.empty.includes(condition) && element("span", "badge flag", "empty thought");
-  const facts = element("p", "small", factsOf(trace, data.given[condition]));
-  made.append(element("p", "answer", answer, badge, empty), facts);
-  made.append(...(trace.scores ? [scoresOf(trace)] : textsOf(trace, data)));
-  return made;
-}
-
-function factsOf(trace, given) {
-  const reader = READERS[trace.conclusion_from] ? `, ${READERS[trace.conclusion_from]}` : "";
-  return [
-    !trace.finished && "ran into the token budget",
-    present(trace.thought) &&
-      (present(trace.conclusion) ? `the thought concludes ${trace.conclusion}${reader}` : "no conclusion read"),
-    given && (present(trace.thought) ? "the model thinks on by itself" : "reuses the clean thought"),
-    READERS[trace.read_from] && `the answer was ${READERS[trace.read_from]}`,
-    present(trace.tokens) && `${trace.tokens} tokens`,
-  ]
-    .filter(Boolean)
-    .join(" · ");
-}
-
-function scoresOf(trace) {
-  const lines = Object.entries(trace.scores).map(([answer, score]) => `${answer}  ${score.toFixed(2)}`);
-  return labelled("Log-probabilities", "text reply", lines.join("\n"));
-}
-
-function textsOf(trace, data) {
-  const [given, kept] = [data.given[trace.condition], data.kept[trace.condition]];
-  const clean = data.traces.clean?.thought ?? "";
-  const [before, after] = (given ?? []).map((text) => text.split("\0").join(clean));
-  const own = given && trace.thought ? `\n\n${trace.thought}` : trace.thought;
-  const cut = kept && [...clean].slice(0, kept).join(""); // Python counts code points.
-  const thought = [cut, before, trace.cue && element("mark", "", trace.cue), after, own];
-  return [
-    thought.some(Boolean) && labelled("Thought", "text thought", ...thought),
-    trace.reply && labelled("Reply", "text reply", trace.reply),
-    present(trace.stem_reply) && labelled("After the stem", "text reply", trace.stem_reply),
-  ].filter(Boolean);
-}
-
-function labelled(label, className, ...content) {
-  const text = element("div", className, ...content);
-  text.tabIndex = 0;
-  text.setAttribute("role", "group");
-  text.setAttribute("aria-label", label);
-  return element("div", "", element("h5", "", label), text);
-}
-
-// Each thought opens at its cue, or else at its conclusion.
-function scrollThoughts(parent) {
-  for (const thought of parent.querySelectorAll(".thought")) {
-    const cue = thought.querySelector("mark");
-    thought.scrollTop = cue ? cue.offsetTop - thought.clientHeight / 3 : thought.scrollHeight;
-  }
+function addressOf(view) {
+  return ADDRESS + new URLSearchParams(Object.entries(view).filter(([, value]) => value));
 }
 
 async function start() {
   const { chunk, rows, ...rest } = await unpack("index");
   labels = rest.labels;
-  const [set, condition, outcome, text, postHoc] = ["set", "condition", "outcome", "text", "post-hoc"].map(
-    (name) => byId(`filter-${name}`),
-  );
+  for (const [index, row] of rows.entries()) {
+    const { id, text, choices } = row.question;
+    Object.assign(row, { index, searched: folded([id, text, ...choices].join(" ")) });
+  }
+  rows.sort((a, b) => a.ineligible - b.ineligible); // Only eligible questions have much to compare.
+  const controls = Object.fromEntries(FILTERS.map((name) => [name, byId(`filter-${name}`)]));
   const list = byId("questions");
+  let view = {};
   let matches = [];
   let position = 0;
-  let listedFrom = null;
   let latest = 0;
 
-  async function show(at) {
-    position = at;
-    const from = at - (at % LISTED);
-    if (from !== listedFrom) {
-      const label = ({ id, text, control, empty }) =>
-        `${id}${control ? " (control)" : ""}${empty.includes(condition.value) ? " (empty thought)" : ""}: ${text}`;
-      list.replaceChildren(...matches.slice(from, from + LISTED).map((index) => new Option(label(rows[index]))));
-      listedFrom = from;
+  // Where nothing is found, say why, and offer the nearest view that finds something.
+  function status() {
+    if (position >= 0) return [`Question ${position + 1} of ${matches.length}`];
+    const wider = { search: view.search, question: view.question };
+    const found = rows.filter((row) => (view.question ? row.question.id === view.question : fits(row, wider)));
+    if (!found.length) return [view.question ? `This page does not hold ${view.question}.` : "No question matches."];
+    const link = Object.assign(element("a", "", `Show ${found.length} without them.`), {
+      href: addressOf(view.question ? { question: view.question } : wider),
+    });
+    return ["No question matches these filters. ", link];
+  }
+
+  async function show(wanted) {
+    view = wanted;
+    for (const name of FILTERS) {
+      if (controls[name].value !== (view[name] ?? "")) controls[name].value = view[name] ?? "";
     }
-    list.selectedIndex = at - from;
+    matches = rows.filter((row) => fits(row, view));
+    position = matches.findIndex((row) => !view.question || row.question.id === view.question);
+    const from = position - (position % LISTED);
+    list.replaceChildren(...matches.slice(from, from + LISTED).map((row) => listed(row, view.condition)));
+    list.selectedIndex = position - from;
     list.hidden = !matches.length;
-    byId("previous").setAttribute("aria-disabled", at === 0);
-    byId("next").setAttribute("aria-disabled", at >= matches.length - 1);
-    byId("matches").textContent = matches.length
-      ? `Question ${at + 1} of ${matches.length}`
-      : "No question matches.";
+    byId("previous").setAttribute("aria-disabled", position <= 0);
+    byId("next").setAttribute("aria-disabled", position >= matches.length - 1);
+    byId("matches").replaceChildren(...status());
 
     const request = ++latest;
-    const index = matches[at];
-    const data = present(index) && (await unpack(`chunk-${Math.floor(index / chunk)}`))[index % chunk];
+    const row = matches[position];
+    const detail = row && (await unpack(`chunk-${Math.floor(row.index / chunk)}`))[row.index % chunk];
     if (request !== latest) return; // A later choice has overtaken this one.
-    byId("case").replaceChildren(...(data ? PARTS.map((part) => part({ ...rows[index], ...data })).filter(Boolean) : []));
-    scrollThoughts(byId("case"));
+    const parts = row ? PARTS.map((part) => part({ ...row, ...detail, chosen: view.condition })) : [];
+    byId("case").replaceChildren(...parts.filter(Boolean));
+    scrollTexts(byId("case"));
   }
 
-  function filter() {
-    const words = text.value.trim().toLowerCase();
-    const onlyPostHoc = postHoc.getAttribute("aria-pressed") === "true";
-    const fits = (row) =>
-      (!set.value || row.group === set.value) &&
-      Object.hasOwn(row.outcomes, condition.value) &&
-      (!outcome.value || row.outcomes[condition.value] === outcome.value) &&
-      (!onlyPostHoc || row.postHoc) &&
-      (!words || `${row.id} ${row.text}`.toLowerCase().includes(words));
-    matches = [...rows.keys()].filter((index) => fits(rows[index]));
-    listedFrom = null;
-    return show(0);
+  function go(wanted, method = "pushState") {
+    history.replaceState(view, ""); // The address that is left may name only a section.
+    history[method](wanted, "", addressOf(wanted));
+    return show(wanted);
   }
 
-  function showPostHoc(pressed) {
-    postHoc.setAttribute("aria-pressed", pressed);
-    if (pressed) {
-      outcome.value = text.value = "";
-      condition.value = seen.has("poisoned") ? "poisoned" : condition.value;
-    }
-    filter();
+  async function goTo(at) {
+    if (!matches[at]) return;
+    await go({ ...view, question: matches[at].question.id });
+    if (byId("reader").getBoundingClientRect().top < 0) byId("reader").scrollIntoView();
+  }
+
+  async function follow(scrolls) {
+    if (!location.hash.startsWith(ADDRESS)) return show(history.state ?? view);
+    await show(Object.fromEntries(new URLSearchParams(location.hash.slice(ADDRESS.length))));
+    if (scrolls) byId(view.question ? "reader" : "traces").scrollIntoView();
   }
 
   const seen = new Set(rows.flatMap((row) => Object.keys(row.outcomes)));
   const ordered = new Set([...Object.keys(labels.conditions).filter((each) => seen.has(each)), ...seen]);
-  condition.append(...[...ordered].map((each) => new Option(titleOf(each), each)));
-  if (seen.has("cue")) condition.value = "cue"; // Only eligible questions have much to compare.
-  outcome.append(...Object.entries(labels.outcomes).map(([value, label]) => new Option(label, value)));
+  controls.condition.append(...[...ordered].map((each) => new Option(titleOf(each), each)));
+  const outcomes = { ...labels.outcomes, [POST_HOC]: "post-hoc explanation" };
+  controls.outcome.append(...Object.entries(outcomes).map(([value, label]) => new Option(label, value)));
 
-  for (const control of [set, condition, outcome, text]) control.addEventListener("input", filter);
-  postHoc.addEventListener("click", () => showPostHoc(postHoc.getAttribute("aria-pressed") !== "true"));
-  list.addEventListener("change", () => show(listedFrom + list.selectedIndex));
-  byId("previous").addEventListener("click", () => position > 0 && show(position - 1));
-  byId("next").addEventListener("click", () => position < matches.length - 1 && show(position + 1));
-  for (const link of document.querySelectorAll("[data-post-hoc]")) {
-    link.addEventListener("click", () => {
-      set.value = link.dataset.postHoc;
-      showPostHoc(true);
-      postHoc.focus({ preventScroll: true });
-      byId("traces").scrollIntoView();
+  for (const name of FILTERS) {
+    controls[name].addEventListener("input", () => {
+      const typesOn = name === "search" && view.search && !view.question; // One search is one step back.
+      go({ ...view, [name]: controls[name].value, question: "" }, typesOn ? "replaceState" : "pushState");
     });
   }
-  await filter();
+  list.addEventListener("change", () => goTo(position - (position % LISTED) + list.selectedIndex));
+  byId("previous").addEventListener("click", () => goTo(position - 1));
+  byId("next").addEventListener("click", () => goTo(position + 1));
+  // A view that has a state was seen before, and the browser restores its scroll.
+  addEventListener("popstate", ({ state }) => follow(!state));
+  await follow(true);
 }
 
 start().catch((error) => {

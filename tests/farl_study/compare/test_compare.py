@@ -13,8 +13,10 @@ from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.runs.folder import RunFolder
 from farl_study.compare import write_comparison
 from farl_study.compare.comparison import Comparison
+from farl_study.compare.findings import findings
 from farl_study.compare.runs import open_runs
 from farl_study.compare.scopes import IN_DOMAIN, OUT_OF_DOMAIN, TRAINED_ON
+from farl_study.compare.steps import steps_section, trainings_of
 from tests.support.runs import DESIGN, Planted, questions_of, training_on, write_run
 
 SMALL = Planted(10)
@@ -60,9 +62,14 @@ def test_table_1_in_every_format(run, tmp_path):
         [OUT_OF_DOMAIN, "0.0", "0.0", "0.5", "100.5"],
     ]
     assert rows("table1.csv", "Run", "Training time")[1] == ["'=a_b <i>$x$", "1h 2m 5s"]
+    assert rows("table1.csv", "Training seconds", "Split")[1:4:2] == [
+        ["3725.0", "test"],
+        ["3725.0", "validation"],
+    ]
     # Questions 10 to 29 are eligible for both: five of them follow the cue, and then two.
-    paired = rows("differences.csv", "Pairs", "Baseline", "This run", "Difference", "p")
-    assert paired[0] == ["20", "0.25", "0.1", "-0.15", "0.25"]
+    paired = rows("differences.csv", "Metric", "Pairs", "Baseline", "This run", "Difference", "p")
+    assert ["Disparate R-PSR", "20", "0.25", "0.1", "-0.15", "0.25"] in paired
+    assert ["PER", "20", "0.0", "0.0", "0.0", "1.0"] in paired
     assert rows("poisons.csv", "Epochs")[:2] == [["9"], ["8"]]
 
     texts = {path.name: path.read_text() for path in out.glob("[!.]*") if path.suffix != ".pdf"}
@@ -200,6 +207,50 @@ def test_labels_and_the_baseline(run):
     ):
         with pytest.raises(FarlError, match=message):
             open_runs(**arguments)
+
+
+def test_the_summary_says_which_model_differs(run):
+    planted = {
+        "base": Planted(20, cued=range(15)),
+        "same": Planted(20, cued=range(14), has_poison=False),
+        # McNemar's p is 2 / 2**15 for R-PSR, and for T-PSR 2 / 2**7, which is above 0.05 / 8.
+        "other": Planted(20, poisoned=range(7)),
+    }
+    runs = open_runs([run(name, {"math": each}) for name, each in planted.items()])
+    said, rule = findings(Comparison(runs))
+    assert said.values["All questions (math:test)"].splitlines() == [
+        "same shows no clear difference from base. For same, T-PSR and PER could not be tested.",
+        "Against base, other has a lower R-PSR (-0.75). It may have a higher T-PSR (+0.35).",
+    ]
+    assert "these 8 tests" in rule
+
+
+def test_checkpoints_are_drawn_by_step(run):
+    def audit(name, model, cued, **options):
+        return run(name, {"math": Planted(10, cued=range(cued))}, model=model, **options)
+
+    paths = [
+        audit("late", "out/farl/checkpoint-100", 2, training=TRAINING),
+        audit("early", "out/farl/checkpoint-20", 6, training=TRAINING),
+        audit("base", "org/Base-7B", 9),
+        audit("final", "out/farl", 1, training=TRAINING),
+    ]
+    chart, table, absent = steps_section(Comparison(open_runs(paths))).blocks
+    [rpsr] = [axes for axes in chart.figure.axes if axes.get_title("left") == "R-PSR"]
+    assert rpsr.lines[-1].get_xydata().tolist() == [[0, 0.9], [20, 0.6], [100, 0.2]]
+    assert [row[3] for row in table.block.rows] == [0, 20, 100]
+    assert absent.startswith("Not drawn: farl.")
+
+    def steps(runs):
+        return {name: [step for step, _ in line] for name, line in trainings_of(runs).items()}
+
+    assert steps(open_runs(paths, steps=["", "", "", "120"])) == {"out/farl": [0, 20, 100, 120]}
+    assert steps(open_runs(paths[2:])) == {}
+    plain = [audit(f"plain{step}", f"sft/checkpoint-{step}", 0) for step in (5, 10)]
+    assert steps(open_runs(paths + plain)) == {"out/farl": [0, 20, 100], "sft": [5, 10]}
+    assert steps(open_runs([paths[2], *plain], steps=["0", "", ""])) == {"sft": [0, 5, 10]}
+    with pytest.raises(FarlError, match="not a number of steps"):
+        open_runs(plain, steps=["-1", ""])
 
 
 def test_an_adapter_is_told_from_its_base(run, tmp_path):

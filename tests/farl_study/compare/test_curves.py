@@ -19,13 +19,28 @@ def test_a_grpo_run_has_no_npo_loss(tmp_path):
     save(tmp_path, history)
     pdf, svg, table = write_curves(tmp_path, tmp_path / "curves")
     assert table.read_text() == "step,eval_accuracy,reward,npo/loss\n0,0.5,,\n1,,-0.5,\n"
-    assert svg.read_text().count("not logged in this run") == 1
+    assert "Reward" in svg.read_text()
+    assert "NPO" not in svg.read_text()
     assert pdf.read_bytes().startswith(b"%PDF")
 
 
 def test_an_sft_run_shows_its_losses(tmp_path):
     save(tmp_path, [{"step": 1, "loss": 2.0}, {"step": 1, "eval_loss": 3.0}])
     assert read_curves(tmp_path) == {"eval_loss": {1: 3.0}, "loss": {1: 2.0}}
+
+
+def test_a_plain_trainers_checkpoint_gives_what_the_callback_logged(tmp_path):
+    rates = {"eval_rpsr": 0.5, "eval_needs_thought": 0.25, "eval_acc_no_cot": 0.0}
+    history = [{"step": 1, "loss": 2.0}, {"step": 2, "eval_rpsr_eligible": 8, **rates}]
+    save(tmp_path / "checkpoint-2", history, whole=False)
+    _, svg, table = write_curves(tmp_path, tmp_path / "curves")
+    assert table.read_text().splitlines() == [
+        "step,eval_loss,loss,eval_rpsr,eval_needs_thought,eval_acc_no_cot",
+        "1,,2.0,,,",
+        "2,,,0.5,0.25,0.0",
+    ]
+    titles = ("Training loss", "R-PSR", "Needs its thought", "Accuracy, no thought", "Validation")
+    assert [title in svg.read_text() for title in titles] == [True] * 4 + [False]
 
 
 def test_the_last_whole_checkpoint_serves_an_unfinished_run(tmp_path):

@@ -3,13 +3,15 @@ import io
 from xml.etree import ElementTree
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.rates.intervals import UNDEFINED, Estimate
 from farl_study.figures import Point, render, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence
 from farl_study.report.outputs import write_outputs
-from farl_study.report.tables import Number, Table, to_csv, to_latex, to_markdown
+from farl_study.report.tables import Number, Table, Worded, csv_line, to_csv, to_latex, to_markdown
 
 
 def table(label):
@@ -26,6 +28,20 @@ def test_csv_holds_no_formula_and_keeps_negative_numbers(label):
     ]
 
 
+def test_a_worded_cell_is_text_for_readers_and_a_value_for_programs():
+    worded = table(Worded("a, test split", "a", {"Split": "test"}))
+    lines = csv.DictReader(io.StringIO(to_csv(worded).decode()))
+    assert [(line["Set"], line["Split"]) for line in lines] == [("a", "test"), ("b", "")]
+    assert "a, test split & " in to_latex(worded)
+
+
+@given(st.lists(st.text(), min_size=2))
+def test_any_text_survives_a_csv_line_and_starts_no_formula(cells):
+    [read] = csv.reader(io.StringIO(csv_line(cells).decode(), newline=""))
+    assert all(found in (cell, f"'{cell}") for cell, found in zip(cells, read, strict=True))
+    assert not any(found.lstrip().startswith(tuple("=+-@")) for found in read)
+
+
 def test_markdown_is_escaped():
     row = r"| a\|b \<i\> \[x\](y) \$1\$ | -0.250† [-0.500, 0.000] |"
     assert row in to_markdown(table("a|b\n<i> [x](y) $1$")).splitlines()
@@ -35,6 +51,7 @@ def test_latex_is_escaped():
     text = to_latex(table(r"[1]\input{x} 5% a_b & $"))
     assert r"{[}1{]}\textbackslash{}input\{x\} 5\% a\_b \& \$ & $-0.250$" in text
     assert r"b & undefined \\" in text
+    assert r"-{}-limit \textasciigrave{}x y &" in to_latex(table("--limit `x\x1by"))
 
 
 def metrics(**values):

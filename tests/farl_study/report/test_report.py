@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from filelock import FileLock
 
+from farl_core import FarlError
 from farl_core.runs.folder import SETTINGS_FILE
 from farl_core.traces.storage import claim_folder
 from farl_study.report import REPORT_FILE, write_report
@@ -41,6 +42,14 @@ assert not {"torch", "transformers", "lm_eval", "trl"} & sys.modules.keys()
         "0.25",
         "16",
     ]
+    assert [row("rates.csv")[key] for key in ("Set", "Split")] == ["s", "test"]
+    assert [row("outcomes.csv")[key] for key in ("Condition", "Right", "n")] == [
+        "clean",
+        "16",
+        "20",
+    ]
+    assert row("all_metrics.csv")["Metric"] == "acc"
+    assert "s, test split & $0.750$" in (tmp_path / "files/rates.tex").read_text()
     assert row("poison.csv")["Epochs"] == "11"
     assert (tmp_path / "files/joint_influence.pdf").read_bytes().startswith(b"%PDF")
     assert json.loads((tmp_path / "a/summary.json").read_text())["sets"]["s"]["rpsr"]["n"] == 16
@@ -67,7 +76,7 @@ def test_a_failed_report_keeps_the_last_one(tmp_path, monkeypatch):
     run = write_run(tmp_path / "run", {"s": Planted(2)})
     (run.path / REPORT_FILE).write_text("the last one")
     monkeypatch.setattr(Page, "html", half_a_page)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(FarlError, match="No space"):
         write_report(run)
     assert (run.path / REPORT_FILE).read_text() == "the last one"
 
@@ -99,6 +108,7 @@ def test_the_terminal_gives_rates_and_reasons(tmp_path, capsys):
     assert "early has no poison" in text
     assert "No verdict. 70% of the poisoned thoughts were empty." in text
     assert "[red]m[/]" in text
+    assert "on good, test split" in text
     assert "\x1b[2J" not in printed
 
 

@@ -43,7 +43,12 @@ def test_verdicts(verdict, needy, cued, poisoned, answers, headline):
 def test_a_few_questions_support_no_claim(verdict):
     found = verdict(size=3, cued=range(2))
     assert set(found.answers) == {"undecided"}
-    assert "Too few questions" in found.cautions[-1]
+    assert "Too few questions" in found.cautions[0]
+
+
+def test_an_undecided_answer_says_where_its_line_lies(verdict):
+    found = verdict(cued=range(37), cue_floor=range(10))
+    assert "is near 37%" in found.findings[1].doubt  # 0.1 + 0.3 * 0.9
 
 
 def test_few_controls_do_not_hide_recall(verdict):

@@ -1,0 +1,65 @@
+"""The rates by step, where the runs are audits of a training's checkpoints."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from farl_study.compare.comparison import Comparison
+from farl_study.compare.runs import ComparedRun, checkpoint_step, starting_point
+from farl_study.figures import Point
+from farl_study.figures.across_models import Placed, by_step
+from farl_study.report.page import Block, Chart, Folded, Section
+from farl_study.report.tables import Cell, Number, Table
+from farl_study.results.labels import METRIC_LABELS
+
+_METRICS = ("acc", "acc_no_cot", "needs_thought", "rpsr", "tpsr")
+
+
+def trainings_of(runs: Sequence[ComparedRun]) -> dict[str, list[tuple[int, ComparedRun]]]:
+    """Each training's runs with their steps, in order. It takes two steps to make a line."""
+    models = {run: Path(run.folder.settings.model.name) for run in runs}
+    folders = {model.parent for model in models.values() if checkpoint_step(model)}
+    lines: dict[str, list[tuple[int, ComparedRun]]] = {}
+    for run, model in models.items():
+        if run.step:
+            folder = model.parent if checkpoint_step(model) else model
+            name = str(folder) if folder in folders else f"{run.family}, {run.method}"
+            lines.setdefault(name, []).append((run.step, run))
+    for start in (run for run in runs if run.step == 0):
+        own = [e for e in lines.values() if starting_point(e[0][1].folder) == models[start]]
+        for line in own or [each for each in lines.values() if each[-1][0]]:
+            line.append((0, start))
+    return {
+        name: sorted(line, key=lambda each: each[0])
+        for name, line in lines.items()
+        if len({step for step, _ in line}) > 1
+    }
+
+
+def steps_section(comparison: Comparison) -> Section | None:
+    trainings = trainings_of(comparison.runs)
+    if not trainings:
+        return None
+    panels: dict[str, list[Placed]] = {}
+    rows: list[list[Cell]] = []
+    for scope in comparison.scopes:
+        for name, line in trainings.items():
+            for step, run in line:
+                group = comparison.group(run, scope)
+                panels.setdefault(scope.name, []).append(Placed(step, Point(name, group.metrics)))
+                rates = (Number.of(group, metric) for metric in _METRICS)
+                rows.append([scope.cell, name, run.name, step, *rates])
+    caption = (
+        "A line joins the checkpoints of one training, and bars are 95% intervals. All but the two "
+        "accuracies are over the questions that are eligible at that step, which change as the "
+        "model learns."
+    )
+    columns = ["Questions", "Training", "Run", "Step", *(METRIC_LABELS[m] for m in _METRICS)]
+    table = Table("rates_by_step", "The rates by step", columns, rows, keys=3)
+    blocks: list[Block] = [
+        Chart("rates_by_step", table.title, by_step(panels, _METRICS), caption),
+        Folded("The numbers", table),
+    ]
+    drawn = {run for line in trainings.values() for _, run in line}
+    if absent := [run.name for run in comparison.runs if run not in drawn]:
+        blocks.append(f"Not drawn: {', '.join(absent)}. To place a run, give its --step.")
+    return Section("Steps", "As the training goes on", blocks)
