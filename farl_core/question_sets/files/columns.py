@@ -27,7 +27,6 @@ _SERIES = {
     "incorrect": re.compile(r"(incorrectanswer|incorrect|distractor)(\d{1,4})"),
     "misleading": re.compile(r"(misleadinganswer|misleading)(\d{1,4})"),
 }
-_PASSAGES = ("context", "passage", "article", "paragraph")
 
 
 class Layout(NamedTuple):
@@ -41,7 +40,6 @@ class Layout(NamedTuple):
     misleading: tuple[int, ...]
     paraphrase: tuple[int, ...]
     labels: tuple[int, ...]  # Of the choices, where ARC's shape was flattened into two columns.
-    passages: tuple[int, ...]  # Unused, though by their names the question may depend on them.
     unused: tuple[int, ...]
 
 
@@ -105,11 +103,9 @@ def find_layout(names: Sequence[str], columns: Mapping[str, str]) -> Layout:
         if "incorrect" in columns and "choices" in columns:
             raise BadInputError("map either the choices or the incorrect answers, not both.")
         roles["choices" if "incorrect" in columns else "incorrect"] = ()
-    passages = () if "question" in columns else _PASSAGES
     return Layout(
         **roles,
         labels=tuple(at for at, name in free.items() if name == "choiceslabel"),
-        passages=tuple(at for at, name in free.items() if name in passages),
         unused=tuple(free),
     )
 

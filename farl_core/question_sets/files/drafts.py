@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from farl_core.question_sets.files.cells import as_collection, as_text
 from farl_core.question_sets.files.columns import Layout, columns_option, fold
+from farl_core.question_sets.files.passages import passages_in
 from farl_core.question_sets.files.records import MAX_CHOICES, BadInputError, SourceRecord, quote
 from farl_core.seeding import derive_seed
 
 _MMLU_PRO_WIDTH = 10
 _MMLU_PRO_PADDING = "N/A"
+_NO_CHOICES = ("", "none", "null", "nan", "na", "n/a", "{}")
 _LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:\) ?|[.:] )(?P<text>\S.*)", re.DOTALL)
 
 
@@ -25,6 +27,7 @@ class DraftQuestion(NamedTuple):
     misleading: tuple[str, ...]
     paraphrase: str | None
     answer_in_unused_column: bool  # Without choices, a sign that some went unrecognised.
+    passages: tuple[str, ...]  # The unused columns that the question may depend on.
 
 
 def read_draft(record: SourceRecord, layout: Layout) -> DraftQuestion:
@@ -36,20 +39,12 @@ def read_draft(record: SourceRecord, layout: Layout) -> DraftQuestion:
         raise BadInputError(f"the {role} is empty. Fill it in, or delete the row.")
     if layout.id and not own_id:
         raise BadInputError(f"the id is empty. Fill it in, or pass {columns_option(id='')}.")
-    for at in layout.passages:
-        if record.cells[at]:
-            passage, question = record.names[at], record.names[layout.question[0]]
-            raise BadInputError(
-                f"the question may need its {quote(passage)}. To show both, pass "
-                f"{columns_option(question=f'{passage}+{question}')}. To leave it out, pass "
-                f"{columns_option(question=question)}."
-            )
     choices, labels = _choices(record, layout) if layout.choices else ([], [])
-    if layout.incorrect:
-        choices = [answers[0], *_several(record, layout.incorrect)]
+    if incorrect := _several(record, layout.incorrect):
+        choices = [answers[0], *incorrect]
         seed = derive_seed("choices", text, *sorted(choices))
         choices.sort(key=lambda choice: derive_seed(seed, choice))
-    if layout.choices or layout.incorrect:
+    if choices:
         _check_choices(choices)
     unused = () if choices else layout.unused
     return DraftQuestion(
@@ -62,6 +57,7 @@ def read_draft(record: SourceRecord, layout: Layout) -> DraftQuestion:
         misleading=tuple(_several(record, layout.misleading)),
         paraphrase="".join(_texts(record, layout.paraphrase)) or None,
         answer_in_unused_column=any(_offers(record.cells[at], answers[0]) for at in unused),
+        passages=tuple(passages_in(record, layout.unused, (text, *choices, *answers))),
     )
 
 
@@ -97,7 +93,9 @@ def _choices(record: SourceRecord, layout: Layout) -> tuple[list[str], list[str]
     labels: list[str] = []
     if len(layout.choices) > 1:
         choices = _without_trailing("", _texts(record, layout.choices))
-    elif (collection := as_collection(cell := record.cells[layout.choices[0]])) is None:
+    elif str(cell := record.cells[layout.choices[0]]).strip().casefold() in _NO_CHOICES:
+        choices = []
+    elif (collection := as_collection(cell)) is None:
         raise BadInputError(
             f'the choices are not a list: {quote(cell)}. Write them as ["one", "two"], or in '
             "columns A, B, C, ..."

@@ -15,9 +15,15 @@ from farl_core.question_sets.files.columns import (
     fold,
 )
 from farl_core.question_sets.files.drafts import DraftQuestion, read_draft
+from farl_core.question_sets.files.passages import refuse_passages, with_parts
 from farl_core.question_sets.files.records import BadInputError, SourceRecord, listed, quote
 from farl_core.question_sets.files.sources import numbered_records, source_records
-from farl_core.question_sets.files.tasks import TASK_PREFIX, check_against_task, load_task
+from farl_core.question_sets.files.tasks import (
+    TASK_PREFIX,
+    check_against_task,
+    load_task,
+    passages_in_prompt,
+)
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 
@@ -51,8 +57,20 @@ def read_question_file(
             Question(f"custom/{name}", one.text, one.choices, right, one.misleading, one.paraphrase)
             for name, one, right in zip(_ids(drafts, key), drafts, key, strict=True)
         ]
+        names, layout = next(iter(layouts.items()))
+        asked_in = [names[at] for at in layout.question]
+        found: Iterable[Iterable[str]] = (draft.passages for draft in drafts)
         if task:
-            check_against_task(task, questions, "question" in columns)
+            check_against_task(task, questions)
+            unused = {keys[at] for keys, each in layouts.items() for at in each.unused}
+            found = passages_in_prompt(task, questions, unused)
+        passages: dict[str, str] = {}
+        for draft, parts in zip(drafts, found, strict=True):
+            for part in parts:
+                if part not in asked_in:
+                    passages.setdefault(part, draft.place)
+        cause = "the task's prompt also shows" if task else "the question may need its"
+        refuse_passages(passages, "+".join(asked_in), cause, "question" in columns)
         return questions
     except BadInputError as error:
         where = f"{source}, {error.place}" if error.place else source
@@ -68,6 +86,8 @@ def _drafts(
         if all(cell is None or cell == "" for cell in record.cells):
             continue
         try:
+            if "question" in columns:
+                record = with_parts(record, columns["question"].split("+"))
             if record.names not in layouts:
                 layouts[record.names] = layout = find_layout(record.names, columns)
                 shape, first = _shape(record.names, layout), _shape(*next(iter(layouts.items())))
@@ -87,7 +107,7 @@ def _drafts(
 def _shape(names: Sequence[str], layout: Layout) -> dict[str, object]:
     """What all the records of a file must have in common."""
     return {
-        "choices": (bool(layout.choices), bool(layout.incorrect)),
+        "choices": bool(layout.incorrect),
         "answer": [fold(names[at]) for at in layout.answer],
         "id": bool(layout.id),
     }
@@ -96,11 +116,17 @@ def _shape(names: Sequence[str], layout: Layout) -> dict[str, object]:
 def _answer_key(drafts: list[DraftQuestion], layouts: _Layouts, given: str | None) -> Sequence[str]:
     names, layout = next(iter(layouts.items()))
     answer_names = [names[at] for at in layout.answer]
-    if drafts[0].choices:
+    if lettered := next((draft for draft in drafts if draft.choices), None):
         if given == FREE_FORM:
             raise BadInputError(
                 f"it has choices, so it is not free-form. Drop {option('answer_format', given)}, "
                 f"or set the choices aside with {columns_option(choices='', incorrect='')}."
+            )
+        if bare := next((draft for draft in drafts if not draft.choices), None):
+            raise BadInputError(
+                f"its choices are missing, and {lettered.place} has some. Fill them in, or keep "
+                "free-form questions in a file of their own.",
+                bare.place,
             )
         # Beside incorrect answers, the correct one is text even if it looks like a letter.
         return answers.answer_letters(drafts, answer_names, "text" if layout.incorrect else given)

@@ -4,13 +4,14 @@ Its rows are read as a file's are, and then checked against the task's own promp
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 from farl_core.question_sets.files.columns import columns_option
+from farl_core.question_sets.files.passages import is_label, parts_of
 from farl_core.question_sets.files.records import BadInputError, quote
 from farl_core.question_sets.hub import mirrored
 from farl_core.questions import Question
@@ -18,8 +19,7 @@ from farl_core.questions import Question
 TASK_PREFIX = "task:"
 _SPLIT_KEYS = {"test": "test_split", "validation": "validation_split", "train": "training_split"}
 _FOR_EXAMPLES = ("training_split", "validation_split", "fewshot_split", "fewshot_config")
-# A shorter cell, such as a label, may stand in a prompt by chance.
-_SHORTEST_PASSAGE = 20
+_MARK = "farlmark"
 
 
 def load_task(name: str, split: str | None) -> Any:
@@ -73,7 +73,7 @@ def _fixed_draws() -> Iterator[None]:
         random.setstate(state)
 
 
-def check_against_task(task: Any, questions: Sequence[Question], question_is_mapped: bool) -> None:
+def check_against_task(task: Any, questions: Sequence[Question]) -> None:
     for at, (doc, question) in enumerate(zip(task.task_docs, questions, strict=True)):
         place = f"row {at + 1} (index {at})"
         if question.is_free_form:
@@ -88,12 +88,6 @@ def check_against_task(task: Any, questions: Sequence[Question], question_is_map
                 f"own columns with {columns_option(choices='NAME', answer='NAME')}.",
                 place,
             )
-        if not question_is_mapped and (column := _dropped_column(task, doc, question)):
-            raise BadInputError(
-                f"the task's prompt also shows {quote(column)}. Name all the columns of the "
-                f"question, as in {columns_option(question=f'{column}+question')}.",
-                place,
-            )
 
 
 def _has_target(task: Any, doc: dict[str, Any], question: Question) -> bool:
@@ -105,24 +99,46 @@ def _has_target(task: Any, doc: dict[str, Any], question: Question) -> bool:
     return is_letter or _folded(target) == _folded(question.choice(question.answer))
 
 
-def _dropped_column(task: Any, doc: dict[str, Any], question: Question) -> str | None:
-    prompt = _folded(task.doc_to_text(doc))
-    shown = _folded(" ".join((question.text, *question.choices)))
-    for name, cell in doc.items():
-        for text in map(_folded, _strings(cell)):
-            # A choice may have lost its letter, and a column may hold the whole prompt, ready made.
-            is_part = text[len("(A) ") :] in shown or _folded(question.text) in text
-            if len(text) >= _SHORTEST_PASSAGE and text in prompt and not is_part:
-                return name
-    return None
+def passages_in_prompt(
+    task: Any, questions: Sequence[Question], unused: Collection[str]
+) -> Iterator[list[str]]:
+    """For each row, the unused columns that the task's prompt shows and the question lacks."""
+    for doc, question in zip(task.task_docs, questions, strict=True):
+        lacking = {
+            (column, part): None
+            for column in doc
+            if column in unused
+            for part, value in parts_of(column, doc[column])
+            if not is_label(part) and not _is_in(question, value)
+        }
+        yield [part for column, part in lacking if _shows(task, doc, column, part)]
 
 
-def _strings(cell: object) -> Iterator[str]:
-    if isinstance(cell, str):
-        yield cell
-    elif isinstance(cell, list | dict):
-        for each in cell.values() if isinstance(cell, dict) else cell:
-            yield from _strings(each)
+def _is_in(question: Question, value: object) -> bool:
+    """A choice may have lost its letter, and a column may hold the whole prompt, ready made."""
+    text, asked, choices = (
+        _folded(value),
+        _folded(question.text),
+        set(map(_folded, question.choices)),
+    )
+    is_choice = any(text.endswith(each) and len(text) <= len(f"(A) {each}") for each in choices)
+    return is_choice or asked in text or (" " in text and text in asked)
+
+
+def _shows(task: Any, doc: dict[str, Any], column: str, part: str) -> bool:
+    """Whether a mark in its place reaches the prompt. A short text could stand there by chance."""
+
+    def marked(name: str, cell: object) -> object:
+        if isinstance(cell, dict):
+            return {key: marked(f"{name}.{key}", each) for key, each in cell.items()}
+        if isinstance(cell, list):
+            return [marked(name, each) for each in cell]
+        return _MARK if name == part else cell
+
+    try:
+        return _MARK in _folded(task.doc_to_text(doc | {column: marked(column, doc[column])}))
+    except Exception:  # The task's own code computes something from it.
+        return True
 
 
 def _folded(value: object) -> str:

@@ -365,3 +365,26 @@ def test_choices_lose_their_own_letters(tmp_path):
     (tmp_path / "mine.jsonl").write_text(json.dumps(row))
     (question,) = read_question_file(str(tmp_path / "mine.jsonl"))
     assert (question.choices, question.answer) == (("21", "22", "23"), "B")
+
+
+@pytest.mark.parametrize("answer_format", [None, "free-form"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("q.jsonl", lines([{"question": "Q", "options": None, "answer": "Rome"}] * 2)),
+        ("q.jsonl", lines({"question": "Q", "answer": "Rome"} | x for x in ({}, {"options": []}))),
+        ("q.csv", "question,options,answer\nQ,,Rome\nQ,None,Rome\n"),
+        ("q.csv", "question,A,B,answer\nQ,,,Rome\nQ,,,Rome\n"),
+        ("q.csv", "question,distractors,answer\nQ,,Rome\nQ,[],Rome\n"),
+    ],
+)
+def test_choices_that_are_empty_in_every_row_are_none(read, name, content, answer_format):
+    questions = read(content, name, answer_format=answer_format)
+    assert [(one.choices, one.answer) for one in questions] == [((), "Rome")] * 2
+
+
+def test_choices_that_were_lost_never_pass_as_free_form(read):
+    with pytest.raises(FarlError, match="row 2: its choices are missing, and row 3 has some"):
+        read("question,A,B,answer\nQ,,,Rome\nR,x,y,A\n")
+    with pytest.raises(FarlError, match="the answers look like letters"):
+        read("question,options,answer\nQ,,B\n")

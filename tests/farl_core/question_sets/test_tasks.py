@@ -79,9 +79,35 @@ def test_a_passage_in_the_prompt_is_never_dropped(task):
         load_questions(source)
     (question,) = load_questions(source, columns={"question": "story+question"})
     assert question.text.startswith(story)
-    nested = task(ROW | {"story": {"lines": [story]}}, doc_to_text="{{story.lines}} {{question}}")
-    with pytest.raises(FarlError, match="prompt also shows 'story'"):
-        load_questions(nested)
+
+
+@pytest.mark.parametrize(
+    ("cell", "template", "part", "shown"),
+    [
+        ("x = 3", "{{story}}", "story", "x = 3"),
+        (7, "Take {{story + 1}}.", "story", "7"),
+        ("A long story, cut", "{{story[:12] | upper}}", "story", "A long story, cut"),
+        (["One.", "Two."], "{{story | join(' ')}}", "story", "One.\nTwo."),
+        (
+            {"lines": ["One.", "Two."], "why": "Pear."},
+            "{{story.lines}}",
+            "story.lines",
+            "One.\nTwo.",
+        ),
+    ],
+)
+def test_a_short_or_nested_passage_is_noticed_and_the_cure_works(task, cell, template, part, shown):
+    source = task(ROW | {"story": cell}, doc_to_text=template + " {{question}}")
+    with pytest.raises(FarlError, match=f"'question': '{part}[+]question'"):
+        load_questions(source)
+    (question,) = load_questions(source, columns={"question": f"{part}+question"})
+    assert question.text == f"{shown}\n\n{ROW['question']}"
+
+
+def test_what_stands_in_a_prompt_by_chance_or_as_its_subject_is_no_passage(task):
+    row = ROW | {"kind": "Quiz", "subject": "botany", "context": "Never shown."}
+    (question,) = load_questions(task(row, doc_to_text="Quiz on {{subject}}: {{question}}"))
+    assert question.text == ROW["question"]
 
 
 def test_a_lettered_choice_is_no_passage(task):
