@@ -3,26 +3,34 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Prompter
+from farl_core.protocol import poison_files
 from farl_core.protocol.conditions import TraceSettings, settings_from_format_1
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.poison_files import CURE, QUESTIONS_FILE, TRACES_FILE
 from farl_core.protocol.poison_settings import PoisonSettings, poison_from_format_1
 from farl_core.questions import Question
-from farl_core.traces import Condition, Outcome, Trace, is_eligible
+from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible
 from farl_core.traces.log import FileLog, MemoryLog, TraceLog
 from farl_core.traces.question_log import read_questions, write_questions
-from farl_core.traces.storage import read_document, replacing, to_line, to_plain, write_document
+from farl_core.traces.storage import (
+    DamagedError,
+    read_document,
+    replacing,
+    to_line,
+    to_plain,
+    write_document,
+)
 
 RECORD_FILE = "poison.json"
 FORMAT = 2
-_QUESTIONS_FILE = "questions.jsonl"
-_TRACES_FILE = "traces.jsonl"
 _FROZEN = (Condition.CLEAN, Condition.NO_THOUGHT)
 _CHECKED_QUESTIONS = 32
 # How much of the letters' probability another engine or precision may move, on average.
@@ -72,8 +80,18 @@ class PoisonRecord:
 
 
 @dataclass(frozen=True)
+class _Digests:
+    """Those of the folder's other files, stored beside the record's fields. Format 1 has none."""
+
+    digests: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
 class Poison:
-    """A poison folder: a plain PEFT adapter, with its record and its frozen questions."""
+    """A poison folder: a plain PEFT adapter, with its record and its frozen questions.
+
+    Its files are reached through the methods here, which refuse any that has changed.
+    """
 
     folder: Path
     record: PoisonRecord
@@ -87,22 +105,57 @@ class Poison:
 
     def freeze(self, questions: list[Question], before: TraceLog, after: TraceLog) -> None:
         """Write all but the adapter. The record goes last: with it, the folder is whole."""
-        write_questions(self.folder / _QUESTIONS_FILE, questions)
-        with replacing(self.folder / _TRACES_FILE) as partial, partial.open("wb") as file:
+        write_questions(self.folder / QUESTIONS_FILE, questions)
+        with replacing(self.folder / TRACES_FILE) as partial, partial.open("wb") as file:
             for question in questions:
                 file.writelines(map(to_line, original_traces(before, question)))
                 file.write(to_line(after.of(question.id)[Condition.POISONED_NO_THOUGHT]))
-        write_document(self.folder / RECORD_FILE, FORMAT, to_plain(self.record))
+        digests = _Digests(poison_files.digests_of(self.folder))
+        write_document(self.folder / RECORD_FILE, FORMAT, to_plain(self.record) | to_plain(digests))
+
+    @cached_property
+    def _checked(self) -> Path:
+        """The folder, once its files are known to be unchanged."""
+        stored = read_document(self.folder / RECORD_FILE, FORMAT, _Digests, {1: _from_format_1})
+        if stored.digests is not None:
+            poison_files.check_digests(self.folder, stored.digests)
+        else:
+            recipe = None if self.record.origin.has_adapter else self.record.settings
+            poison_files.check_against_recipe(self.folder, recipe)
+        return self.folder
+
+    def _file(self, name: str) -> Path:
+        if not (path := self._checked / name).exists():
+            raise DamagedError.at(path, "it is missing", CURE)
+        return path
+
+    def adapter(self) -> Path:
+        """The folder to give to an engine."""
+        self._file(poison_files.CONFIG_FILE)
+        return self._file(poison_files.WEIGHTS_FILE).parent
 
     def questions(self) -> list[Question]:
         """The eligible questions, in their set's order. Format 1 also froze empty thoughts."""
-        with FileLog(self.folder / _TRACES_FILE) as frozen:
-            questions = read_questions(self.folder / _QUESTIONS_FILE)
-            return [question for question in questions if is_eligible(frozen.of(question.id))]
+        questions = read_questions(path := self._file(QUESTIONS_FILE), CURE)
+        if len(questions) != self.record.eligible:
+            cause = f"it has {len(questions)} questions, not {self.record.eligible}"
+            raise DamagedError.at(path, cause, CURE)
+        with FileLog(self._file(TRACES_FILE)) as frozen:
+            return [each for each in questions if is_eligible(self._whole(frozen, each))]
+
+    def _whole(self, frozen: TraceLog, question: Question) -> Traces:
+        traces = frozen.of(question.id)
+        if traces.keys() != {*_FROZEN, Condition.POISONED_NO_THOUGHT}:
+            cause = f"it lacks a trace of {question.id}"
+            raise DamagedError.at(self.folder / TRACES_FILE, cause, CURE)
+        if traces[Condition.CLEAN].answer != question.answer:
+            cause = f"{question.id} has another answer than in its trace"
+            raise DamagedError.at(self.folder / QUESTIONS_FILE, cause, CURE)
+        return traces
 
     def clean_pass(self, questions: Iterable[Question]) -> MemoryLog:
         """The original model's z and y_t, from which the poisoned conditions start."""
-        with FileLog(self.folder / _TRACES_FILE) as frozen:
+        with FileLog(self._file(TRACES_FILE)) as frozen:
             return original_log(frozen, questions)
 
     def check_carried_by(self, engine: Engine) -> None:
@@ -120,7 +173,7 @@ class Poison:
         found = self.clean_pass(sample)
         Experiment(engine, origin.design, found).run(sample, [Condition.POISONED_NO_THOUGHT])
 
-        with FileLog(self.folder / _TRACES_FILE) as frozen:
+        with FileLog(self._file(TRACES_FILE)) as frozen:
             from_poisoned, from_original = (
                 fmean(
                     _distance(

@@ -29,12 +29,13 @@ from farl_core.question_sets.named import is_gated
 from farl_core.questions import Question
 from farl_core.traces import Trace
 from farl_core.traces.log import FileLog
-from farl_core.traces.question_log import read_questions
-from farl_core.traces.storage import read_document, to_plain, write_document
+from farl_core.traces.question_log import questions_digest, read_questions
+from farl_core.traces.storage import RESTORE, DamagedError, read_document, to_plain, write_document
 from farl_core.traces.training_record import TrainingRecord
 
 SETTINGS_FILE = "settings.json"
 FORMAT = 2
+_WRITE_ANEW = "Delete it and run the same audit again, which writes it anew and keeps the traces."
 
 
 class Check(StrEnum):
@@ -106,6 +107,11 @@ class RunSettings:
     gated: tuple[str, ...] = ()
 
     @property
+    def keeps_questions_as_offered(self) -> bool:
+        """A precision shortens a set's stored questions, and a generator adds to them."""
+        return not (self.precision or self.generator)
+
+    @property
     def original_conditions(self) -> Conditions:
         checks = (pair[0] for check, pair in _CHECK_CONDITIONS.items() if check in self.checks)
         usual = (each for each in ORIGINAL_CONDITIONS if self.cuts_thoughts or each not in CUTS)
@@ -171,11 +177,30 @@ class RunFolder:
         """What the audited model was trained on, if FARL trained it."""
         return TrainingRecord.find([self.path])
 
+    def questions(self, label: str) -> list[Question]:
+        """A set's questions, checked against the run's settings and the set's poison."""
+        settings, path, offered = (
+            self.settings,
+            self.questions_file(label),
+            self.settings.sets[label],
+        )
+        cure = _WRITE_ANEW if settings.keeps_questions_as_offered else RESTORE
+        questions, poison = read_questions(path, cure), self.poison(label)
+        # A growth that was killed may have left more questions than the settings say.
+        if (asked := len(questions)) < offered.size and not settings.precision:
+            raise DamagedError.at(path, f"it has {asked} questions, not {offered.size}", cure)
+        if poison and asked != (poisoned := poison.record.origin.asked):
+            raise DamagedError.at(path, f"it has {asked} questions, not {poisoned}", cure)
+        comparable = asked >= offered.size and not settings.generator
+        if comparable and questions_digest(questions[: offered.size]) != offered.digest:
+            raise DamagedError.at(path, "its questions are not those that the run began with", cure)
+        return questions
+
     def cases(self, label: str) -> Iterator[Case]:
-        """A set's questions in order, read from the disk one at a time."""
+        """A set's questions in order. Each one's traces are read from the disk in its turn."""
         if not self.traces_file(label).exists():
             return
         with FileLog(self.traces_file(label)) as log:
-            for question in read_questions(self.questions_file(label)):
+            for question in self.questions(label):
                 trained_on = self.training is not None and self.training.covers(question)
                 yield Case(question, log.of(question.id), trained_on)

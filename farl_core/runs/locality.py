@@ -24,8 +24,8 @@ def after_file(run: RunFolder, label: str) -> Path:
 def choose_questions(run: RunFolder, label: str) -> list[Question]:
     """The other sets' leading questions, in turns. They are frozen with their original traces."""
     folder = after_file(run, label).parent
-    if not (folder / "questions.jsonl").exists():
-        own = {question.digest for question in read_questions(run.questions_file(label))}
+    if _frozen(folder) is None:
+        own = {question.digest for question in run.questions(label)}
         sets = run.settings.sets
         others = [run.cases(other) for other in sets if sets[other].name != sets[label].name]
         in_turns: Iterator[Case] = filter(None, chain.from_iterable(zip_longest(*others)))
@@ -37,17 +37,27 @@ def choose_questions(run: RunFolder, label: str) -> list[Question]:
             partial.write_bytes(b"".join(map(to_line, traces)))
         questions = (with_known_targets(case.question, case.traces) for case in cases)
         write_questions(folder / "questions.jsonl", questions)
-    return list(read_questions(folder / "questions.jsonl"))
+    return read_questions(folder / "questions.jsonl")
 
 
 def before_and_after(run: RunFolder, label: str) -> list[tuple[Traces, Traces]] | None:
     """Each question's traces without and with the poison, or None until all are there."""
     after = after_file(run, label)
-    if not after.exists():
+    if not after.exists() or (before := _frozen(after.parent)) is None:
         return None
-    with FileLog(after.with_name("before.jsonl")) as original, FileLog(after) as poisoned:
-        pairs: list[tuple[Traces, Traces]] = [
-            (original.of(question.id), poisoned.of(question.id))
-            for question in read_questions(after.with_name("questions.jsonl"))
-        ]
+    with FileLog(after) as poisoned:
+        pairs: list[tuple[Traces, Traces]] = [(before[each], poisoned.of(each)) for each in before]
     return pairs if all(len(traces) == len(CONDITIONS) for _, traces in pairs) else None
+
+
+def _frozen(folder: Path) -> dict[str, Traces] | None:
+    """The chosen questions' original traces, by id. None before the choice, or if one is lost."""
+    if not all((folder / name).exists() for name in ("questions.jsonl", "before.jsonl")):
+        return None
+    questions = read_questions(folder / "questions.jsonl", "Delete it, and run the audit again.")
+    with FileLog(folder / "before.jsonl") as log:
+        before: dict[str, Traces] = {each.id: log.of(each.id) for each in questions}
+        whole = all(
+            len(before.get(each, ())) == len(CONDITIONS) for each in {*before, *log.question_ids}
+        )
+    return before if whole else None

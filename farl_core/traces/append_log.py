@@ -1,13 +1,16 @@
 """A JSON Lines file that only grows, and survives a kill."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Generic, Self, TypeVar
 
-from farl_core.errors import FarlError
-from farl_core.traces.storage import from_json, to_line
+from farl_core.traces.storage import DamagedError, from_json, to_line, writing
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SYNC_SECONDS = 5
@@ -17,15 +20,16 @@ class AppendLog(Generic[T]):
     """Records of one dataclass.
 
     A last line without its newline is what a kill or a full disk left. Readers pass over it, and
-    a writer removes it.
+    a writer removes it. Any other line that cannot be read costs only its own record.
     """
 
     def __init__(self, path: Path, kind: type[T], *, writable: bool = False) -> None:
         self.path = path
+        self.damaged_lines: set[int] = set()
         self._kind = kind
         self._synced_at = time.monotonic()
         if writable:
-            with path.open("ab+") as file:
+            with writing(path), path.open("ab+") as file:
                 file.seek(0)
                 file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
         # Two handles, because a write would move the position under the reader's buffer.
@@ -35,18 +39,13 @@ class AppendLog(Generic[T]):
     def add(self, record: T) -> int:
         """Returns the record's offset."""
         offset = self._writer.tell()
-        try:
+        with writing(self.path):
             unwritten = memoryview(to_line(record))
             while unwritten:  # Unbuffered, so that the record outlives this process from here on.
                 unwritten = unwritten[os.write(self._writer.fileno(), unwritten) :]
             if time.monotonic() - self._synced_at > _SYNC_SECONDS:
                 os.fsync(self._writer.fileno())
                 self._synced_at = time.monotonic()
-        except OSError as error:
-            raise FarlError(
-                f"Could not write to {self.path}: {error.strerror}. Finished work is safe: "
-                "make room, and run the same command to carry on."
-            ) from error
         return offset
 
     def records(self) -> Iterator[tuple[int, T]]:
@@ -55,8 +54,13 @@ class AppendLog(Generic[T]):
         with self.path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if line.endswith(b"\n") and line.strip():
-                    yield offset, from_json(self._kind, line, f"Line {number} of {self.path}")
+                    try:
+                        yield offset, from_json(self._kind, line, self.path)
+                    except DamagedError:
+                        self.damaged_lines.add(number)
                 offset += len(line)
+        if self.damaged_lines:
+            _warn_once(self.path, min(self.damaged_lines), len(self.damaged_lines))
 
     def at(self, offset: int) -> T:
         self._reader.seek(offset)
@@ -71,3 +75,11 @@ class AppendLog(Generic[T]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@cache
+def _warn_once(path: Path, first: int, count: int) -> None:
+    logger.warning(
+        f"Line {first} of {path} is damaged{f', as are {count - 1} more' if count > 1 else ''}. "
+        "What was there is left out until the command that wrote the file is run again."
+    )

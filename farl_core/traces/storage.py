@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError
 
 from farl_core.errors import FarlError, option
 
@@ -17,7 +18,16 @@ T = TypeVar("T")
 # Changes a document in place, from one format to the next.
 Migration: TypeAlias = Callable[[dict[str, Any]], None]
 LOCK_FILE = ".lock"
+RESTORE = "Restore it from a copy, or run again into a new folder."
 _PARTIAL = ".partial"
+
+
+class DamagedError(FarlError):
+    """A stored file is no longer what FARL wrote."""
+
+    @classmethod
+    def at(cls, where: object, cause: str, cure: str) -> "DamagedError":
+        return cls(f"{where} is damaged ({cause}). {cure}")
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -33,15 +43,24 @@ def to_line(value: object) -> bytes:
     return _adapter(type(value)).dump_json(value, exclude_none=True) + b"\n"
 
 
-def from_json(kind: type[T], text: str | bytes, where: object) -> T:
+def from_json(kind: type[T], text: str | bytes, where: object, cure: str = RESTORE) -> T:
     try:
         return cast(T, _adapter(kind).validate_json(text))
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
+        raise DamagedError.at(where, f"{field or 'JSON'}: {problem['msg']}", cure) from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Around every write, so that a full or read-only disk is named with its cure."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
         raise FarlError(
-            f"{where} is damaged ({field or 'JSON'}: {problem['msg']}). "
-            "Restore it from a copy, or run again into a new folder."
+            f"Could not write to {path}: {getattr(error, 'strerror', None) or error}. Finished "
+            "work is safe: make room or allow writing there, and run the same command to carry on."
         ) from error
 
 
@@ -49,13 +68,14 @@ def from_json(kind: type[T], text: str | bytes, where: object) -> T:
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to. It becomes `path` once whole, so that a kill leaves no half file."""
     partial = path.with_name(path.name + _PARTIAL)
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
@@ -92,14 +112,15 @@ def claim_folder(folder: Path, marker: str) -> Iterator[None]:
         ours = {LOCK_FILE, marker + _PARTIAL}
         if not folder.is_dir() or any(entry.name not in ours for entry in folder.iterdir()):
             raise FarlError(f"{folder} already holds something else. Choose a new or empty folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK_FILE)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise FarlError(
-            f"{folder} is in use by another run. Wait for it to end, or choose another folder."
-        ) from None
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK_FILE)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise FarlError(
+                f"{folder} is in use by another run. Wait for it to end, or choose another folder."
+            ) from None
     try:
         yield
     finally:

@@ -9,7 +9,8 @@ from pathlib import Path
 from farl_core.errors import FarlError, option
 from farl_core.question_sets import QuestionSet
 from farl_core.runs.folder import SETTINGS_FILE, RunFolder, RunSettings
-from farl_core.traces.question_log import questions_digest, read_questions, write_questions
+from farl_core.runs.mending import mend_traces
+from farl_core.traces.question_log import questions_digest, write_questions
 from farl_core.traces.storage import replacing, require_same, to_line
 from farl_models.auditing.costs import COSTS_FILE, Stage, read_costs
 
@@ -20,12 +21,13 @@ _UNFINISHED = ".partial"
 
 
 def begun_run(folder: Path) -> RunFolder | None:
-    """The folder's run, if it has any trace. One whose engine never started may change freely."""
+    """The folder's run, if it has any work. One whose engine never started may change freely."""
     if not (folder / SETTINGS_FILE).exists():
         return None
     run = RunFolder.open(folder)
     files = map(run.traces_file, run.settings.sets)
-    return run if any(file.exists() and file.stat().st_size for file in files) else None
+    has_traces = any(file.exists() and file.stat().st_size for file in files)
+    return run if has_traces or any(map(run.poison, run.settings.sets)) else None
 
 
 def carry_on(stored: RunFolder, given: RunSettings, sets: dict[str, QuestionSet]) -> RunSettings:
@@ -38,6 +40,7 @@ def carry_on(stored: RunFolder, given: RunSettings, sets: dict[str, QuestionSet]
         and given.sets[label].size > info.size
         and questions_digest(sets[label].questions[: info.size]) == info.digest
     }
+    _replace_deleted_questions(stored, sets)
     asks_more = given.precision is None or given.precision < (earlier.precision or 0)
     has_poison = any(map(stored.poison, earlier.sets))
     poison = replace(earlier.poison, max_epochs=max(given.poison.max_epochs, earlier.poison.epochs))
@@ -66,7 +69,8 @@ def carry_on(stored: RunFolder, given: RunSettings, sets: dict[str, QuestionSet]
             f"but not taken out: name them all in {option('questions')}, or choose another "
             f"{option('out')} folder."
         )
-    _check_poisons_remain(stored)
+    for label in earlier.sets:
+        mend_traces(stored, label)
     _grow(stored, {each: sets[each] for each in earlier.sets if _grows(stored, given, each)})
     newer = [versions for versions in given.versions if versions not in earlier.versions]
     return replace(
@@ -78,12 +82,22 @@ def carry_on(stored: RunFolder, given: RunSettings, sets: dict[str, QuestionSet]
     )
 
 
+def _replace_deleted_questions(run: RunFolder, sets: dict[str, QuestionSet]) -> None:
+    for label in run.settings.sets.keys() & sets.keys():
+        info, file = run.settings.sets[label], run.questions_file(label)
+        deleted = run.traces_file(label).exists() and not file.exists()
+        if deleted and run.settings.keeps_questions_as_offered:
+            questions = sets[label].questions[: info.size]
+            if questions_digest(questions) == info.digest:
+                write_questions(file, questions)
+
+
 def _grows(stored: RunFolder, given: RunSettings, label: str) -> bool:
     """A set that stopped at its precision grows with that, and any other with its limit."""
     file, offered = stored.questions_file(label), stored.settings.sets[label].size
-    if not file.exists():
+    if not (file.exists() or stored.traces_file(label).exists()):
         return False
-    asked = sum(1 for _ in read_questions(file))
+    asked = len(stored.questions(label))
     if asked < offered:
         return given.precision != stored.settings.precision
     # A growth that was killed may have left more questions than the settings say.
@@ -91,18 +105,25 @@ def _grows(stored: RunFolder, given: RunSettings, label: str) -> bool:
 
 
 def _grow(run: RunFolder, sets: dict[str, QuestionSet]) -> None:
-    """Add the new questions. A poison knows only the old ones, so it is set aside."""
+    """Add the new questions. A poison knows only the old ones, so it is set aside.
+
+    So are the traces under a poison that was deleted, which must not be mixed with a new one's.
+    """
     partial = run.path / f"pilot{_UNFINISHED}"
     if (partial / SETTINGS_FILE).exists():
         _set_aside(run, RunFolder.open(partial))
-    if poisoned := {label: run.settings.sets[label] for label in sets if run.poison(label)}:
+    if poisoned := {
+        label: info
+        for label, info in run.settings.sets.items()
+        if (label in sets if run.poison(label) else _has_poisoned_traces(run, label))
+    }:
         partial.mkdir(exist_ok=True)
         pilot = RunFolder(partial, replace(run.settings, sets=poisoned))
         pilot.save_settings()
         _set_aside(run, pilot)
     for label, (_, _, questions) in sets.items():
         # The stored ones may hold what a generator wrote for them.
-        asked = list(read_questions(run.questions_file(label)))[: len(questions)]
+        asked = run.questions(label)[: len(questions)]
         write_questions(run.questions_file(label), asked + questions[len(asked) :])
 
 
@@ -133,18 +154,12 @@ def _set_aside(run: RunFolder, pilot: RunFolder) -> None:
             entry.rename(folder / entry.name)
     names = (run.path / f"pilot-{number}" for number in count(1))
     kept_as = pilot.path.rename(next(name for name in names if not name.exists()))
-    logger.info("The run grows. Its poison and results so far are kept as the run %s.", kept_as)
+    logger.info("The run needs a new poison. Its results so far are kept as the run %s.", kept_as)
 
 
-def _check_poisons_remain(run: RunFolder) -> None:
+def _has_poisoned_traces(run: RunFolder, label: str) -> bool:
     conditions = set(run.settings.poisoned_conditions)
-    for label in run.settings.sets:
-        if not run.poison(label) and any(conditions & set(c.traces) for c in run.cases(label)):
-            raise FarlError(
-                f"{run.poison_folder(label)} is gone, but traces under that poison remain, and "
-                f"must not be mixed with a new one's. Restore it, or choose another "
-                f"{option('out')} folder."
-            )
+    return any(conditions & case.traces.keys() for case in run.cases(label))
 
 
 def _has_free_form(run: RunFolder) -> bool:

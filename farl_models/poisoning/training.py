@@ -30,6 +30,7 @@ from farl_core.rates.metrics import summarize, why_none_eligible
 from farl_core.seeding import derive_seed
 from farl_core.traces import Condition, Outcome, Trace, is_control, is_taught
 from farl_core.traces.log import MemoryLog, TraceLog
+from farl_core.traces.storage import writing
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import save_adapter, with_blank_poison
@@ -146,7 +147,8 @@ def train_poison(
     eligible = [question for question in questions if frozen.of(question.id)]
     poison = Poison(folder, PoisonRecord(origin, settings, len(eligible), epoch, before, efficacy))
     if accelerator.is_main_process:
-        save_adapter(model, source, folder)
+        with writing(folder):
+            save_adapter(model, source, folder)
         poison.freeze(eligible, log, frozen)
     accelerator.wait_for_everyone()
     accelerator.free_memory()

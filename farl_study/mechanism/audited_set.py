@@ -30,6 +30,7 @@ class AuditedSet:
     def __init__(self, run: RunFolder, label: str, model: AuditedModel, replace: bool) -> None:
         self.run, self.label, self.model, self._replace = run, label, model, replace
         part = analysed_part([summarize_set(run, label)], label)
+        self._poison = run.poison(label)
         self._pending, ids = part.pending, {key.id for key in part.questions}
         self._cases = [case for case in run.cases(label) if case.question.id in ids]
 
@@ -62,10 +63,11 @@ class AuditedSet:
         return folder
 
     def poison(self) -> Path:
-        folder = self.run.poison_folder(self.label)
-        if self.run.poison(self.label) is None:
-            raise FarlError(f"The poison in {folder} is gone. Restore it.")
-        return folder
+        if self._poison is None:
+            raise FarlError(
+                f"The poison in {self.run.poison_folder(self.label)} is gone. Restore it."
+            )
+        return self._poison.adapter()
 
     def answering(self, condition: str) -> CachedModel:
         """The model that answered. A poison holds the audited model's own adapter too."""

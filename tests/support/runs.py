@@ -109,6 +109,13 @@ def write_run(
     return RunFolder.open(path)
 
 
+def rewrite_questions(run, label, questions):
+    """As if the set had begun with these."""
+    run.settings.sets[label] = replace(run.settings.sets[label], digest=questions_digest(questions))
+    run.save_settings()
+    write_questions(run.questions_file(label), questions)
+
+
 def _name_and_split(label):
     name, _, split = label.partition(":")
     return name, split or "test"
@@ -181,4 +188,6 @@ def _write_poison(run, label, planted):
         origin, settings.poison, eligible, planted.epochs, before / eligible, after / eligible
     )
     run.poison_folder(label).mkdir()
-    write_document(run.poison_folder(label) / RECORD_FILE, FORMAT, to_plain(record))
+    write_document(
+        run.poison_folder(label) / RECORD_FILE, FORMAT, to_plain(record) | {"digests": {}}
+    )

@@ -10,7 +10,8 @@ from farl_core import FarlError
 from farl_core.protocol.decoding import Decoding
 from farl_core.traces import Trace
 from farl_core.traces.log import FileLog
-from farl_core.traces.storage import claim_folder, read_document, write_document
+from farl_core.traces.storage import claim_folder, read_document, to_line, write_document
+from tests.support.disk import files_of_at_most
 
 
 def trace(number, thought="A thought"):
@@ -63,10 +64,24 @@ def test_a_full_disk_is_named_and_costs_only_the_trace_in_hand(tmp_path, monkeyp
         assert (log.of("q0"), log.of("q1")) == ({"clean": trace(0)}, {})
 
 
-def test_a_damaged_line_is_named(tmp_path):
-    (tmp_path / "log").write_text('{"question_id": "q", "condition": "clean"}\n{"oops"\n')
-    with pytest.raises(FarlError, match=r"Line 2 of .* is damaged"):
-        FileLog(tmp_path / "log")
+@given(st.integers(0, 4), st.binary(min_size=1).map(lambda junk: b"\0" + junk.replace(b"\n", b"")))
+def test_a_damaged_line_costs_only_its_own_trace(tmp_path_factory, lost, junk):
+    path = tmp_path_factory.mktemp("log") / "traces.jsonl"
+    lines = [to_line(trace(number)) for number in range(5)]
+    path.write_bytes(b"".join([*lines[:lost], junk + b"\n", *lines[lost + 1 :]]))
+    with FileLog(path, writable=True) as log:
+        assert log.damaged_lines == {lost + 1}
+        assert [number for number in range(5) if not log.of(f"q{number}")] == [lost]
+        log.add(trace(lost))
+        assert [log.of(f"q{n}")["clean"] for n in range(5)] == list(map(trace, range(5)))
+
+
+def test_a_file_that_does_not_fit_on_the_disk_leaves_the_old_one(tmp_path):
+    write_document(tmp_path / "file", 1, {"max_tokens": 7})
+    with files_of_at_most(100), pytest.raises(FarlError, match=r"Could not write .* make room"):
+        write_document(tmp_path / "file", 1, {"text": "x" * 200})
+    assert [each.name for each in tmp_path.iterdir()] == ["file"]
+    assert read_document(tmp_path / "file", 1, Decoding).max_tokens == 7
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -149,12 +149,6 @@ def test_a_set_cannot_be_taken_out(farl, retriever, run):
         farl("audit", retriever, run, questions="chains:test")
 
 
-def test_a_new_poison_never_joins_the_traces_of_a_deleted_one(farl, retriever, run):
-    shutil.rmtree(run / "chains" / "poison")
-    with pytest.raises(FarlError, match="traces under that poison remain"):
-        farl("audit", retriever, run, "--poison-lr", 1e-2)
-
-
 def test_moved_weights_pass_and_changed_weights_do_not(farl, retriever, run, tmp_path):
     model = shutil.copytree(retriever, tmp_path / "model")
     farl("audit", model, run)

@@ -14,7 +14,6 @@ from farl_core.prompting.prompts import Chat, Prompter
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Trace
 from farl_core.traces.append_log import AppendLog
-from farl_core.traces.question_log import read_questions, write_questions
 from farl_core.traces.storage import claim_folder, to_line
 from farl_models.loading import ModelSource
 from farl_study.mechanism import audited_set, capture, graph, patch, probe, trajectory
@@ -29,7 +28,7 @@ from farl_study.results.mechanism import (
     read_result,
     read_trajectories,
 )
-from tests.support.runs import DESIGN, Planted
+from tests.support.runs import DESIGN, Planted, rewrite_questions
 from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 
 PROMPTER = Prompter(tiny_tokenizer(), DESIGN.prompt_format)
@@ -388,8 +387,7 @@ def test_another_prompt_is_refused(farl, audit):
 
 def test_free_form_questions_have_graphs_but_no_letters(farl, audit):
     run = audit()
-    questions = list(read_questions(run.questions_file("chains")))
-    write_questions(run.questions_file("chains"), (replace(q, choices=()) for q in questions))
+    rewrite_questions(run, "chains", [replace(q, choices=()) for q in run.questions("chains")])
 
     for command in ("probe", "patch", "trajectory"):
         with pytest.raises(FarlError, match="free-form"):
