@@ -121,7 +121,7 @@ def _grow(run: RunFolder, sets: dict[str, QuestionSet]) -> None:
         pilot = RunFolder(partial, replace(run.settings, sets=poisoned))
         pilot.save_settings()
         _set_aside(run, pilot)
-    for label, (_, _, questions) in sets.items():
+    for label, (_, _, questions, _) in sets.items():
         # The stored ones may hold what a generator wrote for them.
         asked = run.questions(label)[: len(questions)]
         write_questions(run.questions_file(label), asked + questions[len(asked) :])
