@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 
 from peft import PeftModel, get_peft_model
+from safetensors import SafetensorError
 from transformers import PreTrainedModel, TrainingArguments, set_seed
 from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
@@ -25,7 +26,7 @@ from farl_core.question_sets.files import is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.traces.training_record import TrainingRecord
-from farl_models.loading import ModelSource
+from farl_models.loading import ModelSource, with_adapter
 from farl_trl import arguments, memory, run_folder, startup
 from farl_trl.arguments import DEFAULTS, Settings, given_for
 from farl_trl.config import FARLConfig
@@ -177,7 +178,9 @@ def _load_model(
     set_seed(args.seed)
     model = create_model_from_path(source.base, **loading)
     if source.adapter:
-        return PeftModel.from_pretrained(model, source.adapter, is_trainable=True)
+        model = with_adapter(model, source.adapter)
+        model.set_adapter("default")  # This makes it trainable.
+        return model
     if not adapted:
         return model
     return get_peft_model(model, get_peft_config(config), revision=source.revision)
@@ -192,6 +195,8 @@ def run_script(argv: Sequence[str]) -> None:
         sys.exit(f"Error: {error}")
     except OSError as error:
         sys.exit(f"Error: {error}\n{carry_on}")
+    except SafetensorError as error:
+        sys.exit(f"Error: A file of weights is damaged. Restore it from a copy.\n{error}")
     except KeyboardInterrupt:
         logger.warning(f"Stopped. {carry_on}")
         sys.exit(128 + signal.SIGINT)

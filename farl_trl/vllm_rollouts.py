@@ -19,7 +19,7 @@ from trl.generation.vllm_generation import (
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Chat, question_message
-from farl_models.long_rope import long_rope_modules
+from farl_models.long_rope import least_context
 from farl_trl import upstream
 from farl_trl.question_rows import holds_questions, question_of
 from farl_trl.sharding import gathered
@@ -90,7 +90,7 @@ def _servable_rank(model: PeftModel) -> int:
 
 
 def _check_server(generation: VLLMGeneration) -> None:
-    model, least = generation.model, _least_context(generation.model)
+    model, least = generation.model, least_context(generation.model.config)
     if isinstance(model, PeftModel):
         rank = round_lora_rank(_servable_rank(model))
         if not generation.lora_sync:
@@ -109,12 +109,6 @@ def _check_server(generation: VLLMGeneration) -> None:
             )
 
 
-def _least_context(model: PreTrainedModel) -> int:
-    """vLLM takes a LongRoPE model's long factors only if its context exceeds the original one."""
-    ropes = [rotary.config.rope_parameters for rotary in long_rope_modules(model)]
-    return max((rope["original_max_position_embeddings"] + 1 for rope in ropes), default=0)
-
-
 def _context(trainer: HookedGRPOTrainer, system: str | None) -> int | None:
     """Left alone, vLLM insists on room for the model's whole context, often 128k tokens."""
     args, config = trainer.args, trainer.model.config.get_text_config()
@@ -123,7 +117,7 @@ def _context(trainer: HookedGRPOTrainer, system: str | None) -> int | None:
     if not context and args.max_completion_length and (prompt := _longest_prompt(trainer, system)):
         needed = prompt + _SPARE_PROMPT_TOKENS + args.max_completion_length
         context = min(needed, whole or needed)
-    if least := _least_context(trainer.model):
+    if least := least_context(config):
         return max(context or whole or 0, least)
     return context
 

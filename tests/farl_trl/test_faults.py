@@ -1,5 +1,6 @@
 """Ordinary faults end in a message, and cost neither a key nor a checkpoint."""
 
+import os
 import resource
 import sys
 from contextlib import contextmanager, suppress
@@ -54,6 +55,15 @@ def test_ctrl_c_says_how_to_carry_on(model, tmp_path, monkeypatch, caplog):
     with pytest.raises(SystemExit, match="130"):
         run_script([*flags.split(), "--max-tokens", "4"])
     assert "Stopped. The same command carries on" in caplog.text
+
+
+def test_a_truncated_adapter_is_named(model, tmp_path):
+    options = {"peft_config": LoraConfig(target_modules="all-linear")}
+    make(model, tmp_path / "lora", options=options).save_model()
+    os.truncate(tmp_path / "lora/adapter_model.safetensors", 500)
+    flags = f"--model_name_or_path {tmp_path}/lora --output_dir {tmp_path}/out --questions chains"
+    with pytest.raises(SystemExit, match="damaged"):
+        run_script(flags.split())
 
 
 def test_a_kill_while_saving_leaves_no_token(model, tmp_path, monkeypatch):
