@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from farl_core.rates.intervals import Estimate, mean
 from farl_core.runs.folder import RunFolder
-from farl_core.traces import Outcome
 from farl_study.figures import mechanism as figures
 from farl_study.report.page import Block, Chart, Section
 from farl_study.report.tables import Cell, Number, Table, Worded, set_cell
 from farl_study.results.groups import Group
-from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
+from farl_study.results.labels import CONDITION_LABELS
 from farl_study.results.mechanism import (
     AnyResult,
     GraphMeasures,
@@ -41,8 +40,7 @@ def _probes(results: Mapping[Worded, ProbeResult]) -> Iterator[Block]:
     for name, result in results.items():
         for condition, probes in result.conditions.items():
             (auc, layer, head), n = probes.best, sum(probes.labels.values())
-            counts = {OUTCOME_LABELS[Outcome(each)]: n for each, n in probes.labels.items()}
-            counts["left out"] = probes.left_out
+            counts = probes.labels | {"left out": probes.left_out}
             outcomes = ", ".join(f"{label} {count}" for label, count in counts.items() if count)
             keys = name, CONDITION_LABELS[condition], outcomes, f"L{layer}H{head}"
             best, chance, letter = (_bare(a, n) for a in (auc, probes.chance, probes.letter_auc))

@@ -76,6 +76,11 @@ def has_weak_poison(group: Group) -> bool:
 
 def cautions(group: Group) -> Iterator[str]:
     values = {name: estimate.value for name, estimate in group.metrics.items()}
+    if group.lost:
+        yield (
+            f"A damaged trace keeps {group.lost} of the questions out of every figure. Run the "
+            "same audit again to bring them back."
+        )
     for metric, (limit, text) in _TOO_HIGH.items():
         if reaches(group, metric, limit):
             yield text.format(share=percent(values[metric]), max_tokens=option("max_tokens"))

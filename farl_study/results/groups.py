@@ -47,6 +47,7 @@ class Group:
         pending: The conditions that still lack traces.
         obstacle: Why traces are lacking, and the cure.
         cuts_thoughts: Whether the run asked for early answers.
+        lost: How many of those sets' questions are left out because a trace is damaged.
         locality: The estimates that rest on other sets' questions.
     """
 
@@ -58,6 +59,7 @@ class Group:
     obstacle: str | None
     cuts_thoughts: bool
     part: Part = Part.ALL
+    lost: int = 0
     definitions: Mapping[str, Metric] = field(default_factory=METRICS.copy)
     locality: Mapping[str, Estimate] = field(default_factory=dict)
 
@@ -137,6 +139,7 @@ def pool(label: str, members: Sequence[Group], part: Part = Part.ALL) -> Group:
         obstacle=next((member.obstacle for member in members if member.obstacle), None),
         cuts_thoughts=all(member.cuts_thoughts for member in members),
         part=part,
+        lost=sum(member.lost for member in members),
     )
 
 

@@ -32,7 +32,7 @@ def summarize_set(run: RunFolder, label: str) -> Group:
     where = SetKey(settings.sets[label].name, settings.sets[label].split)
 
     questions: dict[QuestionKey, ScoredQuestion] = {}
-    pending: set[str] = set()
+    lacking: dict[QuestionKey, set[str]] = {}
     for question, traces, trained_on in run.cases(label):
         recall = traces.get(Condition.NO_THOUGHT)
         key = QuestionKey(where, question.id, question.digest, question.answer)
@@ -42,8 +42,15 @@ def summarize_set(run: RunFolder, label: str) -> Group:
             chance=1 / len(question.choices) if question.choices else 0,
             poison_target=recall.poison_target if recall else None,
         )
-        due = missing(question, traces, conditions, settings.design)
-        pending.update(blank.condition for blank in due)
+        if due := {
+            each.condition for each in missing(question, traces, conditions, settings.design)
+        }:
+            lacking[key] = due
+    # Where damaged lines explain every gap, the audit did finish, and the rest is a fair sample.
+    lost = len(lacking) if lacking and len(lacking) <= run.damaged_lines(label) else 0
+    if lost:
+        questions, lacking = {key: q for key, q in questions.items() if key not in lacking}, {}
+    pending: set[str] = set().union(*lacking.values())
     if not questions or pending & {Condition.CLEAN, Condition.NO_THOUGHT}:
         pending |= names
     return Group(
@@ -54,6 +61,7 @@ def summarize_set(run: RunFolder, label: str) -> Group:
         pending=pending,
         obstacle=_why_pending(run, label, pending) if pending else None,
         cuts_thoughts=settings.cuts_thoughts,
+        lost=lost,
         definitions=table.metrics,
         locality=_locality(run, label) if Check.LOCALITY in settings.checks else {},
     )
@@ -83,6 +91,7 @@ def write_summary(run: RunFolder, sets: Sequence[Group]) -> None:
         "trained_on": {},
         "held_out": {},
         "outcomes": {each.label: each.outcomes for each in sets if each.outcomes},
+        "lost_questions": {each.label: each.lost for each in sets if each.lost},
         "problems": {each.label: each.problem for each in sets if each.problem},
     }
     for each in sets:

@@ -83,3 +83,13 @@ def test_a_notebook_may_give_a_list_of_sets_and_a_home_path(untrained, tmp_path,
     with scripted_server(untrained) as server:
         farl_study.audit(untrained, ["chains"], "~/run", limit=16, **server.options)
     assert farl_study.open_run("~/run").path == tmp_path / "run"
+
+
+def test_an_audit_of_gpqa_from_a_file_leaves_its_text_out_of_the_page(untrained, tmp_path):
+    file = tmp_path / "gpqa_main.jsonl"
+    file.write_text(CliRunner().invoke(app, ["questions", "chains", "--limit=16", "--json"]).stdout)
+    with scripted_server(untrained) as server:
+        run = farl_study.audit(untrained, file, tmp_path / "run", **server.options)
+    page = (run.path / "report.html").read_text()
+    assert "holds no question or thought of custom" in page
+    assert 'id="chunk-0"' not in page

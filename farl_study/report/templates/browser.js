@@ -91,7 +91,7 @@ async function start() {
   }
 
   function go(wanted, method = "pushState") {
-    history.replaceState(view, ""); // The address that is left may name only a section.
+    if (!history.state) history.replaceState(view, ""); // Its address may name only a section.
     history[method](wanted, "", addressOf(wanted));
     return show(wanted);
   }
