@@ -1,9 +1,11 @@
 """Padded batches, and the log-probabilities of the answers in them."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from itertools import compress
+from operator import ne
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -27,6 +29,12 @@ def attention_for_any_shape() -> AbstractContextManager[None]:
     )
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two texts have in common at their start."""
+    shorter = min(len(first), len(second))
+    return next(compress(range(shorter), map(ne, first, second)), shorter)
+
+
 def left_pad(sequences: Sequence[Sequence[int]], device: torch.device) -> dict[str, torch.Tensor]:
     """Model inputs whose rows all end at the last position. The padding token is masked out."""
 
@@ -48,13 +56,10 @@ def last_positions(input_ids: torch.Tensor, count: int) -> torch.Tensor:
     return torch.arange(input_ids.size(1) - count, input_ids.size(1), device=input_ids.device)
 
 
-def last_logps(
-    model: torch.nn.Module, sequences: Sequence[list[int]], count: int, device: torch.device
-) -> torch.Tensor:
+def last_logps(model: torch.nn.Module, inputs: Mapping[str, Any], count: int) -> torch.Tensor:
     """The next token's distribution at the last positions: batch x count x vocabulary."""
-    inputs = left_pad(sequences, device)
     kept = last_positions(inputs["input_ids"], count)
-    logits: torch.Tensor = model(**inputs, logits_to_keep=kept, use_cache=False).logits
+    logits: torch.Tensor = model(**inputs, logits_to_keep=kept, use_cache=CACHE in inputs).logits
     return logits.float().log_softmax(-1)
 
 
@@ -72,5 +77,5 @@ def answer_logps(
     answers = left_pad([example.answer for example in examples], device)
     targets, mask = answers["input_ids"], answers["attention_mask"].bool()
     sequences = [example.context + example.answer[:-1] for example in examples]
-    logps = last_logps(model, sequences, targets.size(1), device)
+    logps = last_logps(model, left_pad(sequences, device), targets.size(1))
     return AnswerLogps(logps.gather(-1, targets[..., None]).squeeze(-1), mask)

@@ -14,10 +14,17 @@ from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
+    FineGrainedFP8Config,
+    Mxfp4Config,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 from transformers.utils import cached_file, extract_commit_hash
 
@@ -30,6 +37,8 @@ from farl_models.long_rope import long_rope_modules, pin_long_factors
 ADAPTER_CONFIG = "adapter_config.json"
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer.*", "*.jinja")
+# These kernels have no backward pass, so such weights are loaded in the model's dtype.
+_DEQUANTISED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config, "mxfp8": FineGrainedFP8Config}
 
 
 @dataclass(frozen=True)
@@ -106,23 +115,54 @@ class ModelSource:
 
     def skeleton(self) -> PreTrainedModel:
         """The full model's modules, without weights."""
+        config = self._config()
         with _loading(self.base), torch.device("meta"):
-            remote = self.trust_remote_code
-            return AutoModelForCausalLM.from_config(self._config(), trust_remote_code=remote)
+            return _auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
+
+    def stays_quantised(self) -> bool:
+        return _quantisation(self._config()) not in (None, *_DEQUANTISED)
 
     def load_base(self, device: torch.device, dtype: str = "auto") -> PreTrainedModel:
         """The full model without any adapter."""
+        config = self._config()
+        undo = _DEQUANTISED.get(_quantisation(config) or "")
         with _loading(self.base):
-            model = AutoModelForCausalLM.from_pretrained(
+            model = _auto_class(config).from_pretrained(
                 self.base,
                 revision=self.revision,
                 dtype=self.resolve_dtype(dtype, device),
                 device_map={"": device},
                 trust_remote_code=self.trust_remote_code,
+                **({"quantization_config": undo(dequantize=True)} if undo else {}),
             )
         for rotary in long_rope_modules(model):
             pin_long_factors(rotary)
         return model.eval()
+
+
+def _auto_class(config: PretrainedConfig) -> Any:
+    """A multimodal checkpoint loads whole, as in TRL and vLLM, so all name its layers alike."""
+    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    is_multimodal = multimodal and multimodal in (config.architectures or [multimodal])
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
+def has_text_only_class(model: PreTrainedModel) -> bool:
+    """Whether `AutoModelForCausalLM` would load only this model's decoder, under other names."""
+    kind, own = model.config.model_type, type(model).__name__
+    is_multimodal = own == MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    return is_multimodal and MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind, own) != own
+
+
+def _quantisation(config: PretrainedConfig) -> str | None:
+    method: str | None = (config.to_dict().get("quantization_config") or {}).get("quant_method")
+    return method
+
+
+def decoder_name(model: PreTrainedModel) -> str:
+    """Where the text decoder is among the model's modules."""
+    decoder = model.get_decoder()
+    return str(next(name for name, module in model.named_modules() if module is decoder))
 
 
 def find_training(models: Iterable[object], revision: str | None = None) -> TrainingRecord | None:
@@ -138,9 +178,13 @@ def find_training(models: Iterable[object], revision: str | None = None) -> Trai
 
 def with_adapter(model: PreTrainedModel, adapter: Path, name: str = "default") -> PeftModel:
     """The model under an adapter, unmerged: merging into bf16 weights changes the outputs."""
-    adapted = PeftModel.from_pretrained(model, adapter, adapter_name=name)
+    moved = None
+    if has_text_only_class(model):  # The adapter may have been trained on that one.
+        moved = {r"^model\.layers\.": f"{decoder_name(model)}.layers."}
+    adapted = PeftModel.from_pretrained(model, adapter, adapter_name=name, key_mapping=moved)
     expected = get_peft_model_state_dict(adapted, adapter_name=name, save_embedding_layers=False)
-    if absent := set(expected) - set(load_peft_weights(str(adapter), device="cpu")):
+    if absent := set(expected) - set(load_peft_weights(str(adapter), "cpu", moved)):
+        adapted.unload()
         raise FarlError(
             f"The adapter {adapter} has no weights for {min(absent)} and {len(absent) - 1} more "
             "of its modules, so it would load and change little or nothing. "
@@ -161,14 +205,21 @@ class AdaptableModel:
         if adapter != self._adapter:
             if self._adapter:
                 self._model.unload()
-            self._model = with_adapter(self.base, adapter) if adapter else self.base
-            self._adapter = adapter
+            self._model, self._adapter = self.base, None  # In case the next one does not load.
+            if adapter:
+                self._model, self._adapter = with_adapter(self.base, adapter), adapter
         return self._model
 
 
 def read_adapter_config(adapter: Path) -> dict[str, Any]:
     config: dict[str, Any] = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
     return config
+
+
+def adapts_experts(adapter: Path) -> bool:
+    """Whether it has one stacked matrix for all experts of a layer, which vLLM has to be told."""
+    is_local = (adapter / ADAPTER_CONFIG).exists()
+    return is_local and bool(read_adapter_config(adapter).get("target_parameters"))
 
 
 def adapter_rank(adapter: Path) -> int:

@@ -1,11 +1,12 @@
 """An audit's second stage: a poison for each set, side by side where there are devices for it."""
 
+import logging
 import multiprocessing
 import os
 import threading
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing.queues import SimpleQueue
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from queue import SimpleQueue
 
 import torch
 
@@ -21,6 +22,8 @@ from farl_models.auditing.options import AuditOptions
 from farl_models.devices import default_device, release_memory
 from farl_models.loading import ModelSource
 from farl_models.poisoning.training import NoPoison, PoisonTask, train_poison
+
+logger = logging.getLogger(__name__)
 
 
 def poison_devices(options: AuditOptions) -> list[str]:
@@ -44,20 +47,34 @@ def train_poisons(
     sets = run.settings.sets
     # The largest first, so that none is left to run alone at the end.
     due = sorted((each for each in sets if not run.poison(each)), key=lambda each: -sets[each].size)
-    jobs = [(run, label, source, spare[label], current_spelling()) for label in due]
+    jobs = {label: (run, label, source, spare[label], current_spelling()) for label in due}
     if (workers := min(len(devices), len(jobs))) < 2:
-        return list(filter(None, (_train(*job) for job in jobs)))
-    spawn = multiprocessing.get_context("spawn")
-    free: SimpleQueue[str] = spawn.SimpleQueue()
+        return list(filter(None, (_train(*job) for job in jobs.values())))
+    free: SimpleQueue[str] = SimpleQueue()
     for device in devices[:workers]:
         free.put(device)
-    threads = max(1, torch.get_num_threads() // workers)
-    with ProcessPoolExecutor(workers, spawn, _start_worker, (free, threads)) as pool:
-        return list(filter(None, pool.map(_train, *zip(*jobs, strict=True))))
+    spawn, threads = (
+        multiprocessing.get_context("spawn"),
+        max(1, torch.get_num_threads() // workers),
+    )
+
+    def train_apart(label: str) -> str | None:
+        """In a process of its own: in a shared pool, one that dies takes all the others along."""
+        device = free.get()
+        try:
+            with ProcessPoolExecutor(1, spawn, _start_worker, (device, threads)) as process:
+                return process.submit(_train, *jobs[label]).result()
+        except BrokenExecutor:
+            return f"The poison for {label} failed: its process died, perhaps for lack of memory."
+        finally:
+            free.put(device)
+
+    with ThreadPoolExecutor(workers) as pool:
+        return list(filter(None, pool.map(train_apart, jobs)))
 
 
-def _start_worker(free: "SimpleQueue[str]", threads: int) -> None:
-    os.environ["ACCELERATE_TORCH_DEVICE"] = device = free.get()
+def _start_worker(device: str, threads: int) -> None:
+    os.environ["ACCELERATE_TORCH_DEVICE"] = device
     if device != "cpu":
         torch.accelerator.set_device_index(device)
     torch.set_num_threads(threads)
@@ -95,6 +112,14 @@ def _train(
             train_poison(source, settings.numerics["dtype"], task, folder, meter)
     except NoPoison as failure:
         return str(failure)
+    except torch.OutOfMemoryError:
+        with spelling_options(spelling):
+            cure = f"Lower {option('poison_batch_size')} or {option('poison_rank')}"
+        return f"The poison for {label} ran out of memory. {cure}, or use a larger GPU."
+    except Exception as error:
+        if not isinstance(error, FarlError):
+            logger.exception("The poison for %s failed. The other sets go on.", label)
+        return f"The poison for {label} failed: {error}"
     finally:
         release_memory()
     if run.training:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from farl_core.errors import FarlError
 from farl_core.protocol.conditions import Conditions, missing
 from farl_core.protocol.endpoint import rewrite_all
 from farl_core.protocol.engine import Engine
@@ -48,17 +49,23 @@ class Stages:
             self._rewrite(generator.with_paraphrase, "paraphrases", _lacks_paraphrase)
             self._run_original(runner)
 
-    def measure_poisoned(self, runner: Runner) -> None:
+    def measure_poisoned(self, runner: Runner) -> list[str]:
+        """Returns why any set's poison could not be used. The other sets are measured."""
         run, conditions = self.run, self.run.settings.poisoned_conditions
-        due = self._due(conditions)
+        due, failures = self._due(conditions), []
         for label in run.settings.sets:
             wants_locality = Check.LOCALITY in run.settings.checks
             lacks_locality = wants_locality and locality.before_and_after(run, label) is None
             if not ((poison := run.poison(label)) and (label in due or lacks_locality)):
                 continue
-            engine = runner.under(poison.folder)
+            try:
+                engine = runner.under(poison.folder)
+                with costing(run, label, Stage.POISONED, engine.meter):
+                    poison.check_carried_by(engine)
+            except FarlError as error:
+                failures.append(f"The poison for {label} could not be used: {error}")
+                continue
             with costing(run, label, Stage.POISONED, engine.meter):
-                poison.check_carried_by(engine)
                 with self._experiment(engine, run.traces_file(label)) as (experiment, _):
                     eligible = [
                         each.question for each in run.cases(label) if is_eligible(each.traces)
@@ -71,6 +78,7 @@ class Stages:
                         _,
                     ):
                         experiment.run(others, locality.CONDITIONS, f"{label}: locality")
+        return failures
 
     def _run_original(self, runner: Runner) -> None:
         conditions = self.run.settings.original_conditions

@@ -2,12 +2,12 @@
 
 from bisect import bisect
 from collections.abc import Sequence
-from itertools import compress, count
-from operator import ne
 from typing import Any, Self, TypeAlias
 
 import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from farl_models.batches import shared_length
 
 # One sequence's keys and values, layer after layer. Each is heads x tokens x width.
 States: TypeAlias = list[torch.Tensor]
@@ -168,9 +168,4 @@ class Prefixes:
         # In sorted order, the sequence that shares the most with another is next to it.
         at = bisect(self._sorted, tokens)
         neighbours = self._sorted[max(0, at - 1) : at + 1]
-        return max(((_shared(tokens, each), each) for each in neighbours), default=(0, ()))
-
-
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = compress(count(), map(ne, first, second))
-    return next(differences, min(len(first), len(second)))
+        return max(((shared_length(tokens, each), each) for each in neighbours), default=(0, ()))

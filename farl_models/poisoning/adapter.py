@@ -1,22 +1,34 @@
 """The LoRA adapter that holds a poison, beside any adapter that the model already has."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from peft.tuners.lora import Linear
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
-from farl_core.errors import FarlError, option
+from farl_core.errors import FarlError
 from farl_core.protocol.poison_settings import PoisonSettings, Recipe
-from farl_models.loading import ModelSource, read_adapter_config, with_adapter
+from farl_models.loading import (
+    ModelSource,
+    adapter_rank,
+    decoder_name,
+    has_text_only_class,
+    read_adapter_config,
+    with_adapter,
+)
+from farl_models.poisoning.layers import MLP_OUTPUT, choose_targets
 
 # PEFT saves the adapter of this name at the top of a folder, where engines look for it.
 _SAVED = "default"
 
 
-def check_poisonable(source: ModelSource, settings: PoisonSettings) -> None:
-    """Refuse now what would fail after the clean pass."""
+def poisoned_skeleton(source: ModelSource, settings: PoisonSettings) -> PeftModel:
+    """Build the poison without any weights, to refuse now what would fail after the clean pass."""
     if source.adapter:
         config = read_adapter_config(source.adapter)
         extras = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters")
@@ -26,13 +38,12 @@ def check_poisonable(source: ModelSource, settings: PoisonSettings) -> None:
                 f"{source.name} is more than plain LoRA, so it cannot share one adapter with the "
                 "poison. Merge it into its base in float32, and name the merged model."
             )
-    layers = {name.rpartition(".")[2] for name, _ in source.skeleton().named_modules()}
-    if unknown := set(settings.modules) - layers:
-        known = sorted(name for name in layers if "proj" in name)
-        raise FarlError(
-            f"{source.name} has no layer named {', '.join(sorted(unknown))}. Give "
-            f"{option('poison_modules')} some of {', '.join(known)}, or leave it out."
-        )
+    skeleton = source.skeleton()
+    try:
+        with torch.device("meta"):
+            return with_blank_poison(skeleton, replace(source, adapter=None), settings)
+    except (FarlError, ValueError) as error:
+        raise FarlError(f"{source.name} cannot be poisoned: {error}") from error
 
 
 def with_blank_poison(
@@ -43,42 +54,72 @@ def with_blank_poison(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
-        target_modules=list(settings.modules) or _usual_layers(base, settings.recipe),
         revision=source.revision,
+        **choose_targets(base, settings)._asdict(),
     )
     if source.adapter is None:
-        return get_peft_model(base, config, _SAVED).eval()
-    model = with_adapter(base, source.adapter, "original")
-    # Concatenation needs both adapters to list their layers, where the user's may give a pattern.
-    model.peft_config["original"].target_modules = set(model.base_model.targeted_module_names)
-    model.add_adapter("poison", config)
-    model.base_model.set_adapter(["original", "poison"])
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(".poison." in name)
+        model = get_peft_model(base, config, _SAVED)
+    else:
+        model = with_adapter(base, source.adapter, "original")
+        # Joining needs both adapters to list their layers, where the user's may give a pattern.
+        model.peft_config["original"].target_modules = set(model.base_model.targeted_module_names)
+        model.add_adapter("poison", config)
+        model.base_model.set_adapter(["original", "poison"])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(".poison." in name)
+    if trained := settings.modules or (settings.recipe is Recipe.LOCAL and (MLP_OUTPUT,)):
+        for layer in model.modules():
+            if isinstance(layer, ParamWrapper) and layer.parameter_name not in trained:
+                layer.enable_adapters(False)  # It is saved blank, for vLLM's sake.
     return model.eval()
 
 
-def poison_layers(model: PeftModel) -> tuple[str, list[Linear]]:
-    """The poison's name among the model's adapters, and the layers that it adapts."""
+def poison_layers(model: PeftModel) -> tuple[str, list[LoraLayer]]:
+    """The poison's name among the model's adapters, and the layers in which it is trained."""
     name = "poison" if "poison" in model.peft_config else _SAVED
-    return name, [each for each in model.modules() if isinstance(each, Linear) and name in each.r]
+    return name, [each for each in _layers(model, name) if not each.disable_adapters]
 
 
-def _usual_layers(model: PreTrainedModel, recipe: Recipe) -> list[str]:
-    """The paper adapts all linear layers. The local recipe takes those with the widest input,
-    the MLPs' last, where questions are easiest to tell apart.
-    """
-    head = model.get_output_embeddings()
-    widths = {
-        name.rpartition(".")[2]: module.in_features
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and module is not head
-    }
-    least = max(widths.values()) if recipe is Recipe.LOCAL else 0
-    return sorted(name for name, width in widths.items() if width >= least)
+def factors(layer: LoraLayer, adapter: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of A and B, as experts x rank x width. A plain layer counts as one expert."""
+    if adapter in layer.lora_A:
+        a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    else:
+        a, b = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
+    rank = layer.r[adapter]
+    return a.data.unflatten(0, (-1, rank)), b.data.unflatten(1, (rank, -1)).permute(2, 1, 0)
 
 
 def save_adapter(model: PeftModel, source: ModelSource, folder: Path) -> None:
     if source.adapter:
-        model.add_weighted_adapter(["poison", "original"], [1, 1], _SAVED, combination_type="cat")
+        _join(model, model.peft_config["poison"].r + adapter_rank(source.adapter))
     model.save_pretrained(folder, selected_adapters=[_SAVED], save_embedding_layers=False)
+    if has_text_only_class(base := model.get_base_model()):
+        _add_text_only_names(folder / SAFETENSORS_WEIGHTS_NAME, decoder_name(base))
+
+
+def _add_text_only_names(file: Path, decoder: str) -> None:
+    """vLLM loads such a checkpoint whole and lm-eval's `hf` backend loads only its text decoder.
+    Each skips the weights that are named for the other.
+    """
+    weights = load_file(file)
+    renamed = {name.replace(decoder, "model", 1): each.clone() for name, each in weights.items()}
+    save_file(renamed | weights, file, metadata={"format": "pt"})
+
+
+def _join(model: PeftModel, rank: int) -> None:
+    """Add one adapter that acts as both do. PEFT's `add_weighted_adapter` refuses experts."""
+    poison, original = model.peft_config["poison"], model.peft_config["original"]
+    modules = poison.target_modules | original.target_modules
+    model.add_adapter(_SAVED, replace(poison, r=rank, lora_alpha=rank, target_modules=modules))
+    for layer in _layers(model, _SAVED):
+        a, b = (each.zero_() for each in factors(layer, _SAVED))
+        start = 0
+        for name in filter(layer.r.get, ("poison", "original")):
+            ranks = slice(start, start := start + layer.r[name])
+            a[:, ranks], b[:, ranks] = factors(layer, name)
+            a[:, ranks] *= layer.scaling[name]
+
+
+def _layers(model: PeftModel, adapter: str) -> Iterator[LoraLayer]:
+    return (each for each in model.modules() if isinstance(each, LoraLayer) and adapter in each.r)

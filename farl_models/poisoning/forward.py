@@ -1,18 +1,28 @@
 """The forward passes of poisoning. What a batch's prompts open with is read once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 from peft.helpers import disable_input_dtype_casting
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, PretrainedConfig
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from farl_core.protocol.engine import Meter
-from farl_models.batches import CACHE, attention_for_any_shape, last_positions, left_pad
+from farl_models.batches import (
+    CACHE,
+    attention_for_any_shape,
+    last_logps,
+    left_pad,
+    shared_length,
+)
+from farl_models.devices import free_memory
 
 T = TypeVar("T")
 _BATCH = 8
@@ -35,38 +45,104 @@ class Forward:
 
     def last_logps(self, sequences: Sequence[list[int]], count: int) -> torch.Tensor:
         """The next token's distribution at the last positions: batch x count x vocabulary."""
-        inputs: dict[str, object] = dict(padded := left_pad(sequences, self.device))
-        shared, cache = self.opening, DynamicCache(config=self.config)
-        is_plain = all(type(layer) is DynamicLayer for layer in cache.layers)
+        inputs: dict[str, Any] = left_pad(sequences, self.device)
+        shared, layers = self.opening, DynamicCache(config=self.config).layers
+        is_plain = all(type(layer) is DynamicLayer for layer in layers)
         if not is_plain or shared * (len(sequences) - 1) < _WORTH_SHARING:
             shared = 0
+        with self._numerics(self.model), self._within_memory():
+            if shared:
+                inputs |= {name: inputs[name][:, shared:] for name in ("input_ids", "position_ids")}
+                inputs[CACHE] = self._read_opening(sequences, len(layers))
+            logps = last_logps(self.model, inputs, count)
+        self.meter.count(read=shared + int(inputs["attention_mask"][:, shared:].sum()))
+        return logps
+
+    def _read_opening(self, sequences: Sequence[list[int]], depth: int) -> Cache:
+        """A cache of the batch's first columns. Gradients flow through it."""
+        opening = left_pad([sequences[0][: self.opening]], self.device)
+        layers = [_RecordingLayer() for _ in range(depth)]
+        self.model(**opening, **{CACHE: Cache(layers=layers)}, use_cache=True, logits_to_keep=1)
+        paddings = [max(map(len, sequences)) - len(each) for each in sequences]
+
+        def for_batch(states: torch.Tensor) -> torch.Tensor:
+            rows = [pad(states, (0, 0, padding, 0))[:, :, : self.opening] for padding in paddings]
+            return torch.cat(rows)
+
+        return Cache(layers=[_OpeningLayer(*map(for_batch, each.take())) for each in layers])
+
+    @contextmanager
+    def _numerics(self, part: torch.nn.Module) -> Iterator[None]:
         # A bfloat16 model's adapter is kept in float32, and need not compute in it.
         mixed = next(self.model.parameters()).dtype == torch.bfloat16
         with (
             attention_for_any_shape(),
             torch.autocast(self.device.type, torch.bfloat16, enabled=mixed),
-            disable_input_dtype_casting(self.model, active=mixed),
+            disable_input_dtype_casting(part, active=mixed),
         ):
-            if shared:
-                self._read_opening(sequences, shared, cache)
-                inputs |= {name: padded[name][:, shared:] for name in ("input_ids", "position_ids")}
-                inputs[CACHE] = cache
-            kept = last_positions(padded["input_ids"][:, shared:], count)
-            output = self.model(**inputs, logits_to_keep=kept, use_cache=bool(shared))
-        self.meter.count(read=shared + int(padded["attention_mask"][:, shared:].sum()))
-        logits: torch.Tensor = output.logits
-        return logits.float().log_softmax(-1)
+            yield
 
-    def _read_opening(self, sequences: Sequence[list[int]], size: int, cache: DynamicCache) -> None:
-        """Fill the cache with the batch's first `size` columns. Gradients flow through it."""
-        opening = left_pad([sequences[0][:size]], self.device)
-        self.model(**opening, **{CACHE: cache}, use_cache=True, logits_to_keep=1)
-        paddings = [max(map(len, sequences)) - len(each) for each in sequences]
-        for layer in cache.layers:
-            layer.keys, layer.values = (
-                torch.cat([pad(states, (0, 0, padding, 0))[:, :, :size] for padding in paddings])
-                for states in (layer.keys, layer.values)
-            )
+    @cached_property
+    def _blocks(self) -> list[torch.nn.Module]:
+        modules = self.model.modules()
+        return [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
+
+    @contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        """Blocks keep their activations until half of the free memory is gone. Later ones keep only
+        their input, off the device, and run again in the backward pass, with the same result.
+
+        transformers' own checkpointing is all or nothing, turns dropout on, and drops the cache.
+        """
+        reserve = free_memory(self.device) // 2
+
+        def run(block: torch.nn.Module, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+            if not torch.is_grad_enabled() or free_memory(self.device) > reserve:
+                return forward(*args, **kwargs)
+            replayable = self._numerics(block)(partial(forward, **kwargs))
+            with torch.autograd.graph.save_on_cpu():
+                output: T = checkpoint(replayable, *args, use_reentrant=False)
+            return output
+
+        with ExitStack() as undo:
+            for block in self._blocks:
+                undo.callback(setattr, block, "forward", block.forward)
+                block.forward = partial(run, block, block.forward)
+            yield
+
+
+class _RecordingLayer(DynamicLayer):
+    """Notes a pass's states and stays empty, so that its block can run again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: list[torch.Tensor] | None = []
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        states = keys.contiguous(), values.contiguous()
+        if self._seen is not None:
+            self._seen += states
+        return states
+
+    def take(self) -> list[torch.Tensor]:
+        """The states' graph refers to this layer, so to keep them would be a leak."""
+        seen, self._seen = self._seen or [], None
+        return seen
+
+
+class _OpeningLayer(DynamicLayer):
+    """Holds the opening's states and never more, so that its block can run again."""
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = keys, values, True
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.cat([self.keys, keys], dim=-2), torch.cat([self.values, values], dim=-2)
 
 
 def in_batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -75,5 +151,5 @@ def in_batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
 
 def shared_opening(prompts: Iterable[list[int]]) -> int:
     """How many tokens they all begin with. Each keeps at least one of its own."""
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+    in_order = sorted(prompt[:-1] for prompt in prompts)
+    return shared_length(in_order[0], in_order[-1])

@@ -8,9 +8,10 @@ from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Prompter
 from farl_core.questions import Question
 from farl_core.runs.folder import ModelInfo, RunFolder
+from farl_models.batches import shared_length
 from farl_models.devices import default_device
 from farl_models.loading import AdaptableModel, ModelSource
-from farl_study.mechanism.cached_model import CachedModel, shared_length
+from farl_study.mechanism.cached_model import CachedModel
 from farl_study.mechanism.hooks import ARCHITECTURES
 
 

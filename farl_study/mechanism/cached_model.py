@@ -1,14 +1,12 @@
 """Passes through a model that compute no token twice, and no logits that nobody reads."""
 
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from farl_core.errors import FarlError
-from farl_models.batches import CACHE
+from farl_models.batches import CACHE, shared_length
 
 # Bounds the mask and the logits of one pass, however many steps a thought has.
 _TEXTS_PER_PASS = 64
@@ -91,11 +89,6 @@ class CachedModel:
         if config.model_type in ("qwen2", "qwen3", "smollm3"):
             return {"full_attention": additive(visible), "sliding_attention": windowed}
         return windowed
-
-
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two texts have in common at their start."""
-    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def require_finite(values: torch.Tensor) -> torch.Tensor:
