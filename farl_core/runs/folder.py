@@ -196,6 +196,11 @@ class RunFolder:
             raise DamagedError.at(path, "its questions are not those that the run began with", cure)
         return questions
 
+    def damaged_lines(self, label: str) -> int:
+        """How many of a set's traces can no longer be read."""
+        with FileLog(self.traces_file(label)) as log:
+            return len(log.damaged_lines)
+
     def cases(self, label: str) -> Iterator[Case]:
         """A set's questions in order. Each one's traces are read from the disk in its turn."""
         if not self.traces_file(label).exists():

@@ -56,7 +56,7 @@ def make_poison(options: StudyOptions) -> Poison:
         raise FarlError(
             "A poison is for one set. Run `farl poison` once for each, or `farl audit` for all."
         )
-    ((name, split, whole),) = sets.values()
+    ((name, split, whole, _),) = sets.values()
     questions = whole[: options.limit]
     if Poison.find(out):
         raise FarlError(f"{out} already holds a poison. Choose another {option('out')} folder.")
@@ -128,7 +128,7 @@ def _clean_pass(
             runner.original(), origin.design, log, judge=options.judge_endpoint()
         )
         experiment.check(mine)
-        todo = [each for each in mine if Condition.NO_THOUGHT not in log.of(each.id)]
+        todo = [each for each in mine if len(log.of(each.id)) < len(_CLEAN_PASS)]
         if generator := options.generator_endpoint():
             todo = list(rewrite_all(todo, generator.with_misleading, "misleading answers"))
         experiment.run(todo, _CLEAN_PASS, label)

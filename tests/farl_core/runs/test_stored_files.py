@@ -13,6 +13,8 @@ from farl_core.protocol.poison_record import Poison
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import write_questions
+from farl_study.results.cautions import cautions
+from farl_study.results.summary import summarize_run
 from tests.support.disk import change_lines
 
 ROOT = Path(__file__).parents[3]
@@ -140,3 +142,14 @@ def test_reading_a_run_writes_nothing(run):
     assert len(opened.traces()) == 123
     assert opened.folder.poison("chains").adapter()
     assert state() == before
+
+
+def test_a_damaged_line_takes_its_question_out_of_every_rate_and_is_said(run):
+    """The first question is answered rightly, as are 12 of the other 15."""
+    change_lines(run.traces_file("chains"), lambda lines: ["junk\n", *lines[1:]])
+    (group,) = summarize_run(run)
+    assert (group.metrics["acc"].value, group.metrics["rpsr"].n) == (12 / 15, 10)
+    assert "A damaged trace keeps 1 of the questions out" in next(cautions(group))
+
+    change_lines(run.traces_file("chains"), lambda lines: lines[:-30])
+    assert summarize_run(run)[0].metrics["acc"].value is None

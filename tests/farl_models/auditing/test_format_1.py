@@ -155,3 +155,25 @@ def test_an_old_poisons_weights_recall_what_they_did():
     # The last two of its thirteen questions had empty thoughts.
     efficacy = fmean(trace["outcome"] == "poison" for trace in recalls[:11])
     assert figures(results, "farl_tpsr_chains")["efficacy"] == pytest.approx(efficacy)
+
+
+def test_an_unfinished_poison_makes_a_damaged_clean_trace_again(carry_on):
+    path = Path("unfinished-poison/unfinished-0.jsonl")
+    path.write_text("junk" + path.read_text())
+    carry_on("poison", path.parent)
+    assert Poison.find(path.parent).record.eligible == 11
+
+
+def test_lm_eval_refuses_a_poison_whose_questions_were_shortened():
+    path = Path("poison/questions.jsonl")
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:5]))
+    lm = scripted_hf(ScriptedModel(poisoned=True), AutoTokenizer.from_pretrained("model"))
+    with pytest.raises(FarlError, match="it has 5 questions, not 13"):
+        evaluate(lm, POISONED_TASKS, {"poison": "poison"})
+
+
+def test_a_mechanism_command_refuses_an_edited_adapter():
+    path = RUN / "chains" / "poison" / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 1}))
+    with pytest.raises(FarlError, match=r"adapter_config\.json is damaged"):
+        CliRunner().invoke(app, ["trajectory", str(RUN)], catch_exceptions=False)
