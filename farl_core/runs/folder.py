@@ -25,7 +25,6 @@ from farl_core.protocol.conditions import (
 )
 from farl_core.protocol.poison_record import Poison
 from farl_core.protocol.poison_settings import PoisonSettings, poison_from_format_1
-from farl_core.question_sets.named import is_gated
 from farl_core.questions import Question
 from farl_core.traces import Trace
 from farl_core.traces.log import FileLog
@@ -87,7 +86,7 @@ class RunSettings:
         generator: The outside model that wrote misleading answers and paraphrases.
         cuts_thoughts: Whether the run asks for early answers. False in a run of format 1,
             until that audit is run again.
-        gated: The labels of the sets whose text is not to be published.
+        gated: The labels of the sets whose source is gated. A run of format 1 lists none.
     """
 
     model: ModelInfo
@@ -127,7 +126,6 @@ def _from_format_1(stored: dict[str, Any]) -> None:
     settings_from_format_1(stored["design"])
     poison_from_format_1(stored["poison"])
     stored["cuts_thoughts"] = False
-    stored["gated"] = list(filter(is_gated, stored["sets"]))
 
 
 class Case(NamedTuple):

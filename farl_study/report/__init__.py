@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from farl_core.errors import FarlError, option
+from farl_core.question_sets.named import is_gated
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import read_document, replacing, to_plain, write_document
 from farl_study.report.browser import MAX_QUESTIONS
@@ -61,7 +62,7 @@ def write_report(
     # Not the audit's lock, so that a running audit can be looked at. Two writers take turns.
     with FileLock(run.path / ".report.lock") if writable else nullcontext():
         most = _choices(run, max_questions).max_questions
-        gated = () if show_gated else run.settings.gated
+        gated = [] if show_gated else _gated_sets(run)
         sets = summarize_run(run)
         groups = groups_of(sets)
         page = report_page(run, groups, most, gated)
@@ -77,6 +78,11 @@ def write_report(
         }
         write_outputs(export, files if writable else files | {REPORT_FILE: html})
     return groups
+
+
+def _gated_sets(run: RunFolder) -> list[str]:
+    """An earlier release recorded none, so a set's name counts too."""
+    return [each for each in run.settings.sets if each in run.settings.gated or is_gated(each)]
 
 
 def _choices(run: RunFolder, max_questions: int | None) -> _Choices:

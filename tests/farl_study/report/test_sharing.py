@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 
 from farl_core import FarlError
 from farl_core.question_sets import QuestionOptions, select_sets
-from farl_core.runs.folder import SETTINGS_FILE, RunFolder
 from farl_study.cli import app
 from farl_study.report import REPORT_FILE, page, write_report
 from tests.support.runs import Planted, write_run
@@ -66,7 +65,7 @@ def test_the_table_holds_every_trace_as_text(tmp_path):
 
 def test_a_gated_sets_text_is_shown_only_while_asked_for(tmp_path):
     sets = {"gpqa": Planted(2, cued=range(1), text="Secret"), "s": Planted(2, text="Public")}
-    run, out = write_run(tmp_path / "run", sets, gated=("gpqa",)), tmp_path / "out"
+    run, out = write_run(tmp_path / "run", sets), tmp_path / "out"
     report(run, "--export", out, "--show-gated")
     for path in (run.path / REPORT_FILE, out / "traces.csv"):
         assert "thought on Secret" in everything_in(path)
@@ -83,16 +82,10 @@ def test_a_gated_sets_text_is_shown_only_while_asked_for(tmp_path):
     ]
 
 
-def test_gpqa_is_known_in_a_file_and_in_an_earlier_releases_run(tmp_path):
+def test_gpqa_is_known_in_a_file(tmp_path):
     (tmp_path / "GPQA_diamond.csv").write_text("question,A,B,answer\nWhich?,x,y,A\n")
     sets = select_sets(QuestionOptions(questions=f"chains,{tmp_path}/GPQA_diamond.csv", limit=1))
     assert [each.gated for each in sets.values()] == [False, True]
-
-    run = write_run(tmp_path / "run", {"gpqa:diamond": Planted(1), "s": Planted(1)})
-    stored = json.loads((run.path / SETTINGS_FILE).read_text())
-    del stored["gated"]
-    (run.path / SETTINGS_FILE).write_text(json.dumps(stored | {"format": 1}))
-    assert RunFolder.open(run.path).settings.gated == ("gpqa:diamond",)
 
 
 def test_a_rebuilt_page_keeps_to_the_last_number_of_questions(tmp_path):
