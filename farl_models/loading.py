@@ -1,7 +1,6 @@
 """Finding and loading the model that a user names: a full model, or a LoRA adapter on its base."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -30,11 +30,13 @@ from transformers.utils import cached_file, extract_commit_hash
 
 from farl_core.errors import FarlError, option
 from farl_core.traces import training_record
+from farl_core.traces.storage import DamagedError, from_json
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.devices import cpu_has_bfloat16
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 
 ADAPTER_CONFIG = "adapter_config.json"
+_COPY_AGAIN = "Copy or download it again."
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer.*", "*.jinja")
 # These kernels have no backward pass, so such weights are loaded in the model's dtype.
@@ -66,6 +68,9 @@ class ModelSource:
         if _model_file(name, ADAPTER_CONFIG, revision):
             local = Path(name).is_dir()
             adapter = Path(name if local else snapshot_download(name, revision=revision)).resolve()
+            for weights in adapter.glob("*.safetensors"):
+                with _loading(str(weights)), safe_open(weights, "pt"):
+                    pass  # A cut file is refused here, before an engine fails on it.
             config = read_adapter_config(adapter)
             base, revision = config["base_model_name_or_path"], config.get("revision")
         config_file = _model_file(base, "config.json", revision)
@@ -212,8 +217,8 @@ class AdaptableModel:
 
 
 def read_adapter_config(adapter: Path) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
-    return config
+    path = adapter / ADAPTER_CONFIG
+    return from_json(dict, path.read_bytes(), path, _COPY_AGAIN)
 
 
 def adapts_experts(adapter: Path) -> bool:
@@ -248,6 +253,8 @@ def _model_file(name: str, file: str, revision: str | None) -> str | None:
 def _loading(name: str) -> Iterator[None]:
     try:
         yield
+    except SafetensorError as error:
+        raise DamagedError.at(name, str(error), _COPY_AGAIN) from error
     except (OSError, ValueError) as error:
         raise FarlError(
             f"Could not load the model {name}: {error}\n"

@@ -185,7 +185,7 @@ class RunFolder:
         cure = _WRITE_ANEW if settings.keeps_questions_as_offered else RESTORE
         questions, poison = read_questions(path, cure), self.poison(label)
         # A growth that was killed may have left more questions than the settings say.
-        if (asked := len(questions)) < offered.size and not settings.precision:
+        if (asked := len(questions)) < offered.size and not (settings.precision and asked):
             raise DamagedError.at(path, f"it has {asked} questions, not {offered.size}", cure)
         if poison and asked != (poisoned := poison.record.origin.asked):
             raise DamagedError.at(path, f"it has {asked} questions, not {poisoned}", cure)

@@ -38,7 +38,7 @@ def read_questions(path: Path, cure: str = RESTORE) -> list[Question]:
                 questions.append(from_json(Question, line, where, cure))
                 stamps.add(from_json(_Stamp, line, where, cure).file_digest)
     repeats = len({question.id for question in questions}) < len(questions)
-    if repeats or stamps not in ({None}, {questions_digest(questions)}):
+    if repeats or stamps not in (set(), {None}, {questions_digest(questions)}):
         raise DamagedError.at(path, "it was shortened or edited after FARL wrote it", cure)
     return questions
 

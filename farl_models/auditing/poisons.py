@@ -16,7 +16,6 @@ from farl_core.protocol.poison_record import PoisonedFor
 from farl_core.questions import Question
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.log import FileLog
-from farl_core.traces.question_log import read_questions
 from farl_models.auditing.costs import Stage, costing
 from farl_models.auditing.options import AuditOptions
 from farl_models.devices import default_device, release_memory
@@ -91,7 +90,7 @@ def _end_with_parent() -> None:
 def _train(
     run: RunFolder, label: str, source: ModelSource, spare: list[Question], spelling: Spelling
 ) -> str | None:
-    settings, questions = run.settings, list(read_questions(run.questions_file(label)))
+    settings, questions = run.settings, run.questions(label)
     origin = PoisonedFor(
         model=source.name,
         fingerprint=settings.model.fingerprint,

@@ -16,9 +16,10 @@ from farl_core.questions import Question
 from farl_core.rates.intervals import questions_for
 from farl_core.runs import locality
 from farl_core.runs.folder import Case, Check, RunFolder
+from farl_core.runs.mending import mend_traces
 from farl_core.traces import is_eligible, is_taught
 from farl_core.traces.log import FileLog, MemoryLog
-from farl_core.traces.question_log import read_questions, write_questions
+from farl_core.traces.question_log import write_questions
 from farl_models.auditing.costs import Stage, costing
 from farl_models.auditing.options import AuditOptions
 from farl_models.engines.runner import Runner
@@ -40,7 +41,7 @@ class Stages:
             self.run.traces_file(label).touch()
         for label in self._due(settings.original_conditions):
             Experiment(runner.original(), settings.design, MemoryLog()).check(
-                self._questions(label)
+                self.run.questions(label)
             )
         if generator:
             self._rewrite(generator.with_misleading, "misleading answers", _lacks_misleading)
@@ -52,6 +53,8 @@ class Stages:
     def measure_poisoned(self, runner: Runner) -> list[str]:
         """Returns why any set's poison could not be used. The other sets are measured."""
         run, conditions = self.run, self.run.settings.poisoned_conditions
+        for label in filter(run.poison, run.settings.sets):
+            mend_traces(run, label)  # A lost answer may have come out otherwise this time.
         due, failures = self._due(conditions), []
         for label in run.settings.sets:
             wants_locality = Check.LOCALITY in run.settings.checks
@@ -59,7 +62,7 @@ class Stages:
             if not ((poison := run.poison(label)) and (label in due or lacks_locality)):
                 continue
             try:
-                engine = runner.under(poison.folder)
+                engine = runner.under(poison.adapter())
                 with costing(run, label, Stage.POISONED, engine.meter):
                     poison.check_carried_by(engine)
             except FarlError as error:
@@ -83,7 +86,7 @@ class Stages:
     def _run_original(self, runner: Runner) -> None:
         conditions = self.run.settings.original_conditions
         for label in self._due(conditions):
-            questions = self._questions(label)
+            questions = self.run.questions(label)
             engine = runner.original()
             with (
                 costing(self.run, label, Stage.ORIGINAL, engine.meter),
@@ -130,15 +133,12 @@ class Stages:
         """Have the generator complete the questions, saving what is paid for along the way."""
         for label in self.run.settings.sets:
             todo = [case.question for case in self.run.cases(label) if needs(case)]
-            questions = {question.id: question for question in self._questions(label)}
+            questions = {question.id: question for question in self.run.questions(label)}
             every = len(todo) // _SAVES_WHILE_REWRITING + 1
             for done, question in enumerate(rewrite_all(todo, rewrite, f"{label}: {what}"), 1):
                 questions[question.id] = question
                 if done % every == 0 or done == len(todo):
                     write_questions(self.run.questions_file(label), questions.values())
-
-    def _questions(self, label: str) -> list[Question]:
-        return list(read_questions(self.run.questions_file(label)))
 
     def _due(self, conditions: Conditions) -> list[str]:
         """The sets that lack a trace under one of these conditions."""

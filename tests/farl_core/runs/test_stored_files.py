@@ -67,7 +67,7 @@ def test_a_runs_changed_questions_give_no_rates(run, change, settings):
         farl_study.open_run(run.path).rates()
 
 
-@pytest.mark.parametrize("change", ["shortened", "edited"])
+@pytest.mark.parametrize("change", ["emptied", "shortened", "edited"])
 def test_questions_that_a_precision_or_a_generator_changed_are_checked_too(run, change):
     shutil.rmtree(run.poison_folder("chains"))
     written = [replace(each, paraphrase="Other words") for each in run.questions("chains")[:9]]
@@ -75,7 +75,7 @@ def test_questions_that_a_precision_or_a_generator_changed_are_checked_too(run, 
     write_questions(run.questions_file("chains"), written)
     assert run.questions("chains") == written
     change_lines(run.questions_file("chains"), CHANGES[change])
-    with pytest.raises(FarlError, match="shortened or edited"):
+    with pytest.raises(FarlError, match=r"questions\.jsonl is damaged"):
         run.questions("chains")
 
 

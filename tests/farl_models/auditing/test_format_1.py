@@ -177,3 +177,13 @@ def test_a_mechanism_command_refuses_an_edited_adapter():
     path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 1}))
     with pytest.raises(FarlError, match=r"adapter_config\.json is damaged"):
         CliRunner().invoke(app, ["trajectory", str(RUN)], catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["poison/adapter_model.safetensors", "poison/adapter_config.json", "model/model.safetensors"],
+)
+def test_a_cut_file_of_the_audited_model_is_named(farl, file):
+    Path(file).write_bytes(Path(file).read_bytes()[:-9])
+    with pytest.raises(FarlError, match=r"is damaged .* Copy or download it again"):
+        farl("audit", Path(file).parent, "new")
