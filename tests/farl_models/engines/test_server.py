@@ -6,14 +6,18 @@ import sys
 import threading
 
 import pytest
+from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
 from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.engine import Continuation, Continue, Score, ask
 from farl_core.protocol.http import Server
+from farl_models.engines.options import Backend, EngineOptions
+from farl_models.engines.runner import Runner
 from farl_models.engines.server import ServerEngine
+from farl_models.loading import ModelSource
 from tests.support.scripted_backends import json_server
-from tests.support.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 CARDS = {"data": [{"id": "m"}]}
 NOT_AN_API = "did not answer like an OpenAI-compatible API"
@@ -118,3 +122,23 @@ def test_one_interrupt_ends_a_process_whose_server_hangs(work):
         finally:
             process.kill()
             released.set()
+
+
+def test_nor_does_unloading_a_poison_from_it_hold_up_the_end(untrained, tmp_path):
+    get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    released, unloading = threading.Event(), []
+
+    def respond(path, *_):
+        if "unload" in path:
+            unloading.append("began")
+            released.wait(60)
+            unloading.append("ended")
+        return 200, {"data": [{"id": str(untrained)}]}
+
+    with json_server(respond) as url:
+        options = EngineOptions(backend=Backend.SERVER, base_url=url)
+        runner = Runner(ModelSource.find(str(untrained)), options)
+        runner.under(tmp_path)
+        runner.close()
+        assert unloading == ["began"]
+        released.set()
