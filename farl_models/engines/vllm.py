@@ -16,7 +16,7 @@ from vllm.sampling_params import RequestOutputKind
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.engine import Meter, Reply, Request, Score, decode_continuation
-from farl_models.loading import adapter_rank, read_adapter_config
+from farl_models.loading import adapter_rank, adapts_experts, read_adapter_config
 from farl_models.long_rope import check_long_factors
 
 # An engine keeps each adapter's weights by its id, and lm-eval gives its own adapter the id 1.
@@ -24,7 +24,12 @@ _adapter_ids = count(2)
 
 
 def lora_request(adapter: Path | None) -> Any:
-    return adapter and LoRARequest(uuid4().hex, next(_adapter_ids), str(adapter.resolve()))
+    return adapter and LoRARequest(
+        uuid4().hex,
+        next(_adapter_ids),
+        str(adapter.resolve()),
+        is_3d_lora_weight=adapts_experts(adapter),
+    )
 
 
 class VllmEngine:
