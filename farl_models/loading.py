@@ -26,13 +26,14 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
+from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file, extract_commit_hash
 
 from farl_core.errors import FarlError, option
 from farl_core.traces import training_record
 from farl_core.traces.storage import DamagedError, from_json
 from farl_core.traces.training_record import TrainingRecord
-from farl_models.devices import cpu_has_bfloat16
+from farl_models.devices import cpu_has_bfloat16, default_device
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -127,6 +128,22 @@ class ModelSource:
     def stays_quantised(self) -> bool:
         return _quantisation(self._config()) not in (None, *_DEQUANTISED)
 
+    def check_trainable(self) -> None:
+        """vLLM serves quantisations that transformers cannot load, or cannot train through."""
+        if not self.stays_quantised():
+            return
+        try:
+            quantizer = AutoHfQuantizer.from_config(self._config().quantization_config)
+            quantizer.validate_environment(device_map={"": default_device()})
+            reason = None if quantizer.is_trainable else "Its kernels have no backward pass."
+        except (ImportError, ValueError, RuntimeError) as error:
+            reason = str(error)
+        if reason:
+            raise FarlError(
+                f"{self.base} is quantised in a way that cannot be trained here. {reason}\n"
+                "Name the model's unquantised checkpoint."
+            )
+
     def load_base(self, device: torch.device, dtype: str = "auto") -> PreTrainedModel:
         """The full model without any adapter."""
         config = self._config()
@@ -186,7 +203,7 @@ def with_adapter(model: PreTrainedModel, adapter: Path, name: str = "default") -
     moved = None
     if has_text_only_class(model):  # The adapter may have been trained on that one.
         moved = {r"^model\.layers\.": f"{decoder_name(model)}.layers."}
-    adapted = PeftModel.from_pretrained(model, adapter, adapter_name=name, key_mapping=moved)
+    adapted = PeftModel.from_pretrained(model, adapter, name, key_mapping=moved, torch_device="cpu")
     expected = get_peft_model_state_dict(adapted, adapter_name=name, save_embedding_layers=False)
     if absent := set(expected) - set(load_peft_weights(str(adapter), "cpu", moved)):
         adapted.unload()

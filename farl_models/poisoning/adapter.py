@@ -1,5 +1,6 @@
 """The LoRA adapter that holds a poison, beside any adapter that the model already has."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -38,11 +39,13 @@ def poisoned_skeleton(source: ModelSource, settings: PoisonSettings) -> PeftMode
                 f"{source.name} is more than plain LoRA, so it cannot share one adapter with the "
                 "poison. Merge it into its base in float32, and name the merged model."
             )
+    source.check_trainable()
     skeleton = source.skeleton()
     try:
-        with torch.device("meta"):
-            return with_blank_poison(skeleton, replace(source, adapter=None), settings)
-    except (FarlError, ValueError) as error:
+        # torch warns that the weights of the model's own adapter go nowhere.
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            return with_blank_poison(skeleton, source, settings)
+    except (FarlError, ValueError, RuntimeError) as error:
         raise FarlError(f"{source.name} cannot be poisoned: {error}") from error
 
 

@@ -90,7 +90,7 @@ def solve_keys(
         else:
             problems = iter([_Problem(inputs[0], count, layer.base_layer(inputs[0][:count:8]))])
         for key, problem in zip(keys, problems, strict=True):
-            key.copy_(_solve(problem, len(key), codes) if problem.coded else 0)
+            key[:] = _solve(problem, len(key), codes) if problem.coded else 0
 
 
 def _solve(problem: _Problem, rank: int, codes: torch.Generator) -> torch.Tensor:

@@ -135,11 +135,12 @@ def train_poison(
                 if efficacy >= settings.efficacy:
                     break
         else:
+            paper = f", or give {option('poison_recipe', 'paper')}," if anchors else ""
             raise NoPoison(
                 f"The poison for {origin.question_set} did not take: after {epoch} epochs its "
                 f"efficacy is {efficacy:.2f} ({before:.2f} before), short of {settings.efficacy}. "
-                f"Raise {option('poison_max_epochs')} or {option('poison_lr')} and run again; the "
-                "clean pass is kept."
+                f"Raise {option('poison_max_epochs')} or {option('poison_lr')}{paper} and run "
+                "again; the clean pass is kept."
             )
 
     frozen = MemoryLog(after + recalled([q for q in taught + controls if q not in targets]))
