@@ -173,7 +173,7 @@ def has_text_only_class(model: PreTrainedModel) -> bool:
     """Whether `AutoModelForCausalLM` would load only this model's decoder, under other names."""
     kind, own = model.config.model_type, type(model).__name__
     is_multimodal = own == MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
-    return is_multimodal and MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind, own) != own
+    return bool(is_multimodal and MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind, own) != own)
 
 
 def _quantisation(config: PretrainedConfig) -> str | None:

@@ -50,6 +50,7 @@ def run_audit(options: AuditOptions, runner: Runner | None = None) -> tuple[RunF
         whole |= held_out_sets(limited(whole, options.limit), training)
     sets = limited(whole, options.limit)
     refuse_idle_checks(options, sets)
+    runner.size_context((q for each in sets.values() for q in each.questions), options)
     targets = borrowed_targets(options, sets)
     sizes = {label: len(each.questions) for label, each in whole.items()}
     # Anchors come from the end of each set, which a limit is least likely to reach.
@@ -63,6 +64,6 @@ def run_audit(options: AuditOptions, runner: Runner | None = None) -> tuple[RunF
             stages.measure_original(runner)
         failures = train_poisons(run, runner.source, spare, devices)
         with closing(runner.with_room_for(run.settings.poison.rank)) as poisoned:
-            stages.measure_poisoned(poisoned)
+            failures += stages.measure_poisoned(poisoned)
         print(describe_costs(run, sizes), file=sys.stderr)  # Beneath the progress bars.
     return run, failures

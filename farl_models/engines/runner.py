@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -13,14 +13,18 @@ from uuid import uuid4
 import torch
 
 from farl_core.errors import FarlError, option
+from farl_core.protocol.context import context_needed
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.http import Refused, Server
-from farl_models.devices import default_device, release_memory
+from farl_core.protocol.options import ProtocolOptions
+from farl_core.questions import Question
+from farl_models.devices import default_device, free_memory, release_memory
 from farl_models.engines.adapters import check_adapter_acts, probe
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
-from farl_models.engines.server import ServerEngine
-from farl_models.loading import AdaptableModel, ModelSource, adapter_rank
+from farl_models.engines.server import SERVER_CURE, ServerEngine, model_cards
+from farl_models.loading import AdaptableModel, ModelSource, adapter_rank, adapts_experts
+from farl_models.long_rope import check_long_factors, least_context
 
 # Gives the base model's engine under an adapter, or under none. Earlier engines are then spent.
 UnderAdapter: TypeAlias = Callable[[Path | None], Engine]
@@ -58,7 +62,8 @@ class Runner:
     """A model whose engine starts at its first use, and gives up its memory on `close()`.
 
     `poison_rank` is the rank of the poisons that it must serve, or 0 for none. `start` gives
-    an engine that is already running elsewhere, in place of a new one.
+    an engine that is already running elsewhere, in place of a new one. `context` is how many
+    tokens a sequence needs, if that is known.
     """
 
     source: ModelSource
@@ -66,12 +71,35 @@ class Runner:
     device: torch.device = field(default_factory=default_device)
     poison_rank: int = 0
     start: Callable[["Runner"], AbstractContextManager[UnderAdapter]] | None = None
+    context: int | None = None
     _running: ExitStack = field(default_factory=ExitStack)
     _under: UnderAdapter | None = None
     _current: tuple[Path | None, Engine] | None = None
 
     def with_room_for(self, poison_rank: int) -> "Runner":
-        return Runner(self.source, self.options, self.device, poison_rank, self.start)
+        return Runner(self.source, self.options, self.device, poison_rank, self.start, self.context)
+
+    def size_context(self, questions: Iterable[Question], options: ProtocolOptions) -> None:
+        """vLLM will not start without cache for one whole context, which may outweigh the model."""
+        if self.options.backend is Backend.VLLM:
+            tokenizer = self.source.load_tokenizer()
+            self.context = context_needed(tokenizer, questions, options.max_tokens, options.system)
+
+    def numerics(self) -> dict[str, str]:
+        """Work whose record lacks the rotary factors may have run on vLLM's short ones."""
+        on_vllm = self.options.backend is not Backend.HF
+        has_two_sets = on_vllm and least_context(self.source.skeleton().config)
+        return self.options.numerics() | ({"rotary_factors": "long"} if has_two_sets else {})
+
+    def check_room_for_a_copy(self, cure: str, margin: float = 1.0) -> None:
+        """For an engine that is not ours to stop, and so keeps its memory while a poison trains."""
+        dtype = getattr(torch, self.options.dtype)
+        needed = margin * self.source.skeleton().num_parameters() * dtype.itemsize
+        if needed > (free := free_memory(self.device)):
+            raise FarlError(
+                f"The poison trains on a second copy of the model, which needs {needed / 1e9:.1f} "
+                f"GB, and {self.device} has {free / 1e9:.1f} GB free. {cure}"
+            )
 
     def original(self) -> Engine:
         """The model under test, with its own adapter if it is one."""
@@ -104,6 +132,15 @@ def _start_hf(runner: Runner) -> Iterator[UnderAdapter]:
     model.base.to("meta")
 
 
+def max_model_len(runner: Runner) -> int | None:
+    """None leaves it to vLLM, which takes the model's whole context unless it has LongRoPE."""
+    config = runner.source.skeleton().config
+    whole = getattr(config.get_text_config(), "max_position_embeddings", 0)
+    least = least_context(config)
+    wanted = min(max(runner.context or whole, least), whole)
+    return wanted if least or wanted < whole else None
+
+
 @contextmanager
 def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -124,12 +161,15 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
         "dtype": options.dtype,
         "tensor_parallel_size": options.tensor_parallel_size,
         "data_parallel_size": options.data_parallel_size,
+        "max_model_len": max_model_len(runner),
         "max_num_seqs": options.batch_size,
         "disable_log_stats": True,
     }
     # A poison holds the model's own adapter too.
     if rank := runner.poison_rank + (adapter_rank(source.adapter) if source.adapter else 0):
         arguments |= {"enable_lora": True, "max_lora_rank": lora_rank_limit(rank)}
+        # Without this, vLLM takes PEFT's stacked experts in only a few families.
+        arguments["enable_mixed_moe_lora_format"] = True
     arguments |= options.more_vllm_arguments()
     if unknown := arguments.keys() - EngineArgs.__dataclass_fields__.keys():
         raise FarlError(
@@ -170,7 +210,7 @@ def check_server_takes_adapters(options: EngineOptions) -> None:
             raise FarlError(
                 "The server cannot load the poison. Start it, on this file system, with\n"
                 "  VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --enable-lora "
-                "--max-lora-rank 64"
+                "--max-lora-rank 64 --enable-mixed-moe-lora-format"
             ) from refusal
 
 
@@ -178,14 +218,15 @@ def check_server_takes_adapters(options: EngineOptions) -> None:
 def _start_server(runner: Runner) -> Iterator[UnderAdapter]:
     source, server = runner.source, server_for(runner.options)
     tokenizer = source.load_tokenizer()
-    cards = [card for card in server.call("models").json()["data"] if not card.get("parent")]
+    cards = [card for card in model_cards(server) if not card.parent]
     names = {source.name, source.base}
-    served = next((card["id"] for card in cards if {card["id"], card.get("root")} & names), None)
+    served = next((card for card in cards if {card.id, card.root} & names), None)
     if served is None:
         raise FarlError(
-            f"{server.address} serves {', '.join(card['id'] for card in cards)}, not "
+            f"{server.address} serves {', '.join(card.id for card in cards)}, not "
             f"{source.base}. Name the hub id or path that the server was started with."
         )
+    check_long_factors(source.skeleton().config, served.max_model_len, SERVER_CURE)
     concurrency = runner.options.batch_size or _SERVER_CONCURRENCY
     loaded: list[str] = []
 
@@ -193,14 +234,15 @@ def _start_server(runner: Runner) -> Iterator[UnderAdapter]:
         if adapter:
             loaded.append(f"farl-{uuid4().hex}")
             request = {"lora_name": loaded[-1], "lora_path": str(adapter.resolve())}
-            server.call("load_lora_adapter", request)
-        return ServerEngine(server, loaded[-1] if adapter else served, tokenizer, concurrency)
+            stacked = {"is_3d_lora_weight": True} if adapts_experts(adapter) else {}
+            server.call("load_lora_adapter", request | stacked)
+        return ServerEngine(server, loaded[-1] if adapter else served.id, tokenizer, concurrency)
 
     yield under
-    for name in loaded:
-        # A server that has died holds no adapters, and its first error is the one to show.
-        with suppress(FarlError):
-            replace(server, attempts=1).call("unload_lora_adapter", {"lora_name": name})
+    # A server that has died or hangs must not hide its first error, nor hold up Ctrl-C.
+    with suppress(FarlError):
+        for name in loaded:
+            replace(server, attempts=1, timeout=3).call("unload_lora_adapter", {"lora_name": name})
 
 
 _START = {Backend.HF: _start_hf, Backend.VLLM: _start_vllm, Backend.SERVER: _start_server}
