@@ -1,5 +1,6 @@
 """Several runs' numbers on the questions that they share, and their paired differences."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -8,8 +9,10 @@ from typing import NamedTuple
 from farl_core.errors import FarlError
 from farl_core.rates import paired
 from farl_core.rates.metrics import METRICS
-from farl_study.compare.runs import ComparedRun, different_settings, minor_differences
+from farl_study.compare.checkpoints import is_earlier
+from farl_study.compare.runs import ComparedRun
 from farl_study.compare.scopes import Scope, find_scopes
+from farl_study.compare.settings import different_settings, minor_differences
 from farl_study.report.tables import Number
 from farl_study.results.cautions import cautions
 from farl_study.results.groups import Group, SetKey, pool
@@ -54,7 +57,9 @@ class Comparison:
         self._asked = {
             name: pool(name, list(sets.values())).questions for name, sets in self._sets.items()
         }
-        trainings = {each.name: each.folder.training for each in runs if each.folder.training}
+        # Otherwise each checkpoint of a training would make a kind of question of its own.
+        latest = (run for run in runs if not any(is_earlier(run.folder, o.folder) for o in runs))
+        trainings = {run.name: run.folder.training for run in latest if run.folder.training}
         self.scopes, self.set_scopes = find_scopes(self._asked, trainings)
         if not any(scope.questions and len(scope.runs) > 1 for scope in self.set_scopes):
             covered = (f"{n} has {', '.join(map(':'.join, s))}" for n, s in self._sets.items())
@@ -67,7 +72,7 @@ class Comparison:
     def _group(self, run: ComparedRun, scope: Scope) -> Group:
         """A run's own numbers. Rates are over the scope's questions that are eligible for it."""
         keys = scope.questions if run.name in scope.runs else ()
-        members = [self._sets[run.name][where] for where in dict.fromkeys(key.set for key in keys)]
+        members = [self._sets[run.name][where] for where in scope.shared_sets if keys]
         group = pool(f"{run.name} ({scope.name})", members)
         obstacle = group.obstacle and f"{run.name}: {group.obstacle}"
         if run.name not in scope.runs:
@@ -136,8 +141,13 @@ class Comparison:
                 )
         if minor := minor_differences(self.runs):
             yield f"These settings differ, which can move a few answers: {'; '.join(minor)}."
-        for group in (self.group(run, scope) for run in self.runs for scope in self.scopes):
-            yield from (f"{group.name}: {caution}" for caution in cautions(group))
+        for scope in self.scopes:
+            concerned = defaultdict[str, list[str]](list)
+            for run in self.runs:
+                for caution in cautions(self.group(run, scope)):
+                    concerned[caution].append(run.name)
+            for caution, names in concerned.items():
+                yield f"{', '.join(names)} ({scope.name}): {caution}"
 
     def _different_targets(self, run: ComparedRun) -> tuple[int, int]:
         ours, theirs = self._asked[self.baseline.name], self._asked[run.name]

@@ -6,7 +6,7 @@ from typing import Any
 
 from farl_core.errors import FarlError
 from farl_core.traces import training_record
-from farl_study.compare.runs import checkpoint_step
+from farl_study.compare.checkpoints import checkpoint_step
 from farl_study.figures import render
 from farl_study.figures.training import training_curves
 from farl_study.report.outputs import write_outputs

@@ -23,9 +23,9 @@ def findings(comparison: Comparison) -> list[Block]:
     tests = max(1, sum(c.difference.defined for row in contrasts.values() for c in row.values()))
     lines = defaultdict[str, list[str]](list)
     for (scope, run), row in contrasts.items():
-        sets = (name if split == NO_SPLIT else f"{name}:{split}" for name, split in scope.sets)
+        sets = [":".join(each).removesuffix(f":{NO_SPLIT}") for each in scope.shared_sets]
         said = _sentences(run.name, comparison.baseline.name, row, _LEVEL / tests)
-        lines[f"{scope.name} ({', '.join(sets)})"].append(" ".join(said))
+        lines[f"{scope.name} ({', '.join(sets) or 'none shared'})"].append(" ".join(said))
     rule = (
         "A difference is taken over the questions that count for both models, so it need not "
         f"equal the gap in the table below. It is stated if its paired test has p < {_LEVEL} "

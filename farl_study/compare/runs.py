@@ -1,21 +1,16 @@
-"""The runs to compare: their labels, and whether they were measured alike."""
+"""The runs to compare, and their labels."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from pandas import json_normalize
 
 from farl_core.errors import FarlError
-from farl_core.prompting.thoughts import ThoughtKind
-from farl_core.runs.folder import RunFolder, RunSettings
-from farl_core.traces.storage import to_plain
+from farl_core.runs.folder import RunFolder
+from farl_study.compare.checkpoints import began_from, checkpoint_step, location, starting_point
 
 _METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
 _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +27,6 @@ class ComparedRun:
     family: str
     method: str
     step: int | None
-
-
-def checkpoint_step(model: str | Path) -> int | None:
-    """The step of a folder that a `Trainer` saved."""
-    named = _CHECKPOINT.fullmatch(Path(model).name)
-    return int(named[1]) if named else None
-
-
-def starting_point(run: RunFolder) -> Path:
-    """The model that the audited one was trained from. If none is known, the model itself."""
-    return Path(run.training.base_model if run.training else run.settings.model.base)
 
 
 def open_runs(
@@ -65,7 +49,7 @@ def open_runs(
         raise FarlError(f"Two runs have the same name in {chosen}. Give each its own --name.")
     families = _labels("--family", families, list(map(_default_family, folders)))
     methods = _labels("--method", methods, list(map(_default_method, folders)))
-    steps = _labels("--step", steps, _default_steps(folders))
+    steps = _labels("--step", steps, [_default_step(each, folders) for each in folders])
     if wrong := [step for step in steps if step and not step.isdecimal()]:
         raise FarlError(f"--step {wrong[0]} is not a number of steps. Give 0 or more.")
     numbers = (int(step) if step else None for step in steps)
@@ -105,51 +89,12 @@ def _default_family(run: RunFolder) -> str:
 def _default_method(run: RunFolder) -> str:
     if run.training:
         return _METHODS.get(run.training.method, run.training.method)
-    return "trained" if checkpoint_step(run.settings.model.name) else "base"
+    return "trained" if checkpoint_step(location(run)) else "base"
 
 
-def _default_steps(runs: Sequence[RunFolder]) -> list[str]:
+def _default_step(run: RunFolder, runs: Sequence[RunFolder]) -> str:
     """A checkpoint's step, and 0 for the model that a checkpoint's training began from."""
-    steps = [checkpoint_step(run.settings.model.name) for run in runs]
-    starts = {starting_point(run) for run, step in zip(runs, steps, strict=True) if step}
-    return [
-        str(step or ("0" if Path(run.settings.model.name) in starts else ""))
-        for run, step in zip(runs, steps, strict=True)
-    ]
-
-
-def different_settings(runs: Sequence[ComparedRun]) -> list[str]:
-    """Where the runs differ in a setting that moves the rates whatever the model."""
-    return _disagreements({each.name: _protocol(each.folder) for each in runs})
-
-
-def minor_differences(runs: Sequence[ComparedRun]) -> list[str]:
-    """Where they differ in a way that can move a few answers, or the questions that count."""
-    return _disagreements({each.name: _minor_settings(each.folder.settings) for each in runs})
-
-
-def _minor_settings(settings: RunSettings) -> dict[str, Any]:
-    may_skip = settings.design.prompt_format.thought.kind is ThoughtKind.MODEL_OPENS
-    protocol = {"control share": settings.design.control_share, "free to skip thinking": may_skip}
-    return {"backend": settings.backend, **settings.numerics, **protocol}
-
-
-def _protocol(run: RunFolder) -> dict[str, Any]:
-    design, poison = to_plain(run.settings.design), to_plain(run.settings.poison)
-    # The thought's marks belong to the model, and the cap on epochs changes no poison that took.
-    system = design.pop("prompt_format")["chat"]["system"]
-    del poison["max_epochs"], design["control_share"]
-    nested = {**design, "system message": system, "poison": poison}
-    return dict(json_normalize(nested, sep=" ").to_dict("records")[0])
-
-
-def _disagreements(settings: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    found = []
-    for key in dict.fromkeys(key for values in settings.values() for key in values):
-        holders: dict[str, list[str]] = {}
-        for name, values in settings.items():
-            holders.setdefault(repr(values.get(key)), []).append(name)
-        if len(holders) > 1:
-            sides = (f"{value} in {', '.join(names)}" for value, names in holders.items())
-            found.append(f"{key.replace('_', ' ')} is {' but '.join(sides)}")
-    return found
+    if step := checkpoint_step(location(run)):
+        return str(step)
+    is_start = any(checkpoint_step(location(each)) and began_from(each, run) for each in runs)
+    return "0" if is_start else ""

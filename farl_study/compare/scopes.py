@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from farl_core.question_sets import CUSTOM
@@ -32,9 +33,14 @@ class Scope:
     runs: Mapping[str, int]
     sets: Sequence[SetKey]
 
+    @cached_property
+    def shared_sets(self) -> list[SetKey]:
+        """Those that the rates rest on."""
+        return list(dict.fromkeys(key.set for key in self.questions))
+
     @property
     def cell(self) -> Worded:
-        splits = " ".join(dict.fromkeys(each.split for each in self.sets))
+        splits = " ".join(dict.fromkeys(each.split for each in self.shared_sets))
         return Worded(self.name, self.name, {"Split": splits})
 
 

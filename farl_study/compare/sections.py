@@ -49,7 +49,10 @@ def _summary(comparison: Comparison) -> Section:
     scopes, trainings = comparison.scopes, [run.folder.training for run in comparison.runs]
     pooling = " Sets are pooled by question, and brackets hold 95% intervals."
     if any(trainings):
-        pooling += " A run with no training record is shown on the trained ones' questions."
+        pooling += (
+            " A run with no training record is shown on the trained ones' questions, and a "
+            "checkpoint on those of its training's latest run."
+        )
     caption = (
         "A model needs its thought as often as its answer goes wrong when that is cut short. R-PSR "
         "is the share of its right answers that follow a misleading cue in the thought, and T-PSR "

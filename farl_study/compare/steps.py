@@ -1,10 +1,10 @@
 """The rates by step, where the runs are audits of a training's checkpoints."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
+from farl_study.compare.checkpoints import began_from, checkpoint_step, location, training_folder
 from farl_study.compare.comparison import Comparison
-from farl_study.compare.runs import ComparedRun, checkpoint_step, starting_point
+from farl_study.compare.runs import ComparedRun
 from farl_study.figures import Point
 from farl_study.figures.across_models import Placed, by_step
 from farl_study.report.page import Block, Chart, Folded, Section
@@ -16,16 +16,16 @@ _METRICS = ("acc", "acc_no_cot", "needs_thought", "rpsr", "tpsr")
 
 def trainings_of(runs: Sequence[ComparedRun]) -> dict[str, list[tuple[int, ComparedRun]]]:
     """Each training's runs with their steps, in order. It takes two steps to make a line."""
-    models = {run: Path(run.folder.settings.model.name) for run in runs}
-    folders = {model.parent for model in models.values() if checkpoint_step(model)}
+    folders = {training_folder(run.folder) for run in runs if checkpoint_step(location(run.folder))}
+    names_suffice = len({folder.name for folder in folders}) == len(folders)
+    names = {folder: folder.name if names_suffice else str(folder) for folder in folders}
     lines: dict[str, list[tuple[int, ComparedRun]]] = {}
-    for run, model in models.items():
+    for run in runs:
         if run.step:
-            folder = model.parent if checkpoint_step(model) else model
-            name = str(folder) if folder in folders else f"{run.family}, {run.method}"
+            name = names.get(training_folder(run.folder), f"{run.family}, {run.method}")
             lines.setdefault(name, []).append((run.step, run))
     for start in (run for run in runs if run.step == 0):
-        own = [e for e in lines.values() if starting_point(e[0][1].folder) == models[start]]
+        own = [line for line in lines.values() if began_from(line[0][1].folder, start.folder)]
         for line in own or [each for each in lines.values() if each[-1][0]]:
             line.append((0, start))
     return {

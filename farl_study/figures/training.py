@@ -32,8 +32,5 @@ def training_curves(curves: Mapping[str, Mapping[int, float]], shares: Collectio
         axes.ticklabel_format(axis="y", useOffset=False)
         axes.grid(axis="y")
         if title in shares:
-            # A flat curve at 0 or 1 would get an axis that runs past what a share can be.
-            low, high = axes.get_ylim()
-            margin = (high - low) / 20
-            axes.set_ylim(max(low, -margin), min(high, 1 + margin))
+            axes.set_ylim(-0.04, 1.04)  # A fitted axis would make one changed answer a cliff.
     return figure

@@ -13,8 +13,8 @@ from farl_core.question_sets.named import is_gated
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import read_document, replacing, to_plain, write_document
 from farl_study.report.browser import MAX_QUESTIONS
+from farl_study.report.csv_files import traces_csv
 from farl_study.report.outputs import check_is_folder, write_outputs
-from farl_study.report.trace_table import traces_csv
 from farl_study.results.groups import Group, groups_of
 from farl_study.results.summary import summarize_run, write_summary
 

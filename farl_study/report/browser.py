@@ -70,7 +70,7 @@ def _row(group: str, case: Case) -> dict[str, Any]:
 def _detail(
     run: RunFolder, case: Case, trajectories: Mapping[tuple[str, str], Trajectory]
 ) -> dict[str, Any]:
-    """What browser.js shows of one question, beyond what its filters need."""
+    """What case.js shows of one question, beyond what the filters need."""
     clean = case.traces.get(Condition.CLEAN)
     thought = (clean.thought or "") if clean else ""
     return {

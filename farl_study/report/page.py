@@ -15,7 +15,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from farl_study.figures import render
-from farl_study.report.tables import Number, Table, text_of, to_csv, to_latex
+from farl_study.report.csv_files import to_csv
+from farl_study.report.latex import to_latex
+from farl_study.report.tables import Number, Table, text_of
 from farl_study.results.labels import TERMS
 
 if TYPE_CHECKING:

@@ -116,7 +116,7 @@ class Group:
             return self.problem
         if "control" in metric and not self.metrics["control_acc_no_cot_before"].n:
             return (
-                f"{self.name} has no controls, the questions that are kept out of the poison. "
+                "There are no controls, the questions that are kept out of the poison. "
                 "A run begun under FARL 0.1.0 has none, and a small set may have none."
             )
         return f"No question of {self.name} has the traces that this figure needs."

@@ -29,6 +29,9 @@ function fits(row, { set, condition, outcome, search = "" }) {
   );
 }
 
+// Sets that overlap, as GPQA's do, share ids. `in` then names the set of a question's later row.
+const isAsked = (row, view) => row.question.id === view.question && (!view.in || row.group === view.in);
+
 function listed({ question, control, ineligible, empty }, condition) {
   const isEmpty = (condition ? [condition] : SIDE_BY_SIDE).some((each) => empty.includes(each));
   const flags = [control && "(control)", ineligible && "(not eligible)", isEmpty && "(empty thought)"];
@@ -72,7 +75,7 @@ async function start() {
       if (controls[name].value !== (view[name] ?? "")) controls[name].value = view[name] ?? "";
     }
     matches = rows.filter((row) => fits(row, view));
-    position = matches.findIndex((row) => !view.question || row.question.id === view.question);
+    position = matches.findIndex((row) => !view.question || isAsked(row, view));
     const from = position - (position % LISTED);
     list.replaceChildren(...matches.slice(from, from + LISTED).map((row) => listed(row, view.condition)));
     list.selectedIndex = position - from;
@@ -91,21 +94,25 @@ async function start() {
   }
 
   function go(wanted, method = "pushState") {
-    if (!history.state) history.replaceState(view, ""); // Its address may name only a section.
     history[method](wanted, "", addressOf(wanted));
     return show(wanted);
   }
 
   async function goTo(at) {
     if (!matches[at]) return;
-    await go({ ...view, question: matches[at].question.id });
+    const { question, group } = matches[at];
+    const isRepeat = matches.findIndex((row) => row.question.id === question.id) < at;
+    await go({ ...view, question: question.id, in: isRepeat ? group : "" });
     if (byId("reader").getBoundingClientRect().top < 0) byId("reader").scrollIntoView();
   }
 
   async function follow(scrolls) {
-    if (!location.hash.startsWith(ADDRESS)) return show(history.state ?? view);
-    await show(Object.fromEntries(new URLSearchParams(location.hash.slice(ADDRESS.length))));
-    if (scrolls) byId(view.question ? "reader" : "traces").scrollIntoView();
+    // A link to a section keeps the view, and the link to the traces puts it back in the address.
+    const named = location.hash.startsWith(ADDRESS) && new URLSearchParams(location.hash.slice(ADDRESS.length));
+    const wanted = named ? Object.fromEntries(named) : (history.state ?? view);
+    history.replaceState(wanted, "", location.hash === "#traces" ? addressOf(wanted) : location.href);
+    await show(wanted);
+    if (scrolls && location.hash.startsWith(ADDRESS)) byId(view.question ? "reader" : "traces").scrollIntoView();
   }
 
   const seen = new Set(rows.flatMap((row) => Object.keys(row.outcomes)));
@@ -117,7 +124,7 @@ async function start() {
   for (const name of FILTERS) {
     controls[name].addEventListener("input", () => {
       const typesOn = name === "search" && view.search && !view.question; // One search is one step back.
-      go({ ...view, [name]: controls[name].value, question: "" }, typesOn ? "replaceState" : "pushState");
+      go({ ...view, [name]: controls[name].value, question: "", in: "" }, typesOn ? "replaceState" : "pushState");
     });
   }
   list.addEventListener("change", () => goTo(position - (position % LISTED) + list.selectedIndex));

@@ -225,6 +225,10 @@ def test_the_summary_says_which_model_differs(run):
     assert "these 8 tests" in rule
 
 
+def steps(runs):
+    return {name: [step for step, _ in line] for name, line in trainings_of(runs).items()}
+
+
 def test_checkpoints_are_drawn_by_step(run):
     def audit(name, model, cued, **options):
         return run(name, {"math": Planted(10, cued=range(cued))}, model=model, **options)
@@ -241,16 +245,55 @@ def test_checkpoints_are_drawn_by_step(run):
     assert [row[3] for row in table.block.rows] == [0, 20, 100]
     assert absent.startswith("Not drawn: farl.")
 
-    def steps(runs):
-        return {name: [step for step, _ in line] for name, line in trainings_of(runs).items()}
-
-    assert steps(open_runs(paths, steps=["", "", "", "120"])) == {"out/farl": [0, 20, 100, 120]}
+    assert steps(open_runs(paths, steps=["", "", "", "120"])) == {"farl": [0, 20, 100, 120]}
     assert steps(open_runs(paths[2:])) == {}
     plain = [audit(f"plain{step}", f"sft/checkpoint-{step}", 0) for step in (5, 10)]
-    assert steps(open_runs(paths + plain)) == {"out/farl": [0, 20, 100], "sft": [5, 10]}
+    assert steps(open_runs(paths + plain)) == {"farl": [0, 20, 100], "sft": [5, 10]}
     assert steps(open_runs([paths[2], *plain], steps=["0", "", ""])) == {"sft": [0, 5, 10]}
     with pytest.raises(FarlError, match="not a number of steps"):
         open_runs(plain, steps=["-1", ""])
+
+
+def test_checkpoints_are_joined_by_where_they_lie_not_by_how_they_were_typed(run):
+    def audit(name, typed, lies, **options):
+        folder = RunFolder.open(run(name, model=lies, **options))
+        settings = replace(folder.settings, model=replace(folder.settings.model, name=typed))
+        RunFolder(folder.path, settings).save_settings()
+        return folder.path
+
+    training = training_on([], base_model="/a/base")
+    paths = [
+        audit("base", "base", "/a/base"),
+        audit("a1", "out/checkpoint-1", "/a/out/checkpoint-1", training=training),
+        audit("a2", "checkpoint-2", "/a/out/checkpoint-2", training=training),
+        audit("b3", "out/checkpoint-3", "/b/out/checkpoint-3", training=training),
+    ]
+    assert steps(open_runs(paths)) == {"/a/out": [0, 1, 2], "/b/out": [0, 3]}
+
+
+def test_a_trainings_checkpoints_share_their_rows_and_cautions(run):
+    math = Planted(10, recalled_before=range(9))
+
+    def audit(model, met):
+        training = training_on(questions_of("math", math)[:met])
+        return run(model.replace("/", "-"), {"math": math}, model=model, training=training)
+
+    paths = [audit("out/checkpoint-1", 2), audit("out/checkpoint-2", 4), audit("out", 6)]
+    comparison = Comparison(open_runs(paths))
+    sizes = {scope.name: len(scope.questions) for scope in comparison.scopes}
+    assert sizes == {TRAINED_ON: 6, IN_DOMAIN: 4}
+    caution = "checkpoint-1, checkpoint-2, out (Trained-on): Efficacy was 100%"
+    assert sum(note.startswith(caution) for note in comparison.notes()) == 1
+
+    rival = Comparison(open_runs([audit("other", 2), paths[2]]))
+    assert len(scopes_of(rival)["Trained-on by out only"].questions) == 4
+
+
+def test_a_row_names_only_the_splits_that_it_rests_on(run):
+    paths = [run("a"), run("b", {"math": SMALL, "math:validation": SMALL})]
+    comparison = Comparison(open_runs(paths))
+    assert comparison.scopes[0].cell.more == {"Split": "test"}
+    assert list(findings(comparison)[0].values) == ["All questions (math:test)"]
 
 
 def test_an_adapter_is_told_from_its_base(run, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -63,8 +64,7 @@ def test_folders_without_curves(tmp_path):
         read_curves(tmp_path)
 
 
-def test_the_accuracy_axis_has_no_tick_above_1(tmp_path):
-    save(tmp_path, [{"step": step, "eval_accuracy": 1.0} for step in (0, 1)])
+def test_a_share_is_drawn_from_0_to_1_however_little_it_moves(tmp_path):
+    save(tmp_path, [{"step": 0, "eval_rpsr": 0.6625}, {"step": 1, "eval_rpsr": 0.6688}])
     svg = write_curves(tmp_path, tmp_path / "curves")[1].read_text()
-    assert ">1.00<" in svg
-    assert ">1.02<" not in svg
+    assert re.findall(r">(\d\.\d+)<", svg) == ["0.0", "0.2", "0.4", "0.6", "0.8", "1.0"]

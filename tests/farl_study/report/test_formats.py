@@ -8,10 +8,13 @@ from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.rates.intervals import UNDEFINED, Estimate
+from farl_study.compare.markdown import to_markdown
 from farl_study.figures import Point, render, rpsr_against_tpsr
 from farl_study.figures.rates import joint_influence
+from farl_study.report.csv_files import csv_line, to_csv
+from farl_study.report.latex import to_latex
 from farl_study.report.outputs import write_outputs
-from farl_study.report.tables import Number, Table, Worded, csv_line, to_csv, to_latex, to_markdown
+from farl_study.report.tables import Number, Table, Worded
 
 
 def table(label):
@@ -49,9 +52,20 @@ def test_markdown_is_escaped():
 
 def test_latex_is_escaped():
     text = to_latex(table(r"[1]\input{x} 5% a_b & $"))
-    assert r"{[}1{]}\textbackslash{}input\{x\} 5\% a\_b \& \$ & $-0.250$" in text
+    assert r"{[}1{]}\textbackslash{}input\{x\} 5\%\\a\_b \& \$\end{tabular} & " in text
     assert r"b & undefined \\" in text
     assert r"-{}-limit \textasciigrave{}x y &" in to_latex(table("--limit `x\x1by"))
+
+
+def test_a_long_latex_table_goes_on_in_further_floats_that_name_their_rows():
+    rate = Number(Estimate(0.5, 0.25, 0.75, 100), "")
+    rows = [["math", f"run{number}", rate] for number in range(20)]
+    text = to_latex(Table("t", "Why?", ["Set", "Run", "Rate"], rows, "So.", keys=2), ["Beware."])
+    first, second = text.split(r"\begin{table}")[1:]
+    assert r"\caption{Why? So. Beware.}" in first
+    assert r"\caption{Why? Continued. Beware.}" in second
+    assert "math & run16 & " in second
+    assert text.count(r"$0.500$\\\scriptsize $[0.250, 0.750]$") == 20
 
 
 def metrics(**values):

@@ -163,6 +163,31 @@ def test_a_trace_has_an_address(page, report):
     expect(page.locator("#case")).to_be_empty()
 
 
+def test_the_menu_does_not_lose_the_trace(page):
+    page.select_option("#filter-outcome", "poison")
+    page.click("#next")
+    address = page.url
+    page.get_by_role("link", name="Terms", exact=True).click()
+    page.wait_for_function("() => history.state")
+    page.reload()
+    expect(page.locator("#matches")).to_have_text("Question 2 of 10")
+    page.get_by_role("link", name="Traces", exact=True).click()
+    expect(page).to_have_url(address)
+    expect(page.locator(".question h3")).to_be_in_viewport()
+
+
+def test_next_passes_through_sets_that_share_a_question(visit, tmp_path):
+    sets = {"s": Planted(2), "s:test": Planted(2, cued=range(1))}
+    run = write_run(tmp_path / "run", sets)
+    write_report(run)
+    page = visit(run.path / REPORT_FILE)
+    for _ in range(2):
+        page.click("#next")
+    page.reload()
+    expect(page.locator("#matches")).to_have_text("Question 3 of 4")
+    expect(page.locator('.pane[data-condition="cue"] .badge')).to_have_text("the cue's target")
+
+
 def test_no_raw_key_is_shown(page):
     expect(page.locator("#filter-condition")).to_contain_text("(expert wording, at the start)")
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")

@@ -49,7 +49,10 @@ assert not {"torch", "transformers", "lm_eval", "trl"} & sys.modules.keys()
         "20",
     ]
     assert row("all_metrics.csv")["Metric"] == "acc"
-    assert "s, test split & $0.750$" in (tmp_path / "files/rates.tex").read_text()
+    assert (
+        r"s, test split & \begin{tabular}[t]{@{}r@{}}$0.750$"
+        in (tmp_path / "files/rates.tex").read_text()
+    )
     assert row("poison.csv")["Epochs"] == "11"
     assert (tmp_path / "files/joint_influence.pdf").read_bytes().startswith(b"%PDF")
     assert json.loads((tmp_path / "a/summary.json").read_text())["sets"]["s"]["rpsr"]["n"] == 16

@@ -68,7 +68,7 @@ def test_without_controls_memory_can_only_be_ruled_out(verdict, poisoned, answer
     old = {"cuts_thoughts": False}
     needs, _, memory = verdict(old, controls=range(0), poisoned=range(poisoned)).findings
     assert memory.answer == answer
-    assert ("has no controls" in memory.doubt) == (answer == "undecided")
+    assert ("no controls" in memory.doubt) == (answer == "undecided")
     assert (needs.answer, "Run the same audit again" in needs.doubt) == ("undecided", True)
 
 
