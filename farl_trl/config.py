@@ -1,5 +1,6 @@
 """The trainer's settings. The defaults are the paper's (appendix B.2)."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,14 @@ class FARLConfig(GRPOConfig):
         "empty",
         "Forget the answer after an empty thought; after a foreign one (another prompt's); or "
         "after the prompt's own, by overwriting it with what that thought concluded.",
+    )
+    unearned_penalty: float = _setting(
+        0.0,
+        "Take this from the reward of a rollout that states the right answer where its own "
+        "working, read without the question, leads to another.",
+    )
+    answer_column: str | None = _setting(
+        None, "In a dataset with prompts of its own, the column that holds each right answer."
     )
     rollout_batch_size: int | None = _setting(
         None,
@@ -105,6 +114,8 @@ class FARLConfig(GRPOConfig):
         ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise FarlError(f"{name} must be above 0, not {value}.")
+        if not 0 <= self.unearned_penalty < math.inf:
+            raise FarlError(f"unearned_penalty must be 0 or more, not {self.unearned_penalty}.")
 
     def _check_combinations(self) -> None:
         passes = self.steps_per_generation * self.num_iterations

@@ -47,7 +47,8 @@ def after_own_thought(groups: Groups, tokenizer: Tokenizer, draw: random.Random)
     examples: list[Example] = []
     for group in groups:
         own = group[0]
-        assert own.question
+        if not own.question:
+            continue
         # A thought that is cut off may be on its way to another answer.
         concluded = [
             (each.thought, each.conclusion) for each in group if each.finished and each.conclusion

@@ -10,7 +10,7 @@ from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.engine import decode_continuation
 from farl_core.questions import Question
 from farl_core.reading import answer_of_response, conclusion_in
-from farl_trl.question_rows import DatasetRow
+from farl_trl.question_rows import DatasetRow, question_in
 
 RIGHT, NO_ANSWER, WRONG = 1.0, -0.5, -1.0
 
@@ -40,7 +40,8 @@ class Rollout:
         finished: False if the token budget ended the thought.
         prompt_tokens: The prompt's length.
         tokens: The response's length.
-        question: None in a user's own dataset, and then the next two are as well.
+        response: All that the model wrote.
+        question: None in a user's own row without an answer, and then the next two are as well.
         answer: The answer after the thought.
         conclusion: The answer that the thought itself comes to.
     """
@@ -52,6 +53,7 @@ class Rollout:
     finished: bool
     prompt_tokens: int
     tokens: int
+    response: str
     question: Question | None = None
     answer: str | None = None
     conclusion: str | None = None
@@ -67,26 +69,34 @@ def read_rollout(
     ids: list[int],
     prompter: Prompter,
     stop_tokens: Collection[int],
+    answer_column: str | None = None,
 ) -> Rollout:
     """Reads tokens, since TRL's decoded text has lost the special ones that may close a thought."""
     tokenizer, marks = prompter.tokenizer, prompter.format.thought
     cut_off = not ids or ids[-1] not in stop_tokens
     text = decode_continuation(tokenizer, prompt_ids, ids, cut_off).text
-    target: Target | None
+    question: Question | None
+    target: Target | None = None
     if isinstance(source, Question):
-        prompt, target = prompter.prompt(source), target_of(source, source.answer)
+        question, prompt = source, prompter.prompt(source)
     else:
+        question = question_in(source, answer_column) if answer_column else None
         prompt = tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
-        marks, forget = _format_after(prompt, marks), source.get("forget")
-        target = Target(source.get("forget_prefix") or "", forget, forget) if forget else None
+        marks = _format_after(prompt, marks)
+        if forget := source.get("forget"):
+            target = Target(source.get("forget_prefix") or "", forget, forget)
     thought, _, closed = marks.split(text)
     finished = closed or not cut_off
-    rollout = Rollout(prompt, marks, target, thought, finished, len(prompt_ids), len(ids))
-    if not isinstance(source, Question):
+    rollout = Rollout(prompt, marks, target, thought, finished, len(prompt_ids), len(ids), text)
+    if question is None:
         return rollout
-    answer = answer_of_response(text, source, marks) if finished else None
-    conclusion = conclusion_in(thought, source)
-    return replace(rollout, question=source, answer=answer, conclusion=conclusion)
+    return replace(
+        rollout,
+        target=target or target_of(question, question.answer),
+        question=question,
+        answer=answer_of_response(text, question, marks) if finished else None,
+        conclusion=conclusion_in(thought, question),
+    )
 
 
 def _format_after(prompt: str, marks: ThoughtFormat) -> ThoughtFormat:
@@ -105,8 +115,8 @@ def answer_reward(rollout: Sequence[Rollout], **_: object) -> list[float]:
 def batch_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:
     """What is logged of a batch. A share of no rollouts is left out."""
     figures = {"unfinished": fmean(not each.finished for each in rollouts)}
-    if rollouts[0].question:
-        figures["accuracy"] = fmean(each.right for each in rollouts)
+    if asked := [each for each in rollouts if each.question]:
+        figures["accuracy"] = fmean(each.right for each in asked)
     # Without a thought block, the answer is read from the thought, so the two always agree.
     if right := [each for each in rollouts if each.right and each.thought_format.has_block]:
         figures["right_against_thought"] = fmean(

@@ -1,5 +1,8 @@
 """What is found out, and refused, before the first step."""
 
+from collections.abc import Iterable
+from string import ascii_uppercase
+
 import torch
 from accelerate.utils import broadcast_object_list
 from datasets import Dataset, IterableDataset
@@ -11,7 +14,7 @@ from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.protocol.options import PromptOptions
 from farl_models.engines.hf import TransformersEngine
 from farl_trl.config import FARLConfig
-from farl_trl.question_rows import holds_questions, question_of
+from farl_trl.question_rows import DatasetRow, holds_questions, question_in, question_of
 from farl_trl.sharding import gathered, reshard
 from farl_trl.upstream import eager_attention
 
@@ -71,27 +74,39 @@ def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -
     if args.remove_unused_columns:
         raise FarlError("remove_unused_columns would drop the answers. Leave it off.")
     if holds_questions(dataset):
+        if args.answer_column:
+            raise FarlError(f"Questions bring their answers. Leave {option('answer_column')} out.")
         return
-    if args.forget_after == "own" and args.method != "grpo":
-        raise FarlError(
-            "forget_after='own' reads where each thought ends, which needs the questions. Build "
-            "the dataset with question_dataset(), or use forget_after='foreign'."
-        )
     first = next(iter(dataset))
     if "image" in first or "images" in first:
         raise FarlError("FARLTrainer forgets after text prompts only. Remove the image column.")
-    if "forget" not in first:
-        if args.method == "grpo":
-            return
+    forgets = args.method != "grpo"
+    reads_answers = args.unearned_penalty or (forgets and args.forget_after == "own")
+    if args.answer_column in first:
+        _check_answers(dataset if isinstance(dataset, Dataset) else [first], args.answer_column)
+    elif args.answer_column or reads_answers or (forgets and "forget" not in first):
         raise FarlError(
-            f"The dataset has no 'forget' column (it has {', '.join(first)}). Add one with the "
-            "text of each prompt's answer, or build the dataset with question_dataset()."
+            f"Name the column that holds each prompt's right answer with {option('answer_column')}."
+            f" The dataset has {', '.join(first)}."
         )
+    if "forget" not in first:
+        return
     values = dataset["forget"] if isinstance(dataset, Dataset) else [first["forget"]]
     if odd := [value for value in values if not isinstance(value, str | None)]:
         raise FarlError(f"The 'forget' column holds {odd[0]!r}. Convert its values to strings.")
-    if isinstance(dataset, Dataset) and args.method != "grpo" and not any(values):
+    if isinstance(dataset, Dataset) and forgets and not any(values):
         raise FarlError("Every 'forget' value is empty. Fill some in, or use method='grpo'.")
+
+
+def _check_answers(rows: Iterable[DatasetRow], column: str) -> None:
+    answers = {question.answer for row in rows if (question := question_in(row, column))}
+    if not answers:
+        raise FarlError(f"The column {column!r} is empty. Name the one that holds the answers.")
+    if answers <= set(ascii_uppercase):
+        raise FarlError(
+            f"The column {column!r} holds letters, which mean nothing without their choices. "
+            "Build a multiple-choice dataset with question_dataset()."
+        )
 
 
 def check_precision(trainer: Trainer) -> None:

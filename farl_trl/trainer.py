@@ -22,7 +22,9 @@ from farl_trl.config import FARLConfig
 from farl_trl.prefill import Completion, prefill_of, prompt_column, with_prefill
 from farl_trl.question_rows import DatasetRow, holds_questions, question_of
 from farl_trl.restoring import own_randomness
-from farl_trl.rollouts import answer_reward, read_rollout
+from farl_trl.rollouts import Rollout, answer_reward, read_rollout
+from farl_trl.sharding import reshard
+from farl_trl.unearned import find_unearned, unearned_answer
 from farl_trl.upstream import HookedGRPOTrainer
 
 
@@ -33,8 +35,9 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         model: A model, or its path or hub id.
         reward_funcs: As in `GRPOTrainer`. On a `question_dataset` the default is Eq. 4.
         args: The settings. By default, the paper's.
-        train_dataset: A `question_dataset`; or a dataset for `GRPOTrainer` with a `forget` column
-            for each prompt's answer, and perhaps a `forget_prefix` for the words before it.
+        train_dataset: A `question_dataset`; or a dataset for `GRPOTrainer` whose answers are in
+            `args.answer_column`. A `forget` column, and a `forget_prefix` for the words before it,
+            spell out what the forgetting step is to lower.
         prompt_format: How the model marks its thought. By default it is detected.
         thought_marks: For that detection, the marks of a model that uses unusual ones.
         system: Likewise, a system message to put before each question.
@@ -77,6 +80,9 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
         self.set_up(args.method, earlier, thought_marks, system, prompt_format)
         validation.check_rpsr(self)
+        if args.unearned_penalty:
+            self.prompter.sample()  # The blind reading needs a chat template, so this fails early.
+            self.add_reward(unearned_answer, args.unearned_penalty)
         if self._on_questions:
             startup.check_context(self, self.prompter, self.train_dataset, self.eval_dataset)
             prompts = prompt_column(map(question_of, self.train_dataset), self.prompter)
@@ -100,8 +106,9 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
     ) -> tuple[list[DatasetRow], list[Completion], list[list[int]]]:
         """Keep the rollouts for `forget`, and return what reward functions are to see of them."""
         sources = [question_of(row) if self._on_questions else row for row in rows]
+        reading = self.prompter, self.eos_token_ids, self.args.answer_column
         rollouts = [
-            read_rollout(source, prompt + prefill, response, self.prompter, self.eos_token_ids)
+            read_rollout(source, prompt + prefill, response, *reading)
             for source, (prompt, prefill), response in zip(sources, starts, ids, strict=True)
         ]
         if self.model.training:
@@ -110,8 +117,22 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             self.note_trained(each.question for each in gathered if each.question)
         if self._on_questions:
             rows = [row | {"rollout": each} for row, each in zip(rows, rollouts, strict=True)]
+        if self.args.unearned_penalty:
+            found = self._unearned(rollouts)
+            rows = [row | {"unearned": each} for row, each in zip(rows, found, strict=True)]
         whole = [start.answer + response for start, response in zip(starts, ids, strict=True)]
         return rows, list(map(partial(with_prefill, self.prompter), starts, completions)), whole
+
+    def _unearned(self, rollouts: list[Rollout]) -> list[bool]:
+        """In passes no larger than those of the update."""
+        size, found = self.args.per_device_train_batch_size, []
+        responses = [(each.question, each.response) for each in rollouts]
+        with self.accelerator.autocast():
+            for start in range(0, len(responses), size):
+                batch = responses[start : start + size]
+                found += find_unearned(self.model, self.prompter, batch, self.accelerator.device)
+        reshard(self.model)
+        return found
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"

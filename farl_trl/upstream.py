@@ -121,6 +121,13 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         ids: list[list[int]] = super()._tokenize_prompts(prompts)[0]
         return ids
 
+    def add_reward(self, function: Callable[..., list[float]], weight: float) -> None:
+        """Beside the user's, whose lists stay as they are."""
+        self.reward_funcs: list[Any] = [*self.reward_funcs, function]
+        self.reward_func_names: list[str] = [*self.reward_func_names, function.__name__]
+        self.reward_processing_classes: list[Any] = [*self.reward_processing_classes, None]
+        self.reward_weights: torch.Tensor = torch.tensor([*self.reward_weights.tolist(), weight])
+
     def _send_telemetry(self) -> None:
         """TRL would report each trainer's model type and hardware to the hub."""
 
