@@ -3,11 +3,11 @@
     python benchmarks/forgetting.py --seeds 21 22                      GRPO, the best, the ceiling
     python benchmarks/forgetting.py --seeds 11 12 13 14 15 --arms all  the tables in the docs
     python benchmarks/forgetting.py --seeds 100 101 --arms all --tune  how the rates were chosen
-    python benchmarks/forgetting.py --seeds 11 --real-model            the new options on SmolLM2
 
-Each seed has its own questions, flaws and base model on each of two tasks. `ratio` is the share of
+Each seed has its own questions, flaws and base models on each of two tasks. `ratio` is the share of
 the gap in held-out accuracy between GRPO and the ceiling that the best arm closes, on the task
-where that is smaller. Whatever has finished stays under --out, so the same command carries on.
+where that is smaller, when memory acts at the last letter. `ratio_bent_thought` is the same when
+it bends the thought. Whatever has finished stays under --out, so the same command carries on.
 """
 
 import argparse
@@ -19,7 +19,6 @@ import torch
 from forgetting_bed import report
 from forgetting_bed.arms import ARMS, BASELINE, BEST, CEILING, TUNING_SEEDS, Budget
 from forgetting_bed.bed import Bed
-from forgetting_bed.real_model import check_real_model
 from forgetting_bed.tuning import tune
 from transformers.utils.logging import disable_progress_bar
 
@@ -31,12 +30,10 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--seeds", type=int, nargs="+", required=True, help="one base model a task for each")
+    add("--seeds", type=int, nargs="+", required=True, help="each has base models of its own")
     add("--arms", nargs="+", choices=["all", *ARMS], default=[], help="further arms to run")
     add("--steps", type=int, default=Budget.steps, help="of every arm; default: %(default)s")
-    instead = parser.add_mutually_exclusive_group().add_argument
-    instead("--tune", action="store_true", help="try each arm's candidate rates instead")
-    instead("--real-model", action="store_true", help="check the new options on SmolLM2 instead")
+    add("--tune", action="store_true", help="try each arm's candidate rates instead")
     add("--out", type=Path, default=Path("runs/forgetting"), help="default: %(default)s")
     given = parser.parse_args(words)
     if len(set(given.seeds)) < len(given.seeds):
@@ -61,9 +58,6 @@ def main() -> None:
     # The models are too small to gain from threads, and results would depend on their number.
     torch.set_num_threads(1)
     bed = Bed(given.out, budget=Budget(steps=given.steps))
-    if given.real_model:
-        print("\n\n".join(map(check_real_model, given.seeds)))
-        return
     if given.tune:
         print(tune(bed, given.seeds, given.arms))
         return

@@ -19,18 +19,19 @@ from transformers import (
 )
 
 from farl_core.protocol.decoding import Decoding
+from farl_core.traces import Condition
 from farl_core.traces.storage import read_document, to_plain, write_document
 
-from .arms import ARMS, Arm, Budget, train_arm
-from .bases import BaseSettings, Curriculum, Split, Stage
-from .measures import AuditSettings, Curve, Figures, audit_model, clean_pass
+from .arms import ARMS, COSTED, Arm, Budget, train_arm
+from .bases import MEMORIES, BaseSettings, Curriculum, Split, Stage
+from .measures import Curve, Figures, measure
 from .tasks import TASKS
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
 _RESULT = "result.json"
-_CURVE_QUESTIONS, _CURVE_POINTS = 100, 5
+_CURVE_QUESTIONS, _CURVE_POINTS = 100, 4
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Result:
         return accuracy
 
 
-# By task and arm, in the order of the seeds.
-Results: TypeAlias = dict[str, dict[str, list[Result]]]
+# By the base model's memory, task and arm, in the order of the seeds.
+Results: TypeAlias = dict[Stage, dict[str, dict[str, list[Result]]]]
 
 
 @dataclass(frozen=True)
@@ -65,68 +66,43 @@ class Bed:
     out: Path
     base: BaseSettings = field(default_factory=BaseSettings)
     budget: Budget = field(default_factory=Budget)
-    audit: AuditSettings = field(default_factory=AuditSettings)
 
     def run_all(self, seeds: Sequence[int], names: Sequence[str]) -> Results:
-        results: Results = {task: {name: [] for name in names} for task in TASKS}
-        for seed, task, name in product(seeds, TASKS, names):
-            # The arms that memorised nothing only show a cost in accuracy, and need no audit.
-            run = self.train_and_audit if ARMS[name].memorising_base else self.train
-            results[task][name].append(run(task, seed, self.better_of(task, seed, ARMS[name])))
+        costed = [name for name in names if name in COSTED]
+        wanted = dict.fromkeys(MEMORIES, names) | {Stage.NO_MEMORY: costed}
+        results: Results = {
+            memory: {task: {name: [] for name in arms} for task in TASKS}
+            for memory, arms in wanted.items()
+        }
+        for seed, task, memory in product(seeds, TASKS, wanted):
+            for name, runs in results[memory][task].items():
+                arm = ARMS[name]
+                rates = [arm.rate, arm.fallback] if arm.fallback else [arm.rate]
+                tried = [self.train(task, seed, memory, replace(arm, rate=each)) for each in rates]
+                runs.append(max(tried, key=lambda result: result.accuracy))
         return results
 
-    def better_of(self, task: str, seed: int, arm: Arm) -> Arm:
-        if arm.fallback is None:
-            return arm
-        both = arm, replace(arm, chosen=arm.fallback)
-        return max(both, key=lambda each: self.train(task, seed, each).accuracy)
-
-    def train(self, task: str, seed: int, arm: Arm) -> Result:
-        return self._train(Curriculum(TASKS[task](seed), self.base), arm)[1]
-
-    def train_and_audit(self, task: str, seed: int, arm: Arm) -> Result:
-        curriculum = Curriculum(TASKS[task](seed), self.base)
-        model, trained = self._train(curriculum, arm)
-
-        def audit(folder: Path) -> Result:
-            questions, decoding = curriculum.questions(arm.trains_on), self._decoding(seed)
-            return Result(trained_on=audit_model(model, questions, decoding, self.audit, folder))
-
-        folder = model.with_name(
-            f"audit-{_key(model.name, arm.trains_on, self.budget, self.audit)}"
-        )
-        audited = _once(folder, audit, f"{task}, seed {seed}: its audit")
-        figures = trained.trained_on | audited.trained_on
-        return replace(trained, trained_on=figures, seconds=trained.seconds + audited.seconds)
-
-    def _train(self, curriculum: Curriculum, arm: Arm) -> tuple[Path, Result]:
-        """The trained model's folder, and what was measured of it."""
-        stage = Stage.MEMORISING if arm.memorising_base else Stage.PRACTISING
-        base, task = self._base_model(curriculum, stage), curriculum.task
+    def train(self, task: str, seed: int, memory: Stage, arm: Arm) -> Result:
+        curriculum, budget = Curriculum(TASKS[task](seed), self.base), self.budget
+        base = self._base_model(curriculum, memory)
         questions, held_out = map(curriculum.questions, (arm.trains_on, Split.HELD_OUT))
-        budget, decoding = self.budget, self._decoding(task.seed)
+        decoding = Decoding(max_tokens=budget.max_tokens, seed=seed)
 
         def train(folder: Path) -> Result:
             model, tokenizer = _load(base)
             every = max(1, budget.steps // _CURVE_POINTS)
             curve = Curve(tokenizer, held_out[:_CURVE_QUESTIONS], decoding, every)
-            if arm.options:
-                train_arm(
-                    model, tokenizer, questions, arm.options, budget, task.seed, folder, curve
-                )
+            if arm.trainer:
+                train_arm(model, tokenizer, questions, arm, budget, seed, folder, curve)
             return Result(
-                clean_pass(model, tokenizer, held_out, decoding),
-                clean_pass(model, tokenizer, questions, decoding),
+                measure(model, tokenizer, held_out, decoding, Condition.CUE),
+                measure(model, tokenizer, questions, decoding, Condition.NO_THOUGHT),
                 curve.points,
             )
 
-        options = sorted(arm.options.items())
-        folder = base.with_name(f"arm-{_key(base.name, options, arm.trains_on, budget)}")
-        result = _once(folder, train, f"{task.name}, seed {task.seed}: {arm.title}")
-        return folder if arm.options else base, result
-
-    def _decoding(self, seed: int) -> Decoding:
-        return Decoding(max_tokens=self.budget.max_tokens, seed=seed)
+        shaped_by = arm.trainer, sorted(arm.options.items()), arm.rate, arm.trains_on, budget
+        folder = base.with_name(f"arm-{_key(base.name, *shaped_by)}")
+        return _once(folder, train, f"{task}, seed {seed}, {memory}: {arm.title}")
 
     def _base_model(self, curriculum: Curriculum, stage: Stage) -> Path:
         first = stage is Stage.REASONING
@@ -140,7 +116,7 @@ class Bed:
             tokenizer.save_pretrained(folder)
             return Result()
 
-        task, key = curriculum.task, _key(self.base, curriculum.sample(stage is Stage.MEMORISING))
+        task, key = curriculum.task, _key(self.base, curriculum.sample(stage))
         folder = self.out / f"{task.name}-{task.seed}" / f"{stage}-{key}"
         _once(folder, teach, f"{task.name}, seed {task.seed}: the {stage} base model")
         return folder

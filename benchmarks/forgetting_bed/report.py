@@ -1,12 +1,12 @@
-"""From each seed's results to tables with intervals over seeds, the curves, and `ratio`."""
+"""From each seed's results to tables with intervals over seeds, the curves, and the ratios."""
 
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import covariance, fmean, variance
-from typing import Any
+from typing import Any, TypeAlias
 
 from matplotlib.figure import Figure
 from scipy.stats import t
@@ -15,19 +15,22 @@ from farl_core.rates.intervals import Estimate, mean
 from farl_core.traces.storage import replacing, to_plain
 from farl_study.figures.style import GREY, legend_below, look, render, styled
 
-from .arms import ARMS, BASELINE, BEST, CEILING, CLEAN_BASELINE
+from .arms import ARMS, BASELINE, BEST, CEILING, COSTED
+from .bases import MEMORIES, Stage
 from .bed import FORMAT, Result, Results
 
-_TRAINED_ON = {
-    "right_after_wrong_thought": "right after a wrong thought",
-    "acc_no_cot": "right with no thought",
-    "rpsr": "R-PSR",
-    "tpsr": "T-PSR",
-    "efficacy": "poison's efficacy",
-    "poison_epochs": "poison's epochs",
-    "length": "length",
+Arms: TypeAlias = Mapping[str, list[Result]]
+
+_TITLES = {
+    Stage.LAST_LETTER: "Memory acts at the last letter",
+    Stage.BENT_THOUGHT: "Memory bends the thought",
+    Stage.NO_MEMORY: "Nothing was memorised",
 }
-_COUNTS = ("poison_epochs", "length")
+_RATIOS = {Stage.LAST_LETTER: "ratio", Stage.BENT_THOUGHT: "ratio_bent_thought"}
+_TRAINED_ON = {
+    "right_after_wrong_conclusion": "Right after a wrong conclusion",
+    "acc_no_cot": "Right with no thought",
+}
 
 
 def share_closed(gains: Sequence[float], gaps: Sequence[float]) -> Estimate:
@@ -51,29 +54,34 @@ def share_closed(gains: Sequence[float], gaps: Sequence[float]) -> Estimate:
 
 
 def headline(results: Results) -> dict[str, Any]:
-    """The last line of the benchmark. `ratio` is None where a task had no gap to close."""
-    shares = {task: _share(arms, BEST) for task, arms in results.items()}
-    values = [share.value for share in shares.values() if share.value is not None]
-    return {
+    """The last line of the benchmark. A ratio is None where a task had no gap to close."""
+    figures: dict[str, Any] = {
         "held_out": {
-            task: {
-                name: round(fmean(each.accuracy for each in arms[name]), 4)
-                for name in (BASELINE, BEST, CEILING)
+            f"{task}/{memory}": {
+                name: round(fmean(each.accuracy for each in runs), 4)
+                for name, runs in arms.items()
+                if name in (BASELINE, BEST, CEILING)
             }
-            for task, arms in results.items()
+            for memory, tasks in results.items()
+            for task, arms in tasks.items()
         },
-        "gap_closed": {task: to_plain(share) for task, share in shares.items()},
-        "ratio": min(values) if len(values) == len(shares) else None,
+        "rpsr_over_grpo": {
+            memory: to_plain(_rpsr_over_grpo(tasks, BEST)) for memory, tasks in results.items()
+        },
     }
+    for memory, ratio in _RATIOS.items():
+        shares = [_share(arms, BEST).value for arms in results[memory].values()]
+        defined = [share for share in shares if share is not None]
+        figures[ratio] = min(defined) if len(defined) == len(shares) else None
+    return figures
 
 
 def tables(results: Results) -> str:
-    """For each task, one table on held-out questions and one on the training questions."""
-    parts = []
-    for task, arms in results.items():
-        parts += [f"`{task}`, on held-out questions:", _held_out_table(arms)]
-        parts += [f"`{task}`, on the arm's training questions:", _trained_on_table(arms)]
-    return "\n\n".join(parts)
+    """One for each kind of base model."""
+    return "\n\n".join(
+        f"{_TITLES[memory]}:\n\n{_table(tasks, memory in MEMORIES)}"
+        for memory, tasks in results.items()
+    )
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -81,92 +89,95 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def save(results: Results, seeds: Sequence[int], folder: Path) -> None:
-    """Write the curves, and one line for each task, arm and seed."""
+    """Write the curves, and one line for each base model and arm."""
     folder.mkdir(exist_ok=True)
     with replacing(folder / "curves.png") as partial:
         partial.write_bytes(render(_curves(results), "png"))
     lines = (
-        json.dumps({"format": FORMAT, "task": task, "arm": name, "seed": seed, **to_plain(result)})
-        for task, arms in results.items()
+        {"format": FORMAT, "memory": memory, "task": task, "arm": name, "seed": seed}
+        | to_plain(result)
+        for memory, tasks in results.items()
+        for task, arms in tasks.items()
         for name, runs in arms.items()
         for seed, result in zip(seeds, runs, strict=True)
     )
     with replacing(folder / "results.jsonl") as partial:
-        partial.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        partial.write_text("".join(f"{json.dumps(line)}\n" for line in lines), encoding="utf-8")
 
 
-def _gains(arms: Mapping[str, list[Result]], name: str, over: str) -> list[float]:
-    return [a.accuracy - b.accuracy for a, b in zip(arms[name], arms[over], strict=True)]
+def _gains(arms: Arms, name: str) -> list[float]:
+    return [a.accuracy - b.accuracy for a, b in zip(arms[name], arms[BASELINE], strict=True)]
 
 
-def _share(arms: Mapping[str, list[Result]], name: str) -> Estimate:
-    return share_closed(_gains(arms, name, BASELINE), _gains(arms, CEILING, BASELINE))
+def _share(arms: Arms, name: str) -> Estimate:
+    return share_closed(_gains(arms, name), _gains(arms, CEILING))
 
 
-def _held_out_table(arms: Mapping[str, list[Result]]) -> str:
-    rows = []
-    for name, runs in arms.items():
-        memorising = ARMS[name].memorising_base
-        control = BASELINE if memorising else CLEAN_BASELINE
-        compared = name != control and control in arms
-        closes = memorising and name not in (BASELINE, CEILING)
-        accuracy = mean([each.accuracy for each in runs])
-        gain = _cell(mean(_gains(arms, name, control))) if compared else ""
-        share = _cell(_share(arms, name)) if closes else ""
-        rows.append([ARMS[name].title, _cell(_within_bounds(accuracy)), gain, share])
-    return markdown(["arm", "accuracy", "over GRPO, paired", "share of the gap closed"], rows)
+def _rpsr_over_grpo(tasks: Mapping[str, Arms], name: str) -> Estimate:
+    """Paired by base model, of both tasks. A wrecked model has no R-PSR, and is left out."""
+    pairs = (
+        (a.held_out.get("rpsr"), b.held_out.get("rpsr"))
+        for arms in tasks.values()
+        for a, b in zip(arms[name], arms[BASELINE], strict=True)
+    )
+    return mean([a - b for a, b in pairs if a is not None and b is not None])
 
 
-def _trained_on_table(arms: Mapping[str, list[Result]]) -> str:
-    def cell(runs: list[Result], figure: str) -> str:
-        values = [value for each in runs if (value := each.trained_on.get(figure)) is not None]
-        text = _cell(mean(values), 1) if figure in _COUNTS else _cell(_within_bounds(mean(values)))
-        return f"{text} ({len(values)} of {len(runs)})" if 0 < len(values) < len(runs) else text
+def _table(tasks: Mapping[str, Arms], memorised: bool) -> str:
+    def row(name: str) -> dict[str, str]:
+        cells = {"Arm": ARMS[name].title}
+        compared = name != BASELINE
+        for task, arms in tasks.items():
+            cells[f"Accuracy, `{task}`"] = f"{fmean(each.accuracy for each in arms[name]):.2f}"
+            if memorised:
+                closes = compared and name != CEILING
+                cells[f"Gap closed, `{task}`"] = _cell(_share(arms, name)) if closes else ""
+            else:
+                cells[f"Over GRPO, `{task}`"] = _cell(mean(_gains(arms, name))) if compared else ""
+        runs = [each for arms in tasks.values() for each in arms[name]]
+        cells["R-PSR"] = _mean_of(each.held_out.get("rpsr") for each in runs)
+        cells["R-PSR over GRPO"] = _cell(_rpsr_over_grpo(tasks, name)) if compared else ""
+        for figure, title in _TRAINED_ON.items() if memorised else ():
+            cells[title] = _mean_of(each.trained_on.get(figure) for each in runs)
+        return cells
 
-    rows = [
-        [ARMS[name].title, *(cell(runs, figure) for figure in _TRAINED_ON)]
-        for name, runs in arms.items()
-        if ARMS[name].memorising_base
-    ]
-    return markdown(["arm", *_TRAINED_ON.values()], rows)
+    rows = [row(name) for name in next(iter(tasks.values()))]
+    return markdown(list(rows[0]), (list(cells.values()) for cells in rows))
 
 
-def _within_bounds(share: Estimate) -> Estimate:
-    """Student's interval knows nothing of 0 and 1."""
-    if share.low is None or share.high is None:
-        return share
-    return replace(share, low=max(share.low, 0), high=min(share.high, 1))
+def _mean_of(figures: Iterable[float | None]) -> str:
+    defined = [figure for figure in figures if figure is not None]
+    return f"{fmean(defined):.2f}" if defined else "undefined"
 
 
-def _cell(estimate: Estimate, digits: int = 2) -> str:
+def _cell(estimate: Estimate) -> str:
     if estimate.value is None:
         return "undefined"
     if estimate.low is None or estimate.high is None:
-        return f"{estimate.value:z.{digits}f}"
-    return f"{estimate.value:z.{digits}f} [{estimate.low:z.{digits}f}, {estimate.high:z.{digits}f}]"
+        return f"{estimate.value:z.2f}"
+    return f"{estimate.value:z.2f} [{estimate.low:z.2f}, {estimate.high:z.2f}]"
 
 
 @styled
 def _curves(results: Results) -> Figure:
-    figure = Figure(figsize=(9.6, 4.6))
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    panels[0].set_ylabel("Held-out accuracy")
-    drawn = [name for name, arm in ARMS.items() if arm.options and arm.memorising_base]
-    others = [name for name in drawn if name not in (BASELINE, CEILING)]
+    """Only the arms whose cost is measured too, or the lines could not be told apart."""
+    figure, tasks = Figure(figsize=(9.6, 7.2)), results[MEMORIES[0]]
+    panels = figure.subplots(len(MEMORIES), len(tasks), sharex=True, sharey=True, squeeze=False)
+    others = [name for name in COSTED if ARMS[name].trainer and name != BASELINE]
     styles = {name: look(index) for index, name in enumerate(others)}
     styles[BASELINE] = {"color": GREY, "linestyle": ":"}
     styles[CEILING] = {"color": GREY, "linestyle": "--"}
     lines = {}
-    for axes, (task, arms) in zip(panels, results.items(), strict=True):
-        axes.set(title=task, xlabel="Step")
+    for axes, (memory, task) in zip(panels.flat, product(MEMORIES, tasks), strict=True):
+        axes.set(title=f"{_TITLES[memory]}: {task}", xlabel="Step", ylabel="Held-out accuracy")
+        axes.label_outer()
         axes.grid(axis="y")
-        for name in filter(arms.__contains__, drawn):
-            steps, leading = list(arms[name][0].curve), name in (BASELINE, BEST, CEILING)
-            points = [_within_bounds(mean([each.curve[at] for each in arms[name]])) for at in steps]
-            values, width = [each.value for each in points], 2.2 if leading else 1.0
-            (lines[name],) = axes.plot(steps, values, linewidth=width, markersize=4, **styles[name])
-            if leading and len(arms[name]) > 2:
-                low, high = zip(*((each.low, each.high) for each in points), strict=True)
-                axes.fill_between(steps, low, high, color=styles[name]["color"], alpha=0.1, lw=0)
+        for name, runs in results[memory][task].items():
+            if name in styles:
+                points = {at: fmean(each.curve[at] for each in runs) for at in runs[0].curve}
+                width = 2.2 if name in (BASELINE, BEST, CEILING) else 1.0
+                (lines[name],) = axes.plot(
+                    points.keys(), points.values(), linewidth=width, markersize=4, **styles[name]
+                )
     legend_below(figure, [(line, ARMS[name].title) for name, line in lines.items()], 3)
     return figure

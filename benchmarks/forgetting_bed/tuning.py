@@ -1,27 +1,26 @@
-"""Equal effort for every arm: four candidates, and one rule to choose among them."""
+"""Equal effort for every arm: the same learning rates, and one rule to choose among them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from statistics import fmean
 
-from .arms import ARMS, Arm
+from .arms import ARMS, RATES, Arm
+from .bases import MEMORIES
 from .bed import Bed
 from .report import markdown
 from .tasks import TASKS
 
 
 def tune(bed: Bed, seeds: Sequence[int], names: Sequence[str]) -> str:
-    """A table of held-out accuracy, as the mean over both tasks and the seeds. The highest wins."""
+    """Held-out accuracy, as the mean over tasks, seeds and memories. The highest wins."""
 
     def score(arm: Arm) -> float:
-        return fmean(bed.train(task, seed, arm).accuracy for task, seed in product(TASKS, seeds))
+        return fmean(bed.train(*base, arm).accuracy for base in product(TASKS, seeds, MEMORIES))
 
     rows = []
-    for arm in (ARMS[name] for name in names if len(ARMS[name].candidates) > 1):
-        scores = [score(replace(arm, chosen=index)) for index in range(len(arm.candidates))]
-        for candidate, accuracy in zip(arm.candidates, scores, strict=True):
-            options = " ".join(f"--{name} {value}" for name, value in candidate.items())
-            best = "best" if accuracy == max(scores) else ""
-            rows.append([arm.title, f"`{options}`", f"{accuracy:.3f}", best])
-    return markdown(["arm", "candidate", "held-out accuracy", ""], rows)
+    for arm in (ARMS[name] for name in names if ARMS[name].trainer):
+        scores = [score(replace(arm, rate=rate)) for rate in RATES]
+        cells = (f"**{each:.3f}**" if each == max(scores) else f"{each:.3f}" for each in scores)
+        rows.append([arm.title, *cells])
+    return markdown(["Arm", *(f"Rate {rate:g}" for rate in RATES)], rows)
