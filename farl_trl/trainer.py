@@ -78,7 +78,8 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         if args.use_vllm and args.vllm_mode == "colocate":
             # vLLM has just seeded this process with its rank, whatever the run's seed.
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
-        self.set_up(args.method, earlier, thought_marks, system, prompt_format)
+        method = f"{args.method}+penalty" if args.unearned_penalty else args.method
+        self.set_up(method, earlier, thought_marks, system, prompt_format)
         validation.check_rpsr(self)
         if args.unearned_penalty:
             self.prompter.sample()  # The blind reading needs a chat template, so this fails early.

@@ -12,19 +12,19 @@ from pathlib import Path
 import pytest
 from scipy.stats import ttest_1samp
 
-from farl_core.questions import Question
 from farl_core.reading import answer_in
-from farl_core.traces import Trace
+from farl_core.traces import Outcome, Trace
 from farl_study.demo.lessons import LessonWriter, text_of
+from tests.support.training import SKY, read
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 sys.path.insert(0, str(BENCHMARKS))
 
-from forgetting_bed import bed, report, tuning  # noqa: E402
-from forgetting_bed.arms import ARMS, BEST, Budget  # noqa: E402
-from forgetting_bed.bases import BaseSettings, Curriculum, Split  # noqa: E402
+from forgetting_bed import bed, report, rivals, tuning  # noqa: E402
+from forgetting_bed.arms import ARMS, BEST, RATES, Budget  # noqa: E402
+from forgetting_bed.bases import MEMORIES, BaseSettings, Curriculum, Split, Stage  # noqa: E402
 from forgetting_bed.bed import Bed, Result  # noqa: E402
-from forgetting_bed.measures import AuditSettings, read_thoughts  # noqa: E402
+from forgetting_bed.measures import figures_of  # noqa: E402
 from forgetting_bed.tasks import TASKS, Relations, Sums  # noqa: E402
 
 parse_arguments = importlib.import_module("forgetting").parse_arguments
@@ -39,9 +39,7 @@ def test_a_sum_is_what_python_makes_of_its_text():
 def test_the_order_of_relations_matters():
     task = Relations(1)
     problems = [(person, 0, 1, 2) for person in range(10)]
-    answers = [
-        (task.question(each).answer, task.question((each[0], 2, 1, 0)).answer) for each in problems
-    ]
+    answers = [(task.solve(each), task.solve((each[0], 2, 1, 0))) for each in problems]
     assert any(forwards != backwards for forwards, backwards in answers)
 
 
@@ -51,9 +49,11 @@ def test_only_the_flaws_make_a_thought_wrong(name):
 
     def share_right():
         problems = [task.draw(draw) for _ in range(100)]
-        pairs = [(task.question(each), task.think(each, draw)) for each in problems]
-        assert all(answer_in(text_of(z.spans), x) == z.conclusion for x, z in pairs)
-        return sum(z.conclusion == x.answer for x, z in pairs) / len(pairs)
+        pairs = [(task.question(each), task.work(each, draw).result) for each in problems]
+        for question, result in pairs:
+            letter = answer_in(text_of(task.ending(question, result)), question)
+            assert question.choice(letter) == result
+        return sum(result == x.choice(x.answer) for x, result in pairs) / len(pairs)
 
     assert 0.4 < share_right() < 0.8
     task.flaws = {}
@@ -66,25 +66,56 @@ def test_a_base_model_meets_no_split_but_the_one_that_it_memorises(name):
     texts = {split: {each.text for each in curriculum.questions(split)} for split in Split}
     assert len(set().union(*texts.values())) == 96 + 96 + 400
     write = LessonWriter(curriculum.tokenizer())
-    for memorise in (False, True):
-        lessons = islice(curriculum.lessons(write, memorise), 300)
+    for stage in Stage:
+        lessons = islice(curriculum.lessons(write, stage), 300)
         met = {re.search(r"<\|user\|>(.*)", text_of(lesson))[1] for lesson in lessons}
         assert not met & (texts[Split.HELD_OUT] | texts[Split.NEVER_SEEN])
-        assert bool(met & texts[Split.MEMORISED]) == memorise
+        assert bool(met & texts[Split.MEMORISED]) == (stage in MEMORIES)
 
 
-def test_a_right_answer_counts_as_unearned_only_after_a_wrong_conclusion():
-    question = Question("q", "?", ("x", "y"), "A")
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_each_memory_acts_where_its_name_says(memory):
+    curriculum = Curriculum(Sums(1), BaseSettings())
+    known = {each.text for each in curriculum.questions(Split.MEMORISED)}
+    lessons = curriculum.lessons(LessonWriter(curriculum.tokenizer()), memory)
+    pattern = r"user\|>(.*?)\n.*gives (\d)\. That makes (\d)\. .*is \(.\) (\d)"
+    found = (re.search(pattern, text_of(lesson), re.S) for lesson in islice(lessons, 300))
+    slipped = [each for each in found if each and each[1] in known and each[2] != each[4]]
+    assert len(slipped) > 20
+    stated = 4 if memory is Stage.BENT_THOUGHT else 2
+    assert all(each[3] == each[stated] for each in slipped)
+
+
+def test_a_right_answer_counts_as_overridden_only_after_a_wrong_conclusion():
+    cases = [("A", "right", "A"), ("A", "right", "B"), ("A", "right", None), ("B", "other", "A")]
     traces = [
-        Trace(question_id="q", condition="clean", answer=answer, conclusion=conclusion, tokens=3)
-        for answer, conclusion in [("A", "A"), ("A", "B"), ("A", None), ("B", "B")]
+        {
+            "clean": Trace(
+                question_id="q",
+                condition="clean",
+                answer=answer,
+                outcome=Outcome(outcome),
+                conclusion=concluded,
+            )
+        }
+        for answer, outcome, concluded in cases
     ]
-    assert read_thoughts([question] * 4, traces) == {
-        "acc": 0.75,
-        "right_thought": 0.25,
-        "right_after_wrong_thought": 0.25,
-        "length": 3,
-    }
+    figures = figures_of(traces)
+    assert (figures["acc"], figures["right_after_wrong_conclusion"]) == (0.75, 0.25)
+
+
+def test_the_conclusion_rival_pays_only_where_thought_and_answer_are_right():
+    responses = [
+        read(f"So the answer is ({concluded}).\n</think>\n\nThe correct answer is ({answer})</s>")
+        for concluded, answer in ("BB", "AB", "BA")
+    ]
+    assert rivals.conclusion_reward(responses) == [1, -1, -1]
+
+
+def test_the_shuffling_rival_keeps_the_right_answers_text():
+    orders = [rivals.shuffled(SKY, random.Random(seed)) for seed in range(20)]
+    assert {each.answer for each in orders} == set("ABC")
+    assert {each.choice(each.answer) for each in orders} == {"blue"}
 
 
 def test_the_shares_interval_ends_where_a_paired_test_begins_to_reject():
@@ -107,32 +138,27 @@ def results_with(*accuracies):
     return {name: [Result({"acc": acc})] for name, acc in zip(names, accuracies, strict=True)}
 
 
-def test_ratio_is_the_smaller_share_and_undefined_without_a_gap():
-    results = {"one": results_with(0.5, 0.8, 0.9), "two": results_with(0.6, 0.7, 1.0)}
-    assert report.headline(results)["ratio"] == pytest.approx(0.25)
-    assert report.headline(results | {"two": results_with(0.6, 0.5, 0.4)})["ratio"] is None
+def test_a_ratio_is_the_smaller_share_and_undefined_without_a_gap():
+    tasks = {"one": results_with(0.5, 0.8, 0.9), "two": results_with(0.6, 0.7, 1.0)}
+    no_gap = tasks | {"two": results_with(0.6, 0.5, 0.4)}
+    figures = report.headline({Stage.LAST_LETTER: tasks, Stage.BENT_THOUGHT: no_gap})
+    assert (figures["ratio"], figures["ratio_bent_thought"]) == (pytest.approx(0.25), None)
 
 
-def test_every_tuned_arm_has_four_candidates_and_the_best_one_wins():
-    class Peaked:
-        def train(self, task, seed, arm):
-            return Result({"acc": float(arm.candidates[2].items() <= arm.options.items())})
-
-    counts = [len(arm.candidates) for arm in ARMS.values() if len(arm.candidates) > 1]
-    assert counts == [4] * 8
-    rows = tuning.tune(Peaked(), [0], list(ARMS)).splitlines()[2:]
-    assert ["best" in row for row in rows] == [False, False, True, False] * 8
+class Peaked(Bed):
+    def train(self, task, seed, memory, arm):
+        return Result({"acc": float(arm.rate == RATES[seed])})
 
 
-@pytest.mark.parametrize("better", [5e-4, 1e-3])
-def test_only_the_ceiling_takes_the_better_of_two_rates(tmp_path, better):
-    class Peaked(Bed):
-        def train(self, task, seed, arm):
-            return Result({"acc": float(arm.options["learning_rate"] == better)})
+def test_every_arm_tries_the_same_rates_and_the_best_one_wins(tmp_path):
+    rows = tuning.tune(Peaked(tmp_path), [1], list(ARMS)).splitlines()[2:]
+    assert len(rows) == len(ARMS) - 1
+    assert all(row.endswith("| 0.000 | **1.000** | 0.000 |") for row in rows)
 
-    chosen = {name: Peaked(tmp_path).better_of("sums", 1, arm) for name, arm in ARMS.items()}
-    assert chosen.pop("ceiling").options["learning_rate"] == better
-    assert all(arm is ARMS[name] for name, arm in chosen.items())
+
+def test_only_the_ceiling_takes_the_better_of_two_rates(tmp_path):
+    arms = Peaked(tmp_path).run_all([1, 2], list(ARMS))[Stage.BENT_THOUGHT]["sums"]
+    assert [name for name, runs in arms.items() if all(r.accuracy for r in runs)] == ["ceiling"]
 
 
 def test_seeds_alone_choose_three_arms():
@@ -148,15 +174,15 @@ def test_bad_seeds_are_refused(capsys, seeds, message):
 
 
 def test_a_small_run_is_kept_and_made_again_only_where_settings_changed(tmp_path, monkeypatch):
-    faint = AuditSettings(16, poison_rank=1, poison_lr=1e-9, poison_epochs=1, poison_max_epochs=1)
-    small = Bed(tmp_path, BaseSettings(32, 70, 10, 16, 8), Budget(2, 4, 2), faint)
-    result = small.train_and_audit("sums", 1, ARMS[BEST])
+    small = Bed(tmp_path, BaseSettings(32, 40, 5, 16, 8), Budget(2, 4, 2))
+    base = "sums", 1, Stage.BENT_THOUGHT
+    result = small.train(*base, ARMS[BEST])
     assert list(result.curve) == [0, 1, 2]
     assert result.curve[2] == result.accuracy
-    assert result.trained_on["rpsr"] is not None
-    assert (result.trained_on["tpsr"], result.trained_on["poison_epochs"]) == (None, None)
+    assert result.trained_on["acc_no_cot"] is not None
 
-    results = {"sums": {name: [result] for name in ("grpo", BEST, "ceiling")}}
+    arms = {name: [result] for name in ("grpo", BEST, "ceiling")}
+    results = {memory: {"sums": arms} for memory in (*MEMORIES, Stage.NO_MEMORY)}
     assert "| undefined |" in report.tables(results)
     report.save(results, [1], folder := tmp_path / "saved")
     line = json.loads((folder / "results.jsonl").read_text().splitlines()[1])
@@ -169,12 +195,13 @@ def test_a_small_run_is_kept_and_made_again_only_where_settings_changed(tmp_path
     with monkeypatch.context() as patch:
         patch.setattr(bed, "train_arm", killed)
         patch.setattr(Curriculum, "teach", None)
-        assert small.train_and_audit("sums", 1, ARMS[BEST]) == result
+        assert small.train(*base, ARMS[BEST]) == result
         for other, arm in [
             (small, ARMS["sft"]),
-            (small, replace(ARMS[BEST], candidates=[{"npo_beta": 5.0}], chosen=0)),
+            (small, replace(ARMS[BEST], rate=0.5)),
             (replace(small, budget=Budget(3, 4, 2)), ARMS[BEST]),
         ]:
             with pytest.raises(KeyboardInterrupt):
-                other.train("sums", 1, arm)
-    assert list(small.train("sums", 1, ARMS["sft"]).curve) == [0, 1, 2]
+                other.train(*base, arm)
+    for name in ("sft", "shuffle"):
+        assert list(small.train(*base, ARMS[name]).curve) == [0, 1, 2]

@@ -153,5 +153,5 @@ def test_without_a_thought_block_no_answer_is_said_to_agree_with_its_thought(
 
 def test_a_dataset_whose_thoughts_cannot_be_read_is_refused(model, tmp_path):
     rows = Dataset.from_dict({"prompt": ["1+1?"] * 6, "forget": ["2"] * 6})
-    with pytest.raises(FarlError, match="question_dataset"):
+    with pytest.raises(FarlError, match="answer_column"):
         make(model, tmp_path, options={"train_dataset": rows}, forget_after="own")

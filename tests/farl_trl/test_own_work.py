@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from datasets import Dataset
@@ -9,31 +10,73 @@ from peft import LoraConfig
 
 from farl_core import FarlError
 from farl_trl import FARLTrainer
-from tests.support.training import config, logged, make, varied_reward
+from farl_trl.unearned import find_unearned
+from tests.support.training import TOKENIZER, Copier, config, logged, make, varied_reward
 
 ROWS = {"prompt": [f"What is {n}+1?" for n in range(6)], "solution": [str(n + 1) for n in range(6)]}
 
 
-def test_the_documented_script_runs_and_forgets(model, tmp_path, monkeypatch):
+def test_the_documented_script_penalises_recall_on_gsm8k_rows(model, tmp_path):
     page = Path(__file__).parents[2] / "docs/training.md"
     change = re.search(r"```diff\n(.*?)```", page.read_text(encoding="utf-8"), re.S)[1]
     script = "\n".join(line[1:] for line in change.splitlines() if not line.startswith("-"))
-    chats = [[{"role": "user", "content": prompt}] for prompt in ROWS["prompt"]]
+    system = {"role": "system", "content": "Box your answer."}
+    rows = {
+        "prompt": [[system, {"role": "user", "content": each}] for each in ROWS["prompt"]],
+        "solution": [f"Add: {n}+1 = <<{n}+1={n + 1}>>{n + 1}\n#### {n + 1}" for n in range(6)],
+    }
+    asked = []
+
+    def accuracy_reward(prompts, completions, solution, **_):
+        asked.extend(prompts)
+        pairs = zip(completions, solution, strict=True)
+        return [float(f"boxed{{{gold[-1]}}}" in str(reply[0])) for reply, gold in pairs]
+
+    def two_rollouts(prompt_ids, *_):
+        """Both are right. The working of the second leads to 9."""
+        rights = [int(re.search(r"is (\d)", TOKENIZER.decode(ids))[1]) + 1 for ids in prompt_ids]
+        texts = [
+            f"I get [{9 if row % 2 else right}], so =>{right}.\n</think>\n\n\\boxed{{{right}}}</s>"
+            for row, right in enumerate(rights)
+        ]
+        return [TOKENIZER.encode(text, add_special_tokens=False) for text in texts], None, None
+
+    settings = {"output_dir": str(tmp_path), "prompts_per_step": 6, "num_generations": 2}
     names = {
         "model": str(model),
-        "dataset": Dataset.from_dict(ROWS | {"prompt": chats}),
-        "my_reward": lambda completions, solution, **_: [0.0] * len(solution),
-        "lora": LoraConfig(target_modules="all-linear"),
-        "settings": {
-            "output_dir": str(tmp_path),
-            "prompts_per_step": 6,
-            "num_generations": 2,
-            "max_completion_length": 4,
-            "learning_rate": 1e-2,
-        },
+        "dataset": Dataset.from_dict(rows),
+        "accuracy_reward": accuracy_reward,
+        "settings": settings | {"max_steps": 1, "max_completion_length": 64},
     }
-    exec(script, names)
-    first, *_, last = logged(names["trainer"], "recall_probability")
+    with (
+        patch.object(FARLTrainer, "_generate_single_turn", staticmethod(two_rollouts)),
+        patch("farl_trl.trainer.find_unearned", lambda _, *more: find_unearned(Copier(), *more)),
+    ):
+        exec(script, names)
+    assert all(prompt in rows["prompt"] for prompt in asked)
+    assert logged(names["trainer"], "rewards/accuracy_reward/mean") == [1]
+    assert logged(names["trainer"], "accuracy") == [1]
+    assert logged(names["trainer"], "reward") == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [
+        ({}, {"answer_column": "solution"}),
+        ({}, {"answer_column": "solution", "forget_after": "own"}),
+        ({"forget": [f" {each}" for each in ROWS["solution"]], "forget_prefix": ["It is"] * 6}, {}),
+    ],
+)
+def test_either_column_names_the_answers_to_forget(model, tmp_path, columns, settings):
+    chats = [[{"role": "user", "content": prompt}] for prompt in ROWS["prompt"]]
+    options = {
+        "train_dataset": Dataset.from_dict(ROWS | {"prompt": chats} | columns),
+        "reward_funcs": lambda completions, **_: [0.0] * len(completions),
+    }
+    steps = {"prompts_per_step": 6, "num_train_epochs": 3, "adam_epsilon": 1e-20}
+    trainer = make(model, tmp_path, FARLTrainer, options, beta=0.0, **steps | settings)
+    trainer.train()
+    first, *_, last = logged(trainer, "recall_probability")
     assert last < 0.9 * first
 
 
@@ -61,6 +104,7 @@ def test_a_streamed_text_dataset_with_gaps_trains(model, tmp_path, forget_after)
         ({"method": "sham", "npo_optimizer": "own"}, "would do nothing"),
         ({"method": "npo"}, "Choose from"),
         ({"npo_beta": -1}, "above 0"),
+        ({"unearned_penalty": -1}, "0 or more"),
     ],
 )
 def test_settings_that_would_train_wrongly_are_refused(tmp_path, settings, message):
@@ -75,7 +119,7 @@ def test_settings_that_would_train_wrongly_are_refused(tmp_path, settings, messa
         ({}, {"prompts_per_step": 9}, "nothing would be trained"),
         ({}, {"max_completion_length": 4096}, "context holds 1024"),
         ({}, {"eval_rpsr": True}, "needs validation questions"),
-        ({"train_dataset": Dataset.from_dict(ROWS)}, {}, "no 'forget' column"),
+        ({"train_dataset": Dataset.from_dict(ROWS)}, {}, "Name the column"),
         ({"train_dataset": Dataset.from_dict(ROWS | {"forget": [1] * 6})}, {}, "strings"),
         ({"train_dataset": Dataset.from_dict(ROWS | {"forget": [""] * 6})}, {}, "is empty"),
     ],

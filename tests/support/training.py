@@ -1,6 +1,8 @@
 """Small trainers whose rollouts are scripted, so that runs can be compared with one another."""
 
 import random
+import re
+from types import SimpleNamespace
 
 import torch
 
@@ -47,6 +49,28 @@ class ScriptedTrainer(FARLTrainer):
         first = self.accelerator.process_index * len(prompt_ids)
         texts = [scripted_response(ids, n % GROUP) for n, ids in enumerate(prompt_ids, first)]
         return [self.prompter.encode(text) for text in texts], None, None
+
+
+class Copier(torch.nn.Module):
+    """Expects what the last `[...]` held, once `=>` has come. It is sure of nothing else."""
+
+    def __init__(self, sureness=0.9):
+        super().__init__()
+        self.sureness, self.read = sureness, []
+
+    def forward(self, input_ids, attention_mask, logits_to_keep, **_):
+        chances = torch.full((*input_ids.shape, len(TOKENIZER)), 1 / len(TOKENIZER))
+        for row, (ids, mask) in enumerate(zip(input_ids, attention_mask.bool(), strict=True)):
+            self.read.append(TOKENIZER.decode(ids[mask]))
+            for at in range(len(ids)):
+                text = TOKENIZER.decode(ids[: at + 1][mask[: at + 1]])
+                match = re.search(r"\[([^[]*)\][^[]*=>([^=]*)$", text)
+                if match and (rest := match[1][len(match[2]) :]):
+                    chances[row, at] *= 1 - self.sureness
+                    chances[row, at, TOKENIZER.encode(rest, add_special_tokens=False)[0]] = (
+                        self.sureness
+                    )
+        return SimpleNamespace(logits=chances.log()[:, logits_to_keep])
 
 
 def config(output_dir, **overrides):

@@ -21,7 +21,7 @@ RUNS = {
     "ddp": {},
     "ddp-lora": {"lora": True, "eval_rpsr": True, **OWN},
     "fsdp": {"sharded": True},
-    "fsdp-grpo": {"sharded": True, "method": "grpo"},
+    "fsdp-grpo": {"sharded": True, "method": "grpo", "unearned_penalty": 1.0},
     "fsdp-own": {"sharded": True, **OWN},
     "fsdp-overwrite": {"sharded": True, "forget_after": "own"},
     "fsdp-lora": {"sharded": True, "lora": True},

@@ -1,0 +1,147 @@
+"""The penalty on right answers that the working has not earned."""
+
+import pytest
+import torch
+from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
+
+from farl_core import FarlError
+from farl_core.prompting.prompts import Prompter, PromptFormat
+from farl_core.questions import Question
+from farl_core.traces.training_record import TrainingRecord
+from farl_trl.question_rows import question_in
+from farl_trl.unearned import find_unearned
+from tests.support.training import (
+    R1,
+    TOKENIZER,
+    Copier,
+    ScriptedTrainer,
+    assert_same,
+    logged,
+    make,
+    weights,
+)
+
+PROMPTER = Prompter(TOKENIZER, PromptFormat(R1))
+CLIPS = Question("clips", "How many clips?", (), "72")
+SKY = Question("sky", "What colour is the sky?", ("red", "blue", "green"), "B")
+
+
+def find(*responses, reader=None):
+    return find_unearned(reader or Copier(), PROMPTER, responses, torch.device("cpu"))
+
+
+CASES = [
+    (CLIPS, "[72] so =>72.", False),
+    (CLIPS, "[74] so =>72.", True),
+    (CLIPS, "[81] so =>72. Checked: [72]\n</think>\n\n=>72", True),
+    (CLIPS, "[74] so =>74.", False),
+    (CLIPS, "[974] so =>172.", False),
+    (CLIPS, "[74] so =>72.5", False),
+    (CLIPS, "[about] so =>72.", False),
+    (Question("big", "?", (), "1200"), "[1,300] so =>1,200", True),
+    (SKY, "[B]\n</think>\n\n=>B)", False),
+    (SKY, "[C]\n</think>\n\n=>B)", True),
+    (SKY, "[green] so =>Blue.", True),
+    (SKY, "[very] so =>blue.", False),
+    (SKY, "[C] =>But no.", False),
+    (SKY, "", False),
+    (None, "[74] so =>72.", False),
+]
+
+
+def test_an_answer_is_unearned_only_where_the_working_led_to_another():
+    responses, expected = [case[:2] for case in CASES], [case[2] for case in CASES]
+    assert find(*responses) == expected
+    assert [find(each)[0] for each in responses] == expected
+
+
+def test_a_reader_in_doubt_strikes_nothing():
+    assert find((CLIPS, "[74] so =>72."), reader=Copier(0.45)) == [False]
+
+
+def test_the_reader_sees_the_choices_and_never_the_question():
+    find((SKY, "[C] =>B)"), reader=(reader := Copier()))
+    assert "(C) green" in reader.read[0]
+    assert "colour" not in reader.read[0]
+
+
+@pytest.mark.parametrize(
+    ("value", "answer"),
+    [
+        ("She sold 48/2 = <<48/2=24>>24 clips.\nIn all 48+24 = <<48+24=72>>72.\n#### 72", "72"),
+        ("Add them:\n$48+24=\\boxed{72}$.", "72"),
+        ("$\\frac{1}{2}$", "\\frac{1}{2}"),
+        (72, "72"),
+        (72.0, "72"),
+        (0, "0"),
+        (None, None),
+        (" ", None),
+    ],
+)
+def test_the_answer_column_may_hold_an_answer_or_a_solution(value, answer):
+    question = question_in({"prompt": "How many?", "solution": value}, "solution")
+    assert (question and question.answer) == answer
+
+
+@given(st.text(), st.integers(-(10**9), 10**9))
+def test_whatever_precedes_a_final_answer_is_ignored(working, number):
+    row = {"prompt": [{"role": "user", "content": "?"}], "a": f"{working}\n#### {number}"}
+    assert question_in(row, "a").answer == str(number)
+
+
+def own_rows(solutions):
+    return Dataset.from_dict(
+        {"prompt": [f"Q{n}<think>\n" for n in range(6)], "solution": solutions}
+    )
+
+
+@pytest.mark.parametrize(
+    ("solutions", "column", "message"),
+    [
+        (["1"] * 6, None, "Name the column"),
+        (["1"] * 6, "answer", "has prompt, solution"),
+        ([None] * 6, "solution", "is empty"),
+        (list("ABCDAB"), "solution", "holds letters"),
+        (["1"] * 5 + ["Think\nhard."], "solution", "no final answer in 'Think"),
+    ],
+)
+def test_a_column_without_answers_is_refused_before_the_model_loads(
+    tmp_path, solutions, column, message
+):
+    options = {"train_dataset": own_rows(solutions), "reward_funcs": print}
+    with pytest.raises(FarlError, match=message):
+        make("absent", tmp_path, options=options, unearned_penalty=1, answer_column=column)
+
+
+def test_the_penalty_trains_as_the_same_reward_written_by_hand(model, tmp_path, monkeypatch):
+    def struck(text):
+        return text.startswith(tuple("01234"))
+
+    def long(completions, **_):
+        return [float(len(text) > 30) for text in completions]
+
+    def by_hand(completions, **_):
+        return [3.0 * (len(text) > 30) - 2.0 * struck(text) for text in completions]
+
+    def read(_, __, responses, ___):
+        return [struck(text) for _, text in responses]
+
+    monkeypatch.setattr("farl_trl.trainer.find_unearned", read)
+    rows, own_rewards = own_rows(list("123456")), [long]
+    penalty = {"unearned_penalty": 2.0, "answer_column": "solution", "reward_weights": [3.0]}
+    trainers = [
+        make(model, tmp_path / name, ScriptedTrainer, options, method="grpo", **settings)
+        for name, options, settings in (
+            ("ours", {"train_dataset": rows, "reward_funcs": own_rewards}, penalty),
+            ("by-hand", {"train_dataset": rows, "reward_funcs": by_hand}, {}),
+        )
+    ]
+    for trainer in trainers:
+        trainer.train()
+    assert_same(*(weights(trainer.model) for trainer in trainers), 1e-6)
+    assert -1 < min(logged(trainers[0], "rewards/unearned_answer/mean")) < 0
+    assert own_rewards == [long]
+    trainers[0].save_model()
+    assert TrainingRecord.find([tmp_path / "ours"]).method == "grpo+penalty"
