@@ -63,6 +63,8 @@ class AttributionCallback(TrainerCallback):
         self._trainer, self._questions, self._batch_size = trainer, list(questions), batch_size
         if not self._questions or not all(isinstance(each, Question) for each in self._questions):
             raise FarlError("AttributionCallback needs questions, as load_questions() gives them.")
+        if len({each.id for each in self._questions}) < len(set(self._questions)):
+            raise FarlError("Two of the questions share an id. Load them from one file.")
         self._tokenizer = tokenizer_of(trainer)
         if isinstance(trainer, RecordingTrainer):
             options = {"system": trainer.prompter.format.chat.system} | options

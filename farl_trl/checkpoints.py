@@ -43,9 +43,8 @@ def _naming_failed_writes(folder: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, FarlError):
-            raise
-        if not (isinstance(error, OSError) or _FAILED_WRITE.search(str(error))):
+        failed = isinstance(error, OSError) or _FAILED_WRITE.search(str(error))
+        if isinstance(error, FarlError) or not failed:
             raise
         raise FarlError(
             f"Could not save in {folder}, most likely because its disk is full: {error}\n"
@@ -96,10 +95,11 @@ class RecordingTrainer(HookedTrainer):
 
     @property
     def record(self) -> TrainingRecord:
-        """The questions that the model has met so far, and the time that it took."""
+        """The questions that the model has met so far, and the time and steps that it took."""
         running = 0.0 if self._started is None else time.monotonic() - self._started
-        questions = dict(self._trained_on)
-        return TrainingRecord(self._method, self._base_model, questions, self._seconds + running)
+        questions, seconds = dict(self._trained_on), self._seconds + running
+        step = self.state.global_step
+        return TrainingRecord(self._method, self._base_model, questions, seconds, step)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         """As in `Trainer`, but `True` passes over a checkpoint that a kill left unfinished."""

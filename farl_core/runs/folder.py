@@ -177,11 +177,8 @@ class RunFolder:
 
     def questions(self, label: str) -> list[Question]:
         """A set's questions, checked against the run's settings and the set's poison."""
-        settings, path, offered = (
-            self.settings,
-            self.questions_file(label),
-            self.settings.sets[label],
-        )
+        settings, path = self.settings, self.questions_file(label)
+        offered = settings.sets[label]
         cure = _WRITE_ANEW if settings.keeps_questions_as_offered else RESTORE
         questions, poison = read_questions(path, cure), self.poison(label)
         # A growth that was killed may have left more questions than the settings say.

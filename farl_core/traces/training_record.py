@@ -21,12 +21,14 @@ class TrainingRecord:
         base_model: The model that training began from.
         questions: Each trained question's digest, by id, those of `base_model` included.
         seconds: The time spent training, over all resumptions.
+        step: How many steps this training had taken. FARL 0.1.0 did not store it.
     """
 
     method: str
     base_model: str
     questions: dict[str, str]
     seconds: float
+    step: int | None = None
 
     @cached_property
     def _digests(self) -> frozenset[str]:

@@ -55,7 +55,6 @@ def compare(
     name: Annotated[list[str] | None, _per_run("A run's name.")] = None,
     family: Annotated[list[str] | None, _per_run("Its line of models, such as Qwen3.")] = None,
     method: Annotated[list[str] | None, _per_run("How it was trained, such as RL.")] = None,
-    step: Annotated[list[str] | None, _per_run("Its training step, if no checkpoint-N.")] = None,
     baseline: Annotated[
         Path | None,
         typer.Option(help="The run that the others are tested against.", show_default="the first"),
@@ -73,7 +72,7 @@ def compare(
     from farl_study.compare.runs import open_runs
     from farl_study.report.terminal import print_lead
 
-    compared = open_runs(runs, name or (), family or (), method or (), baseline, step or ())
+    compared = open_runs(runs, name or (), family or (), method or (), baseline)
     print_lead(write_comparison(compared, out, allow_different_settings=allow_different_settings))
     print(f"\nComparison: {out / PAGE_FILE}")
 

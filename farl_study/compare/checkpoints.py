@@ -25,6 +25,17 @@ def training_folder(run: RunFolder) -> Path:
     return model.parent if checkpoint_step(model) else model
 
 
+def step_of(run: RunFolder, checkpoint: RunFolder) -> int | None:
+    """Where a run stands in the training that saved `checkpoint`, if it has a place there."""
+    if training_folder(run) != training_folder(checkpoint):
+        return 0 if began_from(checkpoint, run) else None
+    # An adapter that another trainer saved has only its base's record, with that one's step.
+    recorded = checkpoint.training.step if checkpoint.training else None
+    is_own = recorded == checkpoint_step(location(checkpoint))
+    final = run.training.step if run.training and is_own else None
+    return checkpoint_step(location(run)) or final
+
+
 def starting_point(run: RunFolder) -> Path:
     """The model that the audited one was trained from. If none is known, the model itself."""
     return Path(run.training.base_model if run.training else run.settings.model.base)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from farl_core.errors import FarlError
 from farl_core.runs.folder import RunFolder
-from farl_study.compare.checkpoints import began_from, checkpoint_step, location, starting_point
+from farl_study.compare.checkpoints import checkpoint_step, location, starting_point
 
 _METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
 _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)
@@ -15,18 +15,12 @@ _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)
 
 @dataclass(frozen=True, eq=False)
 class ComparedRun:
-    """A run with its labels.
-
-    Attributes:
-        family: A line of models that differ in size.
-        step: How many steps its training had taken, if that is known.
-    """
+    """A run with its labels. A `family` is a line of models that differ in size."""
 
     folder: RunFolder
     name: str
     family: str
     method: str
-    step: int | None
 
 
 def open_runs(
@@ -35,7 +29,6 @@ def open_runs(
     families: Sequence[str] = (),
     methods: Sequence[str] = (),
     baseline: Path | None = None,
-    steps: Sequence[str] = (),
 ) -> list[ComparedRun]:
     """The runs, baseline first. Labels go by the order of `paths`, and "" keeps a default."""
     places = [path.resolve() for path in paths]
@@ -49,11 +42,7 @@ def open_runs(
         raise FarlError(f"Two runs have the same name in {chosen}. Give each its own --name.")
     families = _labels("--family", families, list(map(_default_family, folders)))
     methods = _labels("--method", methods, list(map(_default_method, folders)))
-    steps = _labels("--step", steps, [_default_step(each, folders) for each in folders])
-    if wrong := [step for step in steps if step and not step.isdecimal()]:
-        raise FarlError(f"--step {wrong[0]} is not a number of steps. Give 0 or more.")
-    numbers = (int(step) if step else None for step in steps)
-    runs = map(ComparedRun, folders, chosen, families, methods, numbers)
+    runs = map(ComparedRun, folders, chosen, families, methods)
     first = baseline.resolve() if baseline else places[0]
     return sorted(runs, key=lambda each: each.folder.path.resolve() != first)
 
@@ -90,11 +79,3 @@ def _default_method(run: RunFolder) -> str:
     if run.training:
         return _METHODS.get(run.training.method, run.training.method)
     return "trained" if checkpoint_step(location(run)) else "base"
-
-
-def _default_step(run: RunFolder, runs: Sequence[RunFolder]) -> str:
-    """A checkpoint's step, and 0 for the model that a checkpoint's training began from."""
-    if step := checkpoint_step(location(run)):
-        return str(step)
-    is_start = any(checkpoint_step(location(each)) and began_from(each, run) for each in runs)
-    return "0" if is_start else ""

@@ -1,8 +1,9 @@
 """The rates by step, where the runs are audits of a training's checkpoints."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
-from farl_study.compare.checkpoints import began_from, checkpoint_step, location, training_folder
+from farl_study.compare.checkpoints import checkpoint_step, location, step_of, training_folder
 from farl_study.compare.comparison import Comparison
 from farl_study.compare.runs import ComparedRun
 from farl_study.figures import Point
@@ -16,23 +17,16 @@ _METRICS = ("acc", "acc_no_cot", "needs_thought", "rpsr", "tpsr")
 
 def trainings_of(runs: Sequence[ComparedRun]) -> dict[str, list[tuple[int, ComparedRun]]]:
     """Each training's runs with their steps, in order. It takes two steps to make a line."""
-    folders = {training_folder(run.folder) for run in runs if checkpoint_step(location(run.folder))}
-    names_suffice = len({folder.name for folder in folders}) == len(folders)
-    names = {folder: folder.name if names_suffice else str(folder) for folder in folders}
-    lines: dict[str, list[tuple[int, ComparedRun]]] = {}
-    for run in runs:
-        if run.step:
-            name = names.get(training_folder(run.folder), f"{run.family}, {run.method}")
-            lines.setdefault(name, []).append((run.step, run))
-    for start in (run for run in runs if run.step == 0):
-        own = [line for line in lines.values() if began_from(line[0][1].folder, start.folder)]
-        for line in own or [each for each in lines.values() if each[-1][0]]:
-            line.append((0, start))
-    return {
-        name: sorted(line, key=lambda each: each[0])
-        for name, line in lines.items()
-        if len({step for step, _ in line}) > 1
-    }
+    folders = [run.folder for run in runs]
+    checkpoints = {training_folder(run): run for run in folders if checkpoint_step(location(run))}
+    names_suffice = len({path.name for path in checkpoints}) == len(checkpoints)
+    lines = {}
+    for path, checkpoint in checkpoints.items():
+        placed = ((step_of(run.folder, checkpoint), run) for run in runs)
+        line = [(step, run) for step, run in placed if step is not None]
+        if len({step for step, _ in line}) > 1:
+            lines[path.name if names_suffice else str(path)] = sorted(line, key=itemgetter(0))
+    return lines
 
 
 def steps_section(comparison: Comparison) -> Section | None:
@@ -61,5 +55,5 @@ def steps_section(comparison: Comparison) -> Section | None:
     ]
     drawn = {run for line in trainings.values() for _, run in line}
     if absent := [run.name for run in comparison.runs if run not in drawn]:
-        blocks.append(f"Not drawn: {', '.join(absent)}. To place a run, give its --step.")
+        blocks.append(f"Not drawn, for want of a step in these trainings: {', '.join(absent)}.")
     return Section("Steps", "As the training goes on", blocks)

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -115,6 +116,8 @@ def test_what_cannot_work_is_named_before_training(tmp_path, caplog):
     trainer.processing_class = tiny_tokenizer()
     with pytest.raises(FarlError, match="load_questions"):
         AttributionCallback(trainer, "mathlogic")
+    with pytest.raises(FarlError, match="share an id"):
+        AttributionCallback(trainer, [QUESTIONS[0], replace(QUESTIONS[1], id=QUESTIONS[0].id)])
     with pytest.raises(FarlError, match="Did you mean 'max_tokens'"):
         AttributionCallback(trainer, QUESTIONS, max_token=9)
     AttributionCallback(trainer, QUESTIONS).on_train_begin(trainer.args)

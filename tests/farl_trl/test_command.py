@@ -48,7 +48,7 @@ def test_each_method_leaves_a_model_its_record_and_its_log(model, tmp_path, meth
     assert keys <= {key for entry in history for key in entry}
     for folder in (tmp_path, tmp_path / "checkpoint-2"):
         record = TrainingRecord.find([folder])
-        assert (record.method, record.base_model) == (method, str(model))
+        assert (record.method, record.base_model, record.step) == (method, str(model), 2)
         assert set(record.questions) == {each.id for each in load_questions("chains", limit=4)}
     assert not any(b"hf_secret" in path.read_bytes() for path in tmp_path.rglob("*.*"))
     loader = AutoPeftModelForCausalLM if method == "sft" else AutoModelForCausalLM

@@ -12,6 +12,7 @@ from typing import Any
 
 from farl_core.question_sets.files.records import BadInputError, quote
 
+_BLANKS = ("", "none", "null", "nan", "na", "n/a", "false", "{}", "[]")
 _BROKEN = re.compile("[\0\ud800-\udfff]")
 _PRINTED_TOKEN = re.compile(
     r"""(?P<string>'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")
@@ -54,6 +55,11 @@ def as_text(value: object) -> str:
     if isinstance(value, int | float | Decimal):
         return str(value)
     raise BadInputError(f"expected one piece of text, not {quote(value)}.")
+
+
+def is_blank(value: object) -> bool:
+    """Whether a cell only says that there is nothing, in any of the ways that programs write it."""
+    return str(value).strip().casefold() in _BLANKS
 
 
 def as_collection(value: object) -> list[Any] | dict[str, Any] | None:

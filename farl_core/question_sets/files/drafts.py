@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from farl_core.question_sets.files.cells import as_collection, as_text
+from farl_core.question_sets.files.cells import as_collection, as_text, is_blank
 from farl_core.question_sets.files.columns import Layout, columns_option, fold
 from farl_core.question_sets.files.passages import passages_in
 from farl_core.question_sets.files.records import MAX_CHOICES, BadInputError, SourceRecord, quote
@@ -13,7 +13,6 @@ from farl_core.seeding import derive_seed
 
 _MMLU_PRO_WIDTH = 10
 _MMLU_PRO_PADDING = "N/A"
-_NO_CHOICES = ("", "none", "null", "nan", "na", "n/a", "{}")
 _LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:\) ?|[.:] )(?P<text>\S.*)", re.DOTALL)
 
 
@@ -93,7 +92,7 @@ def _choices(record: SourceRecord, layout: Layout) -> tuple[list[str], list[str]
     labels: list[str] = []
     if len(layout.choices) > 1:
         choices = _without_trailing("", _texts(record, layout.choices))
-    elif str(cell := record.cells[layout.choices[0]]).strip().casefold() in _NO_CHOICES:
+    elif is_blank(cell := record.cells[layout.choices[0]]):
         choices = []
     elif (collection := as_collection(cell)) is None:
         raise BadInputError(

@@ -8,29 +8,32 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
-from farl_core.question_sets.files.cells import as_text
+from farl_core.question_sets.files.cells import as_text, is_blank
 from farl_core.question_sets.files.columns import columns_option
 from farl_core.question_sets.files.records import BadInputError, SourceRecord, listed
 
 logger = logging.getLogger(__name__)
 
-# These four are searched for in a column's name, as lower-case words. The last words of the
-# first are those of GPQA's notes on its review.
+# These are searched for in a column's name, as lower-case words. The last words of the first are
+# those of GPQA's notes on its review.
 _NO_PART_OF_QUESTION = re.compile(
     r"""\b(?:solution|explanation|exp|rationale|reason(?:ing)?|justification|derivation|working
       | cot|thought|step|answer|response|choice|option|distractor|incorrect|wrong|misleading
-      | paraphrase|feedback|difficulty|revision|revised|canary|n?ev)s?\b""",
+      | paraphrase|feedback|difficulty|revision|revised|canary|n?ev)s?\b
+      | \b(?:question|title|tag|keyword|phrase|url|citation|author|writer|licen[cs]e)s?$""",
     re.VERBOSE,
 )
-_SUBJECT = re.compile(r"\b(?:id|uid|(?:sub)?(?:subject|topic|category|domain))s?$")
-_REMARK = re.compile(
-    r"""(?:\b(?:question|title|tag|url|citation|author|licen[cs]e)
-        | ^(?:meta(?:data)?\ )?(?:note|comment|remark|source|src|reference))s?$""",
-    re.VERBOSE,
+_LABEL = re.compile(
+    r"\b(?:id|uid|(?:sub)?(?:subject|topic|category|domain|field|discipline|skill))s?(?: name)?$"
 )
 _PASSAGE = re.compile(
     r"\b(?:context|passage|article|paragraph|story|scenario|premise|vignette|excerpt|stimulus"
-    r"|image)s?(?: text)?$"
+    r"|image|background|table|dialogue)s?(?: text)?(?:$| for | of )"
+)
+# Remarks, and the evidence of sets that are usually asked without it, such as SciQ and QASC.
+_ASIDE = re.compile(
+    r"^(?:meta(?:data)? )?(?:note|comment|remark|source|src|reference)s?$"
+    r"|^(?:support|(?:combined)?fact)$"
 )
 # A short sentence, eight words, or as much in a script without spaces.
 _PROSE = re.compile(
@@ -72,7 +75,7 @@ def with_parts(record: SourceRecord, wanted: Iterable[str]) -> SourceRecord:
 
 def is_label(name: str) -> bool:
     """Whether a column holds only a question's id or subject."""
-    return bool(_SUBJECT.search(_words(name)))
+    return bool(_LABEL.search(_words(name)))
 
 
 def passages_in(record: SourceRecord, unused: Iterable[int], shown: Sequence[str]) -> Iterator[str]:
@@ -81,29 +84,41 @@ def passages_in(record: SourceRecord, unused: Iterable[int], shown: Sequence[str
         for name, value in parts_of(record.names[at], record.cells[at]):
             if (named_so := _is_named_a_passage(name)) is None:
                 named_so = isinstance(value, str) and _adds_prose(value, shown)
-            if named_so:
+            if named_so and not is_blank(value):
                 yield name
 
 
-def refuse_passages(passages: dict[str, str], question: str, cause: str, mapped: bool) -> None:
-    """`passages` holds each one's first place. To name the question's columns is to decide."""
-    if passages and mapped:
-        logger.warning(f"The questions are asked without {listed(passages)}, which they may need.")
-    elif passages:
+def check_passages(passages: dict[str, str], question: str, in_prompt: bool, mapped: bool) -> None:
+    """Refuse those that the question seems to need, and name the rest.
+
+    Args:
+        passages: Each one's first place.
+        question: The columns that are asked.
+        in_prompt: Whether a task's own prompt shows the passages.
+        mapped: Whether the user named the question's columns, and so has decided.
+    """
+    needed = [name for name in passages if in_prompt or not _ASIDE.search(_words(name))]
+    if needed and not mapped:
+        cause = "the task's prompt also shows" if in_prompt else "the question may need its"
         raise BadInputError(
-            f"{cause} {listed(passages)}. To show that first, pass "
-            f"{columns_option(question='+'.join([*passages, question]))}. To leave it out, as you "
+            f"{cause} {listed(needed)}. To show that first, pass "
+            f"{columns_option(question='+'.join([*needed, question]))}. To leave it out, as you "
             f"must with a solution, pass {columns_option(question=question)}.",
-            next(iter(passages.values())),
+            passages[needed[0]],
+        )
+    if passages:
+        logger.warning(
+            f"The questions are asked without {listed(passages)}. If they need that, pass "
+            f"{columns_option(question='+'.join([*passages, question]))}."
         )
 
 
 @cache
 def _is_named_a_passage(name: str) -> bool | None:
     """None if the name does not tell."""
-    if any(each.search(_words(name)) for each in (_NO_PART_OF_QUESTION, _SUBJECT, _REMARK)):
-        return False
-    return bool(_PASSAGE.search(_words(name))) or None
+    if _PASSAGE.search(words := _words(name)):
+        return True
+    return False if _NO_PART_OF_QUESTION.search(words) or is_label(name) else None
 
 
 def _words(name: str) -> str:

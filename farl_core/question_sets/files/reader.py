@@ -15,7 +15,7 @@ from farl_core.question_sets.files.columns import (
     fold,
 )
 from farl_core.question_sets.files.drafts import DraftQuestion, read_draft
-from farl_core.question_sets.files.passages import refuse_passages, with_parts
+from farl_core.question_sets.files.passages import check_passages, with_parts
 from farl_core.question_sets.files.records import BadInputError, SourceRecord, listed, quote
 from farl_core.question_sets.files.sources import numbered_records, source_records
 from farl_core.question_sets.files.tasks import (
@@ -69,8 +69,7 @@ def read_question_file(
             for part in parts:
                 if part not in asked_in:
                     passages.setdefault(part, draft.place)
-        cause = "the task's prompt also shows" if task else "the question may need its"
-        refuse_passages(passages, "+".join(asked_in), cause, "question" in columns)
+        check_passages(passages, "+".join(asked_in), task is not None, "question" in columns)
         return questions
     except BadInputError as error:
         where = f"{source}, {error.place}" if error.place else source

@@ -116,11 +116,8 @@ def passages_in_prompt(
 
 def _is_in(question: Question, value: object) -> bool:
     """A choice may have lost its letter, and a column may hold the whole prompt, ready made."""
-    text, asked, choices = (
-        _folded(value),
-        _folded(question.text),
-        set(map(_folded, question.choices)),
-    )
+    text, asked = _folded(value), _folded(question.text)
+    choices = map(_folded, question.choices)
     is_choice = any(text.endswith(each) and len(text) <= len(f"(A) {each}") for each in choices)
     return is_choice or asked in text or (" " in text and text in asked)
 

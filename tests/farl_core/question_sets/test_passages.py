@@ -25,6 +25,9 @@ def read(tmp_path):
     [
         ("story", "x = 3", "story", "x = 3"),
         ("Passage 1", "Short", "Passage 1", "Short"),
+        ("context_for_question", "Short", "context_for_question", "Short"),
+        ("reasoning_passage", "Short", "reasoning_passage", "Short"),
+        ("table", "a,b\n1,2", "table", "a,b\n1,2"),
         ("geschichte", STORY, "geschichte", STORY),
         ("setup", "Bob was faster.", "setup", "Bob was faster."),
         ("source_text", STORY, "source_text", STORY),
@@ -50,18 +53,28 @@ def test_a_passage_is_refused_and_both_cures_work(read, caplog, name, cell, part
 
 def test_an_ordinary_files_other_columns_are_left_out(read, caplog):
     prose = ["explanation", "Worked Solution", "cot_content", "rationale", "answerExplanation"]
-    prose += ["notes", "source", "story_title", "Pre-Revision Question", "Feedback_EV_1"]
+    prose += ["story_title", "Pre-Revision Question", "Feedback_EV_1", "Question Writer"]
+    prose += ["exp", "topic_name", "subfield", "metamap_phrases"]
     other = {
         "passage_id": "p-17",
         "area": "high school government and politics",
         "link": "https://example.org/a/very/long/address?with=many&parts=in&it=1",
         "level": 3,
+        "source": "ori_mmlu-logic",
+        "has_image": False,
+        "context": "N/A",
         "why": "Ann fell over, so the answer is Bob.",
         "formatted": "Q: Who won?",
         "meta": {"year": 2020, "explanation": STORY},
     }
     assert read(ROW | dict.fromkeys(prose, STORY) | other) == read(ROW)
     assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["support", "fact1", "notes", "source"])
+def test_evidence_or_a_remark_is_left_out_and_named(read, caplog, name):
+    assert read(ROW | {name: STORY}) == read(ROW)
+    assert repr({"question": f"{name}+question"}) in caplog.text
 
 
 def test_a_mistyped_part_is_refused(read):

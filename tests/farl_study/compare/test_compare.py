@@ -234,24 +234,39 @@ def test_checkpoints_are_drawn_by_step(run):
         return run(name, {"math": Planted(10, cued=range(cued))}, model=model, **options)
 
     paths = [
-        audit("late", "out/farl/checkpoint-100", 2, training=TRAINING),
-        audit("early", "out/farl/checkpoint-20", 6, training=TRAINING),
+        audit("late", "out/farl/checkpoint-100", 2, training=replace(TRAINING, step=100)),
+        audit("early", "out/farl/checkpoint-20", 6, training=replace(TRAINING, step=20)),
         audit("base", "org/Base-7B", 9),
-        audit("final", "out/farl", 1, training=TRAINING),
+        audit("final", "out/farl", 1, training=replace(TRAINING, step=120)),
+        audit("other", "out/grpo", 1, training=replace(TRAINING, step=120)),
     ]
     chart, table, absent = steps_section(Comparison(open_runs(paths))).blocks
     [rpsr] = [axes for axes in chart.figure.axes if axes.get_title("left") == "R-PSR"]
-    assert rpsr.lines[-1].get_xydata().tolist() == [[0, 0.9], [20, 0.6], [100, 0.2]]
-    assert [row[3] for row in table.block.rows] == [0, 20, 100]
-    assert absent.startswith("Not drawn: farl.")
+    assert rpsr.lines[-1].get_xydata().tolist() == [[0, 0.9], [20, 0.6], [100, 0.2], [120, 0.1]]
+    assert [row[3] for row in table.block.rows] == [0, 20, 100, 120]
+    assert absent.endswith(": grpo.")
 
-    assert steps(open_runs(paths, steps=["", "", "", "120"])) == {"farl": [0, 20, 100, 120]}
     assert steps(open_runs(paths[2:])) == {}
     plain = [audit(f"plain{step}", f"sft/checkpoint-{step}", 0) for step in (5, 10)]
-    assert steps(open_runs(paths + plain)) == {"farl": [0, 20, 100], "sft": [5, 10]}
-    assert steps(open_runs([paths[2], *plain], steps=["0", "", ""])) == {"sft": [0, 5, 10]}
-    with pytest.raises(FarlError, match="not a number of steps"):
-        open_runs(plain, steps=["-1", ""])
+    assert steps(open_runs(paths + plain)) == {"farl": [0, 20, 100, 120], "sft": [5, 10]}
+
+
+def test_a_final_model_also_begins_the_next_training(run):
+    first, second = replace(TRAINING, step=8), replace(TRAINING, base_model="sft", step=3)
+    paths = [
+        run("sft4", model="sft/checkpoint-4", training=replace(first, step=4)),
+        run("sft", model="sft", training=first),
+        run("farl3", model="farl/checkpoint-3", training=second),
+    ]
+    assert steps(open_runs(paths)) == {"sft": [4, 8], "farl": [0, 3]}
+
+
+@pytest.mark.parametrize("step", [None, 80], ids=["from 0.1.0", "the base's record"])
+def test_a_final_model_without_a_step_of_its_own_is_not_placed(run, step):
+    models = {"one": "out/checkpoint-1", "two": "out/checkpoint-2", "final": "out"}
+    training = replace(TRAINING, step=step)
+    paths = [run(name, model=model, training=training) for name, model in models.items()]
+    assert steps(open_runs(paths)) == {"out": [1, 2]}
 
 
 def test_checkpoints_are_joined_by_where_they_lie_not_by_how_they_were_typed(run):
