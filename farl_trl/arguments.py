@@ -56,8 +56,9 @@ class _Parser(TrlParser):
 
     def set_defaults_with_config(self, **recipe: object) -> list[str]:
         settings = {name: _as_setting(name, value) for name, value in recipe.items()}
-        unknown: list[str] = super().set_defaults_with_config(**settings)
-        return unknown
+        if unknown := super().set_defaults_with_config(**settings):
+            raise ValueError(f"{unknown[0].removeprefix('--')} is no setting. --help lists them.")
+        return []
 
     def parse_args_into_dataclasses(self, args: list[str], **_: Any) -> Settings:
         return dict(vars(self.parse_args(args)))

@@ -82,6 +82,6 @@ class Template:
         messages = [{"role": "user", "content": _QUESTION}]
         messages += [{"role": "assistant", **reply}] if reply else []
         chat = replace(self.chat, switches=self.chat.switches | switches)
-        with suppress(FarlError):
+        with suppress(FarlError, TypeError):  # It may compute with a switch of another type.
             return chat.render(self._tokenizer, messages)
         return ""

@@ -124,6 +124,7 @@ def test_a_recipe_may_list_its_questions_and_say_no(tmp_path):
         ("accelerator_config:\n\tsplit_batches: true\n", r"(?s)indents with spaces.*line 4"),
         ("learning_rate: [1, 2]\n", r"learning_rate is \[1, 2\]"),
         ("learning_rate:\n", "learning_rate is empty"),
+        ("learning_rat: 3\n", "learning_rat is no setting"),
         ("max_steps: 1.5\n", "max_steps is 1.5"),
     ],
 )

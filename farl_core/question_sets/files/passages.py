@@ -52,7 +52,7 @@ def parts_of(name: str, cell: object) -> Iterator[tuple[str, object]]:
     elif isinstance(cell, list):
         for each in cell:
             yield from parts_of(name, each)
-    elif cell is not None and cell == cell and str(cell).strip():
+    elif cell is not None and cell == cell and str(cell).strip():  # NaN differs from itself.
         yield name, cell
 
 

@@ -154,6 +154,11 @@ def test_marks_that_no_model_has_are_learnt_from_the_template(prompter_for, endi
     assert prompter.after(prompter.prompt(QUESTION), "T").endswith("|><muse>T </muse> ")
 
 
+def test_a_template_whose_effort_is_a_number_survives_the_trial_of_words(prompter_for):
+    template = "{% if reasoning_effort | default(5) > 9 %}Try hard.{% endif %}" + PLAIN_TEMPLATE
+    assert prompter_for(template, lambda _: "<think>Hm.").fresh("x") == "x<think>\n"
+
+
 def test_a_template_that_refuses_a_system_message_names_the_cure(prompter_for):
     with pytest.raises(FarlError, match=r"role not supported\. Leave out the system message"):
         prompter_for(real_template("gemma"), None, system="Be brief.")

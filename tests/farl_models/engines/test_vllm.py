@@ -1,6 +1,7 @@
 """Against the transformers engine, on a real vLLM."""
 
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -78,6 +79,17 @@ def test_a_seed_repeats(runners):
 def test_an_adapter_above_the_rank_limit_is_named(runners, folder):
     with pytest.raises(FarlError, match="max_lora_rank=16"):
         runners[0].under(folder / "wide")
+
+
+def test_vllm_is_told_the_use_for_which_it_sizes_its_batches_to_the_gpu(runners, monkeypatch):
+    from vllm import LLMEngine
+    from vllm.usage.usage_lib import UsageContext
+
+    start = Mock(side_effect=InterruptedError)
+    monkeypatch.setattr(LLMEngine, "from_engine_args", start)
+    with pytest.raises(InterruptedError):
+        runners[0].with_room_for(0).original()
+    assert start.call_args.kwargs["usage_context"] is UsageContext.LLM_CLASS
 
 
 def test_long_rope_gives_transformers_scores_in_the_context_that_is_sized(runners, tmp_path):
