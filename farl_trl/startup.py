@@ -82,7 +82,7 @@ def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -
         raise FarlError("FARLTrainer forgets after text prompts only. Remove the image column.")
     forgets = args.method != "grpo"
     reads_answers = args.unearned_penalty or (forgets and args.forget_after == "own")
-    if args.answer_column in first:
+    if args.answer_column and args.answer_column in first:
         _check_answers(dataset if isinstance(dataset, Dataset) else [first], args.answer_column)
     elif args.answer_column or reads_answers or (forgets and "forget" not in first):
         raise FarlError(

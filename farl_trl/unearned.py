@@ -65,7 +65,7 @@ def find_unearned(
     device: torch.device,
 ) -> list[bool]:
     """For each question and response, in exactly one pass, since sharded processes keep in step."""
-    tokenizer: PreTrainedTokenizerBase = prompter.tokenizer
+    tokenizer = prompter.tokenizer
     sequences, places = zip(*(_read_blind(prompter, *each) for each in responses), strict=True)
     # Counted from the end, where the padded rows line up. A position predicts the next token.
     looked_at = [
@@ -96,7 +96,8 @@ def _read_blind(
     if question is None:
         return [prompter.tokenizer.eos_token_id], []
     prompt = prompter.fresh(prompter.prompt(replace(question, text="")))
-    text, tokenizer = prompt + response, prompter.tokenizer
+    text = prompt + response
+    tokenizer: PreTrainedTokenizerBase = prompter.tokenizer
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     places = []
     for (start, end), right, rivals in _statements(question, text, len(prompt)):
