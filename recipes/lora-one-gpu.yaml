@@ -1,4 +1,4 @@
-# LoRA on one 80 GB GPU. docs/training-at-scale.md works out the memory.
+# LoRA on one 80 GB GPU. docs/training.md works out the memory.
 model_name_or_path: deepseek-ai/DeepSeek-R1-Distill-Qwen-7B
 questions: mathlogic
 use_peft: true

@@ -1,5 +1,5 @@
 # The paper's run, for four 80 GB GPUs under accelerate_configs/fsdp2.yaml.
-# Its other settings are FARLConfig's defaults. docs/training-at-scale.md works out the memory.
+# Its other settings are FARLConfig's defaults. docs/training.md works out the memory.
 model_name_or_path: deepseek-ai/DeepSeek-R1-Distill-Llama-8B
 questions: mathlogic
 per_device_train_batch_size: 2
