@@ -11,4 +11,4 @@ ROOT = Path(__file__).parents[2]
 def test_the_worked_example_shows_the_rates_of_its_traces(metric):
     rate = farl_study.open_run(ROOT / "examples" / "smollm3-arc").rates().set_index("metric")
     value, low, high = rate.loc[metric, ["value", "low", "high"]]
-    assert f"{value:.2f} [{low:.2f}, {high:.2f}]" in (ROOT / "docs" / "example.md").read_text()
+    assert f"{value:.2f} [{low:.2f}, {high:.2f}]" in (ROOT / "docs" / "evidence.md").read_text()
