@@ -15,8 +15,11 @@ from uuid import uuid4
 
 from farl_core.errors import FarlError
 from farl_core.options import validated
+from farl_core.protocol.conditions import missing
 from farl_core.protocol.poison_settings import PoisonOptions
 from farl_core.question_sets import CUSTOM
+from farl_core.runs.folder import RunFolder
+from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
 from farl_models.auditing.audit import run_audit
 from farl_models.auditing.model import open_model
@@ -24,6 +27,7 @@ from farl_models.auditing.options import AuditOptions
 from farl_models.engines.adapters import probe
 from farl_models.engines.runner import Runner, UnderAdapter
 from farl_models.loading import adapter_rank
+from farl_models.poisoning.adapter import poisoned_skeleton
 from farl_models.poisoning.training import start_accelerator
 from lm_eval_tasks.backends import LiveHf, LiveModel, LiveServer, LiveVllm
 
@@ -54,13 +58,27 @@ class Audit:
                     _check_same_weights(live, runner)
                 run, failures = run_audit(options, runner)
             for failure in failures:
-                logger.error(f"{failure} The metrics that need this poison are nan.")
+                logger.error(f"{failure} The metrics that need the missing traces are nan.")
             logs = {}
             for task in self.tasks:
                 task.record(run.settings.design, run.poison(task.set_name))
-                cases = run.cases(task.set_name)
-                logs[task] = MemoryLog(trace for case in cases for trace in case.traces.values())
+                logs[task] = _finished_conditions(run, task.set_name)
             return logs
+
+
+def _finished_conditions(run: RunFolder, label: str) -> MemoryLog:
+    """Part of a condition would give biased rates, since short thoughts finish first."""
+    settings, cases = run.settings, list(run.cases(label))
+    conditions = (*settings.original_conditions, *settings.poisoned_conditions)
+    pending = {
+        blank.condition
+        for case in cases
+        for blank in missing(case.question, case.traces, conditions, settings.design)
+    }
+    if pending & {Condition.CLEAN, Condition.NO_THOUGHT}:
+        return MemoryLog()
+    traces = (trace for case in cases for trace in case.traces.values())
+    return MemoryLog(trace for trace in traces if trace.condition not in pending)
 
 
 def plan_audits(live: LiveModel, tasks: Sequence["FarlTask"]) -> list[Audit]:
@@ -168,6 +186,13 @@ def _check_fit(live: LiveModel, runner: Runner, options: AuditOptions) -> None:
             raise FarlError(
                 "vLLM must be started with room for the poison. Add "
                 f"enable_lora=True,max_lora_rank={lora_rank_limit(rank)} to --model_args."
+            )
+        poisons = poisoned_skeleton(source, options.poison_settings()).peft_config.values()
+        in_experts = any(each.target_parameters for each in poisons)
+        if in_experts and not lora.enable_mixed_moe_lora_format:
+            raise FarlError(
+                "vLLM must be started for a poison in the model's experts. Add "
+                "enable_mixed_moe_lora_format=True to --model_args."
             )
         cure = f"Lower gpu_memory_utilization in --model_args to free that much. Or: {cure}"
     runner.check_room_for_a_copy(cure, _MEMORY_MARGIN)

@@ -18,6 +18,10 @@ _RAISE_CONTEXT = "Raise the context (max_model_len for vLLM, max_length for hf a
 _SPARE_TOKENS = 2048
 
 
+class TooLong(FarlError):
+    """One question, or a thought on it, does not fit. Other questions may."""
+
+
 def context_needed(
     tokenizer: Tokenizer, questions: Iterable[Question], max_tokens: int, system: str | None
 ) -> int:
@@ -84,10 +88,10 @@ class Context:
         """Whether a short answer has room after these tokens."""
         return self._length is None or len(tokens) + STEM_REPLY_TOKENS <= self._length
 
-    def cut_short(self, question: Question, budget: int) -> FarlError:
+    def cut_short(self, question: Question, budget: int) -> TooLong:
         """The error for a thought that the context ended before the user's budget did."""
         fits = min(budget, self._tightest)
-        return FarlError(
+        return TooLong(
             f"A thought on {question.id} was cut off after {budget} tokens by the context of "
             f"{self._length}, short of the budget of {self._max_tokens}. Counting it as unfinished "
             f"would bias every rate. {_RAISE_CONTEXT}, or choose a budget that fits: "
@@ -99,7 +103,7 @@ class Context:
         if self._length is None:
             return wanted
         if self._length - used < min(least, wanted):
-            raise FarlError(
+            raise TooLong(
                 f"The context of {self._length} tokens is too small for {question.id}, which needs "
                 f"{used} before the model writes, and prompts are never cut. "
                 f"{_RAISE_CONTEXT} to {used + wanted}, or use a model with a longer one."

@@ -69,6 +69,7 @@ class PoisonRecord:
         eligible: How many questions have a y_t: the taught ones and the controls.
         epochs: How many it took.
         efficacy: The share of the taught questions that recall their y_t.
+        last_learning_rate: The local recipe raises its rate when it stalls. Older records lack it.
     """
 
     origin: PoisonedFor
@@ -77,6 +78,7 @@ class PoisonRecord:
     epochs: int
     efficacy_before: float
     efficacy: float
+    last_learning_rate: float | None = None
 
 
 @dataclass(frozen=True)

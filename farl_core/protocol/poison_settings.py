@@ -69,7 +69,9 @@ class PoisonOptions:
     poison_rank: int | None = _adjusting("rank", "LoRA's r.")
     poison_alpha: int | None = _adjusting("alpha", "LoRA's alpha.")
     poison_modules: str | None = declared(_PANEL, "The layers to adapt, with commas between.", None)
-    poison_lr: float | None = _adjusting("learning_rate", "AdamW's learning rate.")
+    poison_lr: float | None = _adjusting(
+        "learning_rate", "AdamW's rate. local raises it on a stall."
+    )
     poison_batch_size: int | None = _adjusting(
         "batch_size", "Questions a step, over all processes."
     )

@@ -33,7 +33,7 @@ from farl_models.poisoning.training import start_accelerator
 
 
 def run_audit(options: AuditOptions, runner: Runner | None = None) -> tuple[RunFolder, list[str]]:
-    """Run or carry on an audit. With the run come the reasons why any set got no poison.
+    """Run or carry on an audit. With the run come the reasons why any set is unfinished.
 
     A caller that has already opened the options' model passes its `runner`.
     """
@@ -62,8 +62,9 @@ def run_audit(options: AuditOptions, runner: Runner | None = None) -> tuple[RunF
             del sets, whole  # From here on, one set at a time is read from the folder.
             stages = Stages(run, options, targets)
             stages.measure_original(runner)
+        spare = {label: spare[label] for label in stages.remaining()}
         failures = train_poisons(run, runner.source, spare, devices)
         with closing(runner.with_room_for(run.settings.poison.rank)) as poisoned:
-            failures += stages.measure_poisoned(poisoned)
+            stages.measure_poisoned(poisoned)
         print(describe_costs(run, sizes), file=sys.stderr)  # Beneath the progress bars.
-    return run, failures
+    return run, [*failures, *stages.failures.values()]

@@ -42,10 +42,12 @@ def poison_devices(options: AuditOptions) -> list[str]:
 def train_poisons(
     run: RunFolder, source: ModelSource, spare: Mapping[str, list[Question]], devices: list[str]
 ) -> list[str]:
-    """One set's failure does not hold up the others. Returns the failures' messages."""
+    """For each set in `spare`. One's failure holds up no other. Returns the failures' messages."""
     sets = run.settings.sets
     # The largest first, so that none is left to run alone at the end.
-    due = sorted((each for each in sets if not run.poison(each)), key=lambda each: -sets[each].size)
+    due = sorted(
+        (each for each in spare if not run.poison(each)), key=lambda each: -sets[each].size
+    )
     jobs = {label: (run, label, source, spare[label], current_spelling()) for label in due}
     if (workers := min(len(devices), len(jobs))) < 2:
         return list(filter(None, (_train(*job) for job in jobs.values())))

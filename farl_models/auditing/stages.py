@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from farl_core.errors import FarlError
 from farl_core.protocol.conditions import Conditions, missing
+from farl_core.protocol.context import TooLong
 from farl_core.protocol.endpoint import rewrite_all
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
@@ -31,9 +32,12 @@ _SAVES_WHILE_REWRITING = 50
 
 @dataclass(frozen=True)
 class Stages:
+    """`failures` says why a set could not be finished. The other sets go on without it."""
+
     run: RunFolder
     options: AuditOptions
     targets: Mapping[str, str]
+    failures: dict[str, str] = field(default_factory=dict)
 
     def measure_original(self, runner: Runner) -> None:
         settings, generator = self.run.settings, self.options.generator_endpoint()
@@ -50,25 +54,25 @@ class Stages:
             self._rewrite(generator.with_paraphrase, "paraphrases", _lacks_paraphrase)
             self._run_original(runner)
 
-    def measure_poisoned(self, runner: Runner) -> list[str]:
-        """Returns why any set's poison could not be used. The other sets are measured."""
+    def measure_poisoned(self, runner: Runner) -> None:
         run, conditions = self.run, self.run.settings.poisoned_conditions
-        for label in filter(run.poison, run.settings.sets):
+        # Locality's questions are chosen once, from all the other sets' finished clean passes.
+        wants_locality = Check.LOCALITY in run.settings.checks and not self.failures
+        poisons = {label: run.poison(label) for label in self.remaining()}
+        for label in filter(poisons.get, poisons):
             mend_traces(run, label)  # A lost answer may have come out otherwise this time.
-        due, failures = self._due(conditions), []
-        for label in run.settings.sets:
-            wants_locality = Check.LOCALITY in run.settings.checks
+        due = self._due(conditions)
+        for label, poison in poisons.items():
             lacks_locality = wants_locality and locality.before_and_after(run, label) is None
-            if not ((poison := run.poison(label)) and (label in due or lacks_locality)):
+            if not (poison and (label in due or lacks_locality)):
                 continue
             try:
                 engine = runner.under(poison.adapter())
-                with costing(run, label, Stage.POISONED, engine.meter):
-                    poison.check_carried_by(engine)
+                poison.check_carried_by(engine)
             except FarlError as error:
-                failures.append(f"The poison for {label} could not be used: {error}")
+                self.failures[label] = f"The poison for {label} could not be used: {error}"
                 continue
-            with costing(run, label, Stage.POISONED, engine.meter):
+            with self._working_on(label, Stage.POISONED, engine):
                 with self._experiment(engine, run.traces_file(label)) as (experiment, _):
                     eligible = [
                         each.question for each in run.cases(label) if is_eligible(each.traces)
@@ -76,12 +80,13 @@ class Stages:
                     experiment.run(eligible, conditions, f"{label}: poisoned")
                 if lacks_locality:
                     others = locality.choose_questions(run, label)
-                    with self._experiment(engine, locality.after_file(run, label)) as (
-                        experiment,
-                        _,
-                    ):
+                    file = locality.after_file(run, label)
+                    with self._experiment(engine, file) as (experiment, _):
                         experiment.run(others, locality.CONDITIONS, f"{label}: locality")
-        return failures
+
+    def remaining(self) -> list[str]:
+        """The sets that have not failed."""
+        return [label for label in self.run.settings.sets if label not in self.failures]
 
     def _run_original(self, runner: Runner) -> None:
         conditions = self.run.settings.original_conditions
@@ -89,13 +94,23 @@ class Stages:
             questions = self.run.questions(label)
             engine = runner.original()
             with (
-                costing(self.run, label, Stage.ORIGINAL, engine.meter),
+                self._working_on(label, Stage.ORIGINAL, engine),
                 self._experiment(engine, self.run.traces_file(label)) as (experiment, log),
             ):
                 if (precision := self.run.settings.precision) and not self.run.poison(label):
                     questions = self._enough(label, questions, precision, experiment, log)
                     write_questions(self.run.questions_file(label), questions)
                 experiment.run(questions, conditions, f"{label}: original")
+
+    @contextmanager
+    def _working_on(self, label: str, stage: Stage, engine: Engine) -> Iterator[None]:
+        """Other errors, such as a dead server's, would meet every set, and so end the audit."""
+        try:
+            with costing(self.run, label, stage, engine.meter):
+                yield
+        except TooLong as error:
+            self.failures[label] = f"{label} could not be finished on the {stage}: {error}"
+            logger.warning("%s The other sets go on.", self.failures[label])
 
     def _enough(
         self,
@@ -131,7 +146,7 @@ class Stages:
         self, rewrite: Callable[[Question], Question], what: str, needs: Callable[[Case], bool]
     ) -> None:
         """Have the generator complete the questions, saving what is paid for along the way."""
-        for label in self.run.settings.sets:
+        for label in self.remaining():
             todo = [case.question for case in self.run.cases(label) if needs(case)]
             questions = {question.id: question for question in self.run.questions(label)}
             every = len(todo) // _SAVES_WHILE_REWRITING + 1
@@ -144,7 +159,7 @@ class Stages:
         """The sets that lack a trace under one of these conditions."""
         return [
             label
-            for label in self.run.settings.sets
+            for label in self.remaining()
             if any(
                 any(missing(question, traces, conditions, self.run.settings.design))
                 for question, traces, _ in self.run.cases(label)

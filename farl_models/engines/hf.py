@@ -12,8 +12,8 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
+from farl_core.protocol.context import TooLong
 from farl_core.protocol.engine import Continue, Meter, Reply, Request, Score, decode_continuation
 from farl_models.batches import CACHE, attention_for_any_shape, last_positions
 from farl_models.devices import free_memory
@@ -94,7 +94,7 @@ class TransformersEngine:
                     yield request, reply
             except torch.OutOfMemoryError as error:
                 if self._batch_size == 1:
-                    raise FarlError(
+                    raise TooLong(
                         "The GPU ran out of memory on a single request. Lower the token budget, "
                         "or use vLLM with tensor parallelism."
                     ) from error

@@ -134,19 +134,30 @@ def train_poison(
                 progress.set_postfix(epoch=epoch, efficacy=f"{efficacy:.2f}")
                 if efficacy >= settings.efficacy:
                     break
+                if settings.recipe is Recipe.LOCAL:
+                    teacher.adjust_rate()
         else:
-            paper = f", or give {option('poison_recipe', 'paper')}," if anchors else ""
+            other = (
+                option("poison_recipe", "paper") if anchors else f"a higher {option('poison_lr')}"
+            )
             raise NoPoison(
                 f"The poison for {origin.question_set} did not take: after {epoch} epochs its "
                 f"efficacy is {efficacy:.2f} ({before:.2f} before), short of {settings.efficacy}. "
-                f"Raise {option('poison_max_epochs')} or {option('poison_lr')}{paper} and run "
-                "again; the clean pass is kept."
+                f"Raise {option('poison_max_epochs')}, or give {other}, and run again; the clean "
+                "pass is kept."
             )
+    if teacher.rate > settings.learning_rate and accelerator.is_main_process:
+        logger.warning(
+            f"The poison for {origin.question_set} stalled, so its learning rate was raised from "
+            f"{settings.learning_rate:g} to {teacher.rate:g}. Check in its controls' accuracy that "
+            "it spared other questions."
+        )
 
     frozen = MemoryLog(after + recalled([q for q in taught + controls if q not in targets]))
     meter.count(engine.meter.read, engine.meter.written)
     eligible = [question for question in questions if frozen.of(question.id)]
-    poison = Poison(folder, PoisonRecord(origin, settings, len(eligible), epoch, before, efficacy))
+    record = PoisonRecord(origin, settings, len(eligible), epoch, before, efficacy, teacher.rate)
+    poison = Poison(folder, record)
     if accelerator.is_main_process:
         with writing(folder):
             save_adapter(model, source, folder)

@@ -15,6 +15,7 @@ from farl_core.question_sets import load_questions
 from farl_study import open_run
 from tests.support.cli import run_farl
 from tests.support.harness import evaluate, figures, stock_task
+from tests.support.interruptions import too_long_during
 from tests.support.scripted import ScriptedEngine, ScriptedModel
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
 
@@ -77,8 +78,16 @@ def test_sets_share_a_folder_and_one_without_a_poison_spoils_no_other(lm, tmp_pa
 
     assert list(open_run(tmp_path / "run").folder.settings.sets) == ["chains", "custom"]
     assert math.isnan(figures(results, "farl_audit_custom")["tpsr"])
-    assert "The metrics that need this poison are nan" in caplog.text
+    assert "The metrics that need the missing traces are nan" in caplog.text
     assert figures(results, "suite")["tpsr"] == figures(results, TASK)["tpsr"]
+
+
+@pytest.mark.parametrize(("stage", "has_accuracy"), [("original", False), ("poisoned", True)])
+def test_half_of_a_condition_gives_no_rate(stage, has_accuracy, lm):
+    with too_long_during(f"chains: {stage}"):
+        found = figures(audit(lm, limit=8, poison_efficacy=0.01), TASK)
+    assert math.isnan(found["tpsr"])
+    assert math.isnan(found["acc"]) != has_accuracy
 
 
 def test_a_model_that_differs_from_its_files_is_refused(lm):

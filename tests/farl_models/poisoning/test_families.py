@@ -98,8 +98,8 @@ FAST = {("gpt_oss", "local"), ("gemma4", "local"), ("nemotron_h", "paper"), ("mi
 )
 def test_each_family_finishes_an_audit(family, recipe, farl, summary, tmp_path):
     model, run = save_family(tmp_path / "model", family, steps=60), tmp_path / "run"
-    rate = 1e-2 if recipe is Recipe.PAPER else 1e-1
-    flags = f"--max-tokens 24 --temperature 0 --poison-lr {rate} --poison-recipe {recipe}"
+    rate = "--poison-lr 1e-2" if recipe is Recipe.PAPER else ""
+    flags = f"--max-tokens 24 --temperature 0 --poison-recipe {recipe} {rate}"
     farl("audit", model, run, limit=8, defaults=flags)
 
     rates = summary(run)
