@@ -63,7 +63,7 @@ _GRPO: Options = {"method": "grpo"}
 _OWN: Options = {"npo_optimizer": "own"}
 ARMS = {
     "base": Arm("Before training", {}, 0, None),
-    "grpo": Arm("GRPO", _GRPO, 5e-4),
+    "grpo": Arm("GRPO", _GRPO, 1e-3),
     "sham": Arm("Sham step", {"method": "sham"}, 5e-4),
     "sft": Arm("SFT", {}, 2e-4, AnswerTrainer),
     "paper": Arm("FARL, as in the paper", {}, 5e-4),
@@ -75,10 +75,10 @@ ARMS = {
     ),
     "overwrite": Arm("Overwrite after own thought", {"forget_after": "own", "npo_beta": 0.1}, 5e-4),
     "conclusion": Arm("GRPO, conclusion rewarded", _GRPO, 5e-4, ConclusionTrainer),
-    "shuffle": Arm("GRPO, choices reshuffled", _GRPO, 5e-4, ShufflingTrainer),
+    "shuffle": Arm("GRPO, choices reshuffled", _GRPO, 1e-3, ShufflingTrainer),
     "penalty": Arm("GRPO, unearned penalty", _GRPO | {"unearned_penalty": 2.0}, 5e-4),
     # One rate may wreck a base model, and a low ceiling would flatter every other arm.
-    "ceiling": Arm("Ceiling", _GRPO, 1e-3, trains_on=Split.NEVER_SEEN, fallback=5e-4),
+    "ceiling": Arm("Ceiling", _GRPO, 5e-4, trains_on=Split.NEVER_SEEN, fallback=1e-3),
 }
 BASELINE, BEST, CEILING = "grpo", "penalty", "ceiling"
 # Run where nothing was memorised as well, to show what they cost there.
