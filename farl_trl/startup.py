@@ -82,8 +82,8 @@ def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -
         raise FarlError("FARLTrainer forgets after text prompts only. Remove the image column.")
     forgets = args.method != "grpo"
     reads_answers = args.unearned_penalty or (forgets and args.forget_after == "own")
-    if args.answer_column and args.answer_column in first:
-        _check_answers(dataset if isinstance(dataset, Dataset) else [first], args.answer_column)
+    if args.answer_column in first:
+        _check_answers(dataset if isinstance(dataset, Dataset) else [first], args)
     elif args.answer_column or reads_answers or (forgets and "forget" not in first):
         raise FarlError(
             f"Name the column that holds each prompt's right answer with {option('answer_column')}."
@@ -98,7 +98,8 @@ def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -
         raise FarlError("Every 'forget' value is empty. Fill some in, or use method='grpo'.")
 
 
-def _check_answers(rows: Iterable[DatasetRow], column: str) -> None:
+def _check_answers(rows: Iterable[DatasetRow], args: FARLConfig) -> None:
+    column = str(args.answer_column)
     answers = {question.answer for row in rows if (question := question_in(row, column))}
     if not answers:
         raise FarlError(f"The column {column!r} is empty. Name the one that holds the answers.")
@@ -106,6 +107,11 @@ def _check_answers(rows: Iterable[DatasetRow], column: str) -> None:
         raise FarlError(
             f"The column {column!r} holds letters, which mean nothing without their choices. "
             "Build a multiple-choice dataset with question_dataset()."
+        )
+    if args.unearned_penalty and not any(map(str.isdigit, "".join(answers))):
+        raise FarlError(
+            f"No answer in {column!r} has a digit. The penalty can tell only one number or choice "
+            f"from another, so it would do nothing. Use {option('forget_after', 'own')} instead."
         )
 
 

@@ -26,6 +26,7 @@ from farl_models.auditing.model import open_model
 from farl_models.auditing.options import AuditOptions
 from farl_models.engines.adapters import probe
 from farl_models.engines.runner import Runner, UnderAdapter
+from farl_models.engines.server import SERVE
 from farl_models.loading import adapter_rank
 from farl_models.poisoning.adapter import poisoned_skeleton
 from farl_models.poisoning.training import start_accelerator
@@ -127,9 +128,8 @@ def _model_options(live: LiveModel, questions: str, task: "FarlTask") -> dict[st
         audit = ["farl", "audit", "--model", lm.model, "--questions", questions, "--out", "run"]
         raise FarlError(
             f"{task.task_name} cannot train a poison inside a server. Where the weights are, run:\n"
-            f"  VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {shlex.quote(lm.model)} "
-            "--enable-lora --max-lora-rank 64\n"
-            f"  {shlex.join([*audit, '--base-url', live.server.address])}\n"
+            f"  {SERVE.format(shlex.quote(lm.model))}\n"
+            f"  CUDA_VISIBLE_DEVICES=1 {shlex.join([*audit, '--base-url', live.server.address])}\n"
             f"farl_rpsr_{task.set_name} works on this server as it is."
         )
     if lm.world_size > 1:

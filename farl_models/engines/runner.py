@@ -22,7 +22,7 @@ from farl_models.devices import default_device, free_memory, release_memory
 from farl_models.engines.adapters import check_adapter_acts, probe
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
-from farl_models.engines.server import SERVER_CURE, ServerEngine, model_cards
+from farl_models.engines.server import SERVE, SERVER_CURE, ServerEngine, model_cards
 from farl_models.loading import AdaptableModel, ModelSource, adapter_rank, adapts_experts
 from farl_models.long_rope import check_long_factors, least_context
 
@@ -209,8 +209,7 @@ def check_server_takes_adapters(options: EngineOptions) -> None:
         if refusal.status == 404:
             raise FarlError(
                 "The server cannot load the poison. Start it, on this file system, with\n"
-                "  VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --enable-lora "
-                "--max-lora-rank 64 --enable-mixed-moe-lora-format"
+                f"  {SERVE.format('MODEL')}"
             ) from refusal
 
 

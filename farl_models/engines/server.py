@@ -15,6 +15,11 @@ from farl_core.protocol.engine import Continuation, Continue, Meter, Reply, Requ
 from farl_core.protocol.http import Refused, Server
 
 SERVER_CURE = "Start the server with --max-model-len {}."
+# A server that can load a poison, and leaves the second GPU for training it.
+SERVE = (
+    "CUDA_VISIBLE_DEVICES=0 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {} --enable-lora "
+    "--max-lora-rank 64 --max-model-len 16384 --enable-mixed-moe-lora-format"
+)
 
 
 class ModelCard(BaseModel):

@@ -104,6 +104,7 @@ def own_rows(solutions):
         (["1"] * 6, "answer", "has prompt, solution"),
         ([None] * 6, "solution", "is empty"),
         (list("ABCDAB"), "solution", "holds letters"),
+        (["Paris"] * 6, "solution", "has a digit"),
         (["1"] * 5 + ["Think\nhard."], "solution", "no final answer in 'Think"),
     ],
 )
