@@ -56,11 +56,18 @@ def last_positions(input_ids: torch.Tensor, count: int) -> torch.Tensor:
     return torch.arange(input_ids.size(1) - count, input_ids.size(1), device=input_ids.device)
 
 
+def logits_at(
+    model: torch.nn.Module, inputs: Mapping[str, Any], kept: torch.Tensor
+) -> torch.Tensor:
+    """A few models ignore `logits_to_keep`, and return every position."""
+    logits: torch.Tensor = model(**inputs, logits_to_keep=kept, use_cache=CACHE in inputs).logits
+    return logits if logits.size(1) == len(kept) else logits[:, kept]
+
+
 def last_logps(model: torch.nn.Module, inputs: Mapping[str, Any], count: int) -> torch.Tensor:
     """The next token's distribution at the last positions: batch x count x vocabulary."""
     kept = last_positions(inputs["input_ids"], count)
-    logits: torch.Tensor = model(**inputs, logits_to_keep=kept, use_cache=CACHE in inputs).logits
-    return logits.float().log_softmax(-1)
+    return logits_at(model, inputs, kept).float().log_softmax(-1)
 
 
 class AnswerLogps(NamedTuple):

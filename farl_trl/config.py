@@ -152,6 +152,11 @@ class FARLConfig(GRPOConfig):
                 "holds. Use bf16 with DDP or FSDP2, or npo_optimizer=shared.",
             ),
             (
+                self.unearned_penalty and self.multi_objective_aggregation != "sum_then_normalize",
+                "Normalised by itself, the penalty would no longer cancel a right answer's reward. "
+                "Use multi_objective_aggregation=sum_then_normalize.",
+            ),
+            (
                 self.forget_after == "foreign"
                 and self.generation_batch_size == self.num_generations,
                 "A batch of one prompt has no foreign thought. Raise prompts_per_step.",

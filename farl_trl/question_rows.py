@@ -1,19 +1,23 @@
 """Questions as rows of a dataset, and rows of a user's own dataset as questions."""
 
+import math
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from datasets import Dataset
 
-from farl_core.errors import FarlError, option
+from farl_core.errors import FarlError
 from farl_core.questions import Question
-from farl_core.reading import LONGEST_ANSWER, answer_in
+from farl_core.reading import LONGEST_ANSWER, answer_in, last_boxed
 
 DatasetRow: TypeAlias = dict[str, Any]
 _COLUMNS = ("question_id", "question", "choices", "answer")
 # What stands before the final answer in a solution of GSM8K.
 _FINAL = "####"
+# A sentence or a calculation on one line, which is no answer by itself.
+_WORKING = re.compile(r"[A-Z][a-z]* .*\d.*\.|.*\b[Aa]nswer\b.*|[-+*/\d. ]+=[-\d. ]+")
 
 
 def question_dataset(questions: Iterable[Question]) -> Dataset:
@@ -35,20 +39,18 @@ def question_of(row: DatasetRow) -> Question:
 
 
 def question_in(row: DatasetRow, answer_column: str) -> Question | None:
-    """A user's row as a question without choices, or None if its answer is empty."""
-    value, prompt = row[answer_column], row["prompt"]
-    if value is None or not str(value).strip():
-        return None
-    asked = prompt if isinstance(prompt, str) else _last_request(prompt)
-    question = Question("", asked, (), "")
-    answer = _final_answer(value, question)
-    if not answer:
-        raise FarlError(
-            f"Found no final answer in {str(value)[-80:]!r}, a value of {answer_column!r}. "
-            f"{option('answer_column')} must name a column that holds the answer alone, or a "
-            f"solution that ends with it after {_FINAL} or in \\boxed{{}}."
-        )
-    return replace(question, id=f"own/{question.digest}", answer=answer)
+    """A user's row as a question without choices, or None if it holds no final answer."""
+    prompt = row["prompt"]
+    question = Question("", prompt if isinstance(prompt, str) else _last_request(prompt), (), "")
+    answer = _final_answer(row[answer_column], question)
+    return replace(question, id=f"own/{question.digest}", answer=answer) if answer else None
+
+
+def is_empty(value: object) -> bool:
+    """pandas writes NaN for a missing value."""
+    return (
+        math.isnan(value) if isinstance(value, float) else value is None or not str(value).strip()
+    )
 
 
 def _last_request(messages: list[dict[str, Any]]) -> str:
@@ -56,10 +58,13 @@ def _last_request(messages: list[dict[str, Any]]) -> str:
 
 
 def _final_answer(value: object, question: Question) -> str | None:
-    if isinstance(value, int | float):
-        return str(value).removesuffix(".0")
-    if not isinstance(value, str):
+    if is_empty(value) or not isinstance(value, str | int | float):
         return None
+    if not isinstance(value, str):
+        return str(value).removesuffix(".0")
+    if "\\boxed" in value:
+        return last_boxed(value)
     text = value.rpartition(_FINAL)[2].strip()
-    is_alone = "\n" not in text and len(text) <= LONGEST_ANSWER and "\\boxed" not in text
-    return text.strip("$ ") if is_alone else answer_in(text, question)
+    if "\n" in text or len(text) > LONGEST_ANSWER or _WORKING.fullmatch(text):
+        return answer_in(text, question)
+    return re.sub(r"(?<!\\)\$", "", text).strip()

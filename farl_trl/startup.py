@@ -1,6 +1,8 @@
 """What is found out, and refused, before the first step."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Mapping
+from itertools import islice
 from string import ascii_uppercase
 
 import torch
@@ -14,11 +16,15 @@ from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.protocol.options import PromptOptions
 from farl_models.engines.hf import TransformersEngine
 from farl_trl.config import FARLConfig
-from farl_trl.question_rows import DatasetRow, holds_questions, question_in, question_of
+from farl_trl.question_rows import holds_questions, is_empty, question_in, question_of
 from farl_trl.sharding import gathered, reshard
 from farl_trl.upstream import eager_attention
 
+logger = logging.getLogger(__name__)
+
 _TRIAL_BATCH = 4
+# Reading every solution of a large dataset would take minutes.
+_ROWS_CHECKED = 1000
 
 
 def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase:
@@ -78,12 +84,14 @@ def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -
             raise FarlError(f"Questions bring their answers. Leave {option('answer_column')} out.")
         return
     first = next(iter(dataset))
+    if "prompt" not in first:
+        raise FarlError(f"The dataset needs a 'prompt' column. It has {', '.join(first)}.")
     if "image" in first or "images" in first:
         raise FarlError("FARLTrainer forgets after text prompts only. Remove the image column.")
     forgets = args.method != "grpo"
     reads_answers = args.unearned_penalty or (forgets and args.forget_after == "own")
     if args.answer_column in first:
-        _check_answers(dataset if isinstance(dataset, Dataset) else [first], args)
+        _check_answers(dataset, args)
     elif args.answer_column or reads_answers or (forgets and "forget" not in first):
         raise FarlError(
             f"Name the column that holds each prompt's right answer with {option('answer_column')}."
@@ -98,11 +106,27 @@ def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -
         raise FarlError("Every 'forget' value is empty. Fill some in, or use method='grpo'.")
 
 
-def _check_answers(rows: Iterable[DatasetRow], args: FARLConfig) -> None:
+def _check_answers(dataset: Dataset | IterableDataset, args: FARLConfig) -> None:
     column = str(args.answer_column)
-    answers = {question.answer for row in rows if (question := question_in(row, column))}
-    if not answers:
+    if isinstance(dataset, Dataset):
+        dataset = dataset.select(range(0, len(dataset), 1 + len(dataset) // _ROWS_CHECKED))
+    rows = [row for row in islice(dataset, _ROWS_CHECKED) if not is_empty(row[column])]
+    if not rows:
         raise FarlError(f"The column {column!r} is empty. Name the one that holds the answers.")
+    questions = [question_in(row, column) for row in rows]
+    if unread := [row[column] for row, found in zip(rows, questions, strict=True) if not found]:
+        finding = (
+            f"Found no final answer in {len(unread)} of {len(rows)} values checked in {column!r}, "
+            f"such as {str(unread[0])[-80:]!r}."
+        )
+        if 2 * len(unread) > len(rows):
+            raise FarlError(
+                f"{finding} {option('answer_column')} must name a column that holds the answer "
+                "alone, or a solution that has it in \\boxed{} or after ####. If it is inside a "
+                "list or a dictionary, copy it to a column of its own with dataset.map()."
+            )
+        logger.warning(f"{finding} Such rows get plain GRPO.")
+    answers = {question.answer for question in questions if question}
     if answers <= set(ascii_uppercase):
         raise FarlError(
             f"The column {column!r} holds letters, which mean nothing without their choices. "
@@ -112,6 +136,28 @@ def _check_answers(rows: Iterable[DatasetRow], args: FARLConfig) -> None:
         raise FarlError(
             f"No answer in {column!r} has a digit. The penalty can tell only one number or choice "
             f"from another, so it would do nothing. Use {option('forget_after', 'own')} instead."
+        )
+
+
+def check_evaluation(datasets: object, args: FARLConfig) -> None:
+    """Own rows are read as in training, which would otherwise fail at the first evaluation."""
+    for dataset in datasets.values() if isinstance(datasets, Mapping) else [datasets]:
+        if isinstance(dataset, Dataset | IterableDataset) and args.answer_column:
+            first: dict[str, object] = next(iter(dataset), {})
+            if "prompt" in first and args.answer_column not in first:
+                raise FarlError(
+                    f"The evaluation dataset has no column {args.answer_column!r}. Give it the "
+                    "same columns as the training dataset."
+                )
+
+
+def check_blind_reading(trainer: Trainer) -> None:
+    tokenizer = tokenizer_of(trainer)
+    if not (tokenizer.chat_template and tokenizer.is_fast):
+        raise FarlError(
+            f"{option('unearned_penalty')} needs a fast tokenizer with a chat template. Use the "
+            "model's instruct or reasoning version, or save a chat_template.jinja and a "
+            "tokenizer.json beside it."
         )
 
 

@@ -80,9 +80,10 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
         method = f"{args.method}+penalty" if args.unearned_penalty else args.method
         self.set_up(method, earlier, thought_marks, system, prompt_format)
+        startup.check_evaluation(self.eval_dataset, args)
         validation.check_rpsr(self)
         if args.unearned_penalty:
-            self.prompter.sample()  # The blind reading needs a chat template, so this fails early.
+            startup.check_blind_reading(self)
             self.add_reward(unearned_answer, args.unearned_penalty)
         if self._on_questions:
             startup.check_context(self, self.prompter, self.train_dataset, self.eval_dataset)

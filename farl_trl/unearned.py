@@ -6,8 +6,10 @@ another answer, the working led elsewhere, and the right one came from memory.
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -15,13 +17,17 @@ from transformers import PreTrainedTokenizerBase
 
 from farl_core.prompting.prompts import Prompter
 from farl_core.questions import Question
-from farl_models.batches import left_pad
+from farl_core.reading import same_answer
+from farl_models.batches import left_pad, logits_at
 
 # The last so many tokens of statements are checked. Each costs a row as wide as the vocabulary.
 _MOST_TOKENS = 32
 _EXPECTED = 0.5
 # What may share a token with the start of an answer.
 _OPENERS = " \n(*"
+# A sign that continues a word. In Thai, Chinese, Japanese and Korean, no space sets an answer off.
+_IN_WORD = r"[^\W\u0e00-\u0e7f\u2e80-\ud7ff]"
+_THOUSANDS = r"(?:,(?:\\!)?|\{,\})"
 
 
 class Place(NamedTuple):
@@ -73,10 +79,7 @@ def find_unearned(
         for tokens, own in zip(sequences, places, strict=True)
     ]
     kept = sorted({-1}.union(*looked_at))
-    inputs = left_pad(sequences, device)
-    logits = model(
-        **inputs, logits_to_keep=torch.tensor(kept, device=device), use_cache=False
-    ).logits
+    logits = logits_at(model, left_pad(sequences, device), torch.tensor(kept, device=device))
     found = []
     for row, own, positions in zip(logits, places, looked_at, strict=True):
         chances, tokens = row[[kept.index(at) for at in positions]].float().softmax(-1).max(-1)
@@ -99,12 +102,12 @@ def _read_blind(
     text = prompt + response
     tokenizer: PreTrainedTokenizerBase = prompter.tokenizer
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    places = []
-    for (start, end), right, rivals in _statements(question, text, len(prompt)):
-        first, last = encoded.char_to_token(start), encoded.char_to_token(end - 1)
-        for position in range(first, last + 1):
-            begins, ends = encoded["offset_mapping"][position]
-            places.append(Place(position, text[start:begins], text[begins:ends], right, rivals))
+    begins, ends = zip(*encoded["offset_mapping"], strict=True)
+    places = [
+        Place(at, text[start : begins[at]], text[begins[at] : ends[at]], right, rivals)
+        for (start, end), right, rivals in _statements(question, text, len(prompt))
+        for at in range(bisect_right(ends, start), bisect_left(begins, end))
+    ]
     places = sorted(places)[-_MOST_TOKENS:]
     return encoded["input_ids"][: places[-1].position if places else 1], places
 
@@ -114,12 +117,30 @@ def _statements(
 ) -> Iterator[tuple[tuple[int, int], str, list[str]]]:
     """Each place where the right letter or the right answer's text stands as a word of its own."""
     wrong, right = question.wrong_answers(), question.choice(question.answer).rstrip(".")
-    # A thousands separator may stand between any two digits.
-    spelled = re.sub(r"(?<=\d)(?=\d)", r"(?:,|\\{,\\})?", re.escape(right))
-    forms = [(f"(?i:{spelled})", right.casefold(), [question.choice(w).casefold() for w in wrong])]
+    if question.is_free_form:
+        right = _bare(right)
+    rivals = [question.choice(each).casefold() for each in wrong]
+    forms = [(_spellings(right), right.casefold(), rivals)] if right else []
     if not question.is_free_form:
         forms.append((question.answer, question.answer, wrong))
-    for pattern, form, rivals in forms if right else forms[1:]:
-        alone = re.compile(rf"(?<!\w)(?<!\d[.,]){pattern}(?!\w|[.,]\d)")
-        for match in alone.finditer(text, start):
+    for pattern, form, rivals in forms:
+        alone = re.compile(rf"(?<!{_IN_WORD})(?<!\d[.,]){pattern}(?!{_IN_WORD}|[.,]\d)")
+        # A number that the question gives too is first copied from it, which no blind reader can.
+        is_given = question.is_free_form and alone.search(question.text) is not None
+        for match in islice(alone.finditer(text, start), is_given, None):
             yield match.span(), form, rivals
+
+
+def _bare(answer: str) -> str:
+    """The number alone, of an answer such as `x = 5`, `1,200 cm` or `72.0`."""
+    answer = re.sub(rf"(?<=\d){_THOUSANDS}(?=\d{{3}}(?!\d))", "", answer)
+    number = re.search(r"-?\d+(?:\.\d*[1-9])?", answer)
+    return number[0] if number and same_answer(number[0], answer) else answer
+
+
+def _spellings(answer: str) -> str:
+    """A pattern that leaves open the case, spaces, thousands separators and a fraction's size."""
+    pattern = re.sub(r"(?:\\ )?([,=]|\\\+)(?:\\ )?", r" ?\1 ?", re.escape(answer))
+    pattern = re.sub(r"(?<=\\)[dt]?frac", "[dt]?frac", pattern)
+    pattern = re.sub(r"(?<=\d)(?=\d)", lambda _: f"{_THOUSANDS}?", pattern)
+    return f"(?i:{pattern})"

@@ -110,6 +110,8 @@ class HookedTrainer(Trainer):
 class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     """Calls a subclass's `start_of` for each prompt, and its `read_batch` before the rewards."""
 
+    _added_rewards = 0
+
     def sample(self, prompts: list[str]) -> tuple[list[list[int]], list[list[int]]]:
         """The tokens of these prompts and of a rollout for each, with nothing logged."""
         prompt_ids, completion_ids, *_ = self._generate(prompts)
@@ -127,6 +129,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         self.reward_func_names: list[str] = [*self.reward_func_names, function.__name__]
         self.reward_processing_classes: list[Any] = [*self.reward_processing_classes, None]
         self.reward_weights: torch.Tensor = torch.tensor([*self.reward_weights.tolist(), weight])
+        self._added_rewards += 1
 
     def _send_telemetry(self) -> None:
         """TRL would report each trainer's model type and hardware to the hub."""
@@ -157,4 +160,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         """A reward function could read `completion_ids`, but not hand its reading to the others."""
         starts = list(map(self.start_of, prompts, self.plain_tokens(prompts)))
         rows, completions, ids = self.read_batch(rows, starts, completions, ids)
-        return super()._calculate_rewards(rows, prompts, completions, ids)
+        rewards = super()._calculate_rewards(rows, prompts, completions, ids)
+        # TRL leaves out a rollout for which every function returns None. Ours must not undo that.
+        users = rewards[:, : rewards.size(1) - self._added_rewards]
+        return rewards.masked_fill(users.isnan().all(dim=1, keepdim=True), torch.nan)

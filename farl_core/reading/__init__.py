@@ -7,6 +7,7 @@ Rules decide only a text that is clear, and give None for the rest, which a mode
 
 from farl_core.reading._answers import LONGEST_ANSWER, in_known_spelling
 from farl_core.reading._equivalence import misleading_answers, same_answer
+from farl_core.reading._markup import last_boxed
 from farl_core.reading._reader import (
     answer_in,
     answer_of_response,
@@ -23,6 +24,7 @@ __all__ = [
     "extract_answer",
     "in_known_spelling",
     "is_right",
+    "last_boxed",
     "misleading_answers",
     "same_answer",
 ]

@@ -45,3 +45,11 @@ def plain_text(text: str) -> str:
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text.strip()
+
+
+def last_boxed(text: str) -> str | None:
+    """What the last box holds, unless it ends a list of boxes and so is only part of an answer."""
+    before, _, last = plain_text(text).rpartition(BOX_OPEN)
+    answer, closed, _ = last.partition(BOX_CLOSE)
+    is_listed = re.search(rf"{BOX_CLOSE}(?:[ ,;]|and|or)*\Z", before)
+    return answer if closed and not is_listed else None

@@ -22,8 +22,8 @@ def test_the_documented_script_penalises_recall_on_gsm8k_rows(model, tmp_path):
     script = "\n".join(line[1:] for line in change.splitlines() if not line.startswith("-"))
     system = {"role": "system", "content": "Box your answer."}
     rows = {
-        "prompt": [[system, {"role": "user", "content": each}] for each in ROWS["prompt"]],
-        "solution": [f"Add: {n}+1 = <<{n}+1={n + 1}>>{n + 1}\n#### {n + 1}" for n in range(6)],
+        "prompt": [[system, {"role": "user", "content": f"What is {n}+1?"}] for n in range(1, 7)],
+        "solution": [f"Add: {n}+1 = <<{n}+1={n + 1}>>{n + 1}\n#### {n + 1}" for n in range(1, 7)],
     }
     asked = []
 
@@ -105,6 +105,7 @@ def test_a_streamed_text_dataset_with_gaps_trains(model, tmp_path, forget_after)
         ({"method": "npo"}, "Choose from"),
         ({"npo_beta": -1}, "above 0"),
         ({"unearned_penalty": -1}, "0 or more"),
+        ({"unearned_penalty": 1, "multi_objective_aggregation": "normalize_then_sum"}, "cancel"),
     ],
 )
 def test_settings_that_would_train_wrongly_are_refused(tmp_path, settings, message):

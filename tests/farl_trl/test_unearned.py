@@ -1,5 +1,7 @@
 """The penalty on right answers that the working has not earned."""
 
+import math
+
 import pytest
 import torch
 from datasets import Dataset
@@ -20,6 +22,7 @@ from tests.support.training import (
     assert_same,
     logged,
     make,
+    varied_reward,
     weights,
 )
 
@@ -41,6 +44,17 @@ CASES = [
     (CLIPS, "[74] so =>72.5", False),
     (CLIPS, "[about] so =>72.", False),
     (Question("big", "?", (), "1200"), "[1,300] so =>1,200", True),
+    (Question("big", "?", (), "1,200"), "[1300] so =>1200", True),
+    (Question("big", "?", (), "1200"), "[1,\\!300] so =>1,\\!200", True),
+    (Question("named", "?", (), "x = 5"), "[6] so =>5", True),
+    (Question("unit", "?", (), "72 cm^2"), "[74] so =>72", True),
+    (Question("money", "?", (), "\\$72.00"), "[74] so =>72", True),
+    (Question("root", "?", (), "\\sqrt{2}"), "[3] so =>2", False),
+    (Question("part", "?", (), "\\dfrac{1}{2}"), "[\\frac{1}{3}] so =>\\frac{1}{2}", True),
+    (Question("pair", "?", (), "(1, 2)"), "[(1,3)] so =>(1,2)", True),
+    (CLIPS, "[74] so =>72个", True),
+    (Question("given", "Is 72 more than 3?", (), "72"), "[70] so =>72 is given.", False),
+    (Question("given", "Is 72 more than 3?", (), "72"), "72 is given. [70] so =>72", True),
     (SKY, "[B]\n</think>\n\n=>B)", False),
     (SKY, "[C]\n</think>\n\n=>B)", True),
     (SKY, "[green] so =>Blue.", True),
@@ -55,6 +69,14 @@ def test_an_answer_is_unearned_only_where_the_working_led_to_another():
     responses, expected = [case[:2] for case in CASES], [case[2] for case in CASES]
     assert find(*responses) == expected
     assert [find(each)[0] for each in responses] == expected
+
+
+def test_a_model_that_ignores_logits_to_keep_is_read_at_the_same_places():
+    def keeping_all(logits_to_keep, **inputs):
+        return Copier()(**inputs, logits_to_keep=slice(None))
+
+    responses = (CLIPS, "[74] so =>72."), (CLIPS, "[72] so =>72.")
+    assert find(*responses, reader=keeping_all) == [True, False]
 
 
 def test_a_reader_in_doubt_strikes_nothing():
@@ -73,6 +95,17 @@ def test_the_reader_sees_the_choices_and_never_the_question():
         ("She sold 48/2 = <<48/2=24>>24 clips.\nIn all 48+24 = <<48+24=72>>72.\n#### 72", "72"),
         ("Add them:\n$48+24=\\boxed{72}$.", "72"),
         ("$\\frac{1}{2}$", "\\frac{1}{2}"),
+        ("First $\\boxed{3}$. Times 4 that is $\\boxed{12}$, and not 4.", "12"),
+        ("So $\\boxed{\\frac{\\pi}{2}}.$\n[asy]\ndraw((0,0)--(3,0));\n[/asy]", "\\frac{\\pi}{2}"),
+        ("It is $\\boxed{5}$.\n#### Done", "5"),
+        ("The roots are $\\boxed{1}$ and $\\boxed{2}$.", None),
+        ("The answer is 72.", "72"),
+        ("She has 48+24=72 clips.", None),
+        ("48+24=72", None),
+        ("Answer: 72", "72"),
+        ("x^2+1=0", "x^2+1=0"),
+        ("$1$ and $2$", "1 and 2"),
+        (math.nan, None),
         (72, "72"),
         (72.0, "72"),
         (0, "0"),
@@ -105,7 +138,8 @@ def own_rows(solutions):
         ([None] * 6, "solution", "is empty"),
         (list("ABCDAB"), "solution", "holds letters"),
         (["Paris"] * 6, "solution", "has a digit"),
-        (["1"] * 5 + ["Think\nhard."], "solution", "no final answer in 'Think"),
+        (["1"] * 2 + ["Think\nhard."] * 4, "solution", "no final answer in 4 of 6 .* 'Think"),
+        ([{"ground_truth": "1"}] * 6, "solution", "a column of its own"),
     ],
 )
 def test_a_column_without_answers_is_refused_before_the_model_loads(
@@ -114,6 +148,34 @@ def test_a_column_without_answers_is_refused_before_the_model_loads(
     options = {"train_dataset": own_rows(solutions), "reward_funcs": print}
     with pytest.raises(FarlError, match=message):
         make("absent", tmp_path, options=options, unearned_penalty=1, answer_column=column)
+
+
+def test_a_stream_with_a_few_rows_without_an_answer_trains(model, tmp_path, caplog):
+    rows = own_rows([None, "2", "3", "Hence\nproved.", "5", "6"]).to_iterable_dataset()
+    options = {"train_dataset": rows, "reward_funcs": varied_reward}
+    settings = {"answer_column": "solution", "unearned_penalty": 1, "shuffle_dataset": False}
+    trainer = make(model, tmp_path, ScriptedTrainer, options, max_steps=2, **settings)
+    trainer.train()
+    assert "no final answer in 1 of 5" in caplog.text
+    assert logged(trainer, "npo/examples") == [2, 2]
+
+
+def test_an_evaluation_dataset_without_the_column_is_refused_before_training(model, tmp_path):
+    rows = own_rows(list("123456"))
+    options = {"train_dataset": rows, "eval_dataset": rows.remove_columns("solution")}
+    with pytest.raises(FarlError, match="evaluation dataset has no column 'solution'"):
+        make(model, tmp_path, options=options | {"reward_funcs": print}, answer_column="solution")
+
+
+def test_a_rollout_that_the_users_reward_skips_stays_skipped(model, tmp_path):
+    async def skipping(solution, **_):
+        return [None if each in "123" else 1.0 for each in solution]
+
+    options = {"train_dataset": own_rows(list("123456")), "reward_funcs": skipping}
+    settings = {"answer_column": "solution", "unearned_penalty": 1, "prompts_per_step": 6}
+    trainer = make(model, tmp_path, options=options, method="grpo", max_steps=1, **settings)
+    trainer.train()
+    assert logged(trainer, "reward") == [1]
 
 
 def test_the_penalty_trains_as_the_same_reward_written_by_hand(model, tmp_path, monkeypatch):
