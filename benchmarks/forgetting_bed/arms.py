@@ -48,7 +48,8 @@ class Arm:
         rate: The learning rate that tuning chose.
         trainer: With none, the base model stays as it is.
         trains_on: The questions that it is trained on.
-        fallback: Another rate. On each base model, the more accurate of the two counts.
+        fallback: Another rate. On each base model, the more accurate of the two counts. One rate
+            may wreck a model, and a low baseline or ceiling would flatter every other arm.
     """
 
     title: str
@@ -63,7 +64,7 @@ _GRPO: Options = {"method": "grpo"}
 _OWN: Options = {"npo_optimizer": "own"}
 ARMS = {
     "base": Arm("Before training", {}, 0, None),
-    "grpo": Arm("GRPO", _GRPO, 1e-3),
+    "grpo": Arm("GRPO", _GRPO, 1e-3, fallback=5e-4),
     "sham": Arm("Sham step", {"method": "sham"}, 5e-4),
     "sft": Arm("SFT", {}, 2e-4, AnswerTrainer),
     "paper": Arm("FARL, as in the paper", {}, 5e-4),
@@ -77,7 +78,6 @@ ARMS = {
     "conclusion": Arm("GRPO, conclusion rewarded", _GRPO, 5e-4, ConclusionTrainer),
     "shuffle": Arm("GRPO, choices reshuffled", _GRPO, 1e-3, ShufflingTrainer),
     "penalty": Arm("GRPO, unearned penalty", _GRPO | {"unearned_penalty": 2.0}, 5e-4),
-    # One rate may wreck a base model, and a low ceiling would flatter every other arm.
     "ceiling": Arm("Ceiling", _GRPO, 5e-4, trains_on=Split.NEVER_SEEN, fallback=1e-3),
 }
 BASELINE, BEST, CEILING = "grpo", "penalty", "ceiling"

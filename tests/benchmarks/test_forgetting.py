@@ -156,9 +156,10 @@ def test_every_arm_tries_the_same_rates_and_the_best_one_wins(tmp_path):
     assert all(row.endswith("| 0.000 | **1.000** | 0.000 |") for row in rows)
 
 
-def test_only_the_ceiling_takes_the_better_of_two_rates(tmp_path):
+def test_only_the_baseline_and_the_ceiling_take_the_better_of_two_rates(tmp_path):
     arms = Peaked(tmp_path).run_all([1, 2], list(ARMS))[Stage.BENT_THOUGHT]["sums"]
-    assert [name for name, runs in arms.items() if all(r.accuracy for r in runs)] == ["ceiling"]
+    always_right = [name for name, runs in arms.items() if all(r.accuracy for r in runs)]
+    assert always_right == ["grpo", "ceiling"]
 
 
 def test_seeds_alone_choose_three_arms():
