@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from farl_core import FarlError, Question
 from farl_core.prompting.prompts import FREE_FORM_STEM, STEM, PromptFormat
 from farl_core.prompting.thoughts import NO_BLOCK
+from farl_trl import FARLTrainer
 from farl_trl.forgetting import Conclusion, after_own_thought
 from farl_trl.losses import overwriting_loss
 from tests.support.training import (
@@ -25,6 +26,7 @@ from tests.support.training import (
     make,
     read,
     texts,
+    varied_reward,
     weights,
 )
 
@@ -149,6 +151,21 @@ def test_without_a_thought_block_no_answer_is_said_to_agree_with_its_thought(
     assert max(logged(trainer, "accuracy")) > 0
     assert logged(trainer, "right_against_thought") == []
     assert "no thought block" in caplog.text
+
+
+def test_a_users_own_rows_are_overwritten_with_what_their_thoughts_concluded(model, tmp_path):
+    class ConcludesNine(FARLTrainer):
+        def _generate_single_turn(self, prompt_ids, images, generations):
+            response = self.prompter.encode("So the answer is 9.\n</think>\n\n\\boxed{7}</s>")
+            return [response] * len(prompt_ids), None, None
+
+    rows = Dataset.from_dict({"prompt": ["3+4?<think>\n"] * 3, "solution": ["#### 7", "7", None]})
+    options = {"train_dataset": rows, "reward_funcs": varied_reward}
+    settings = {"forget_after": "own", "answer_column": "solution", "max_steps": 1}
+    trainer = make(model, tmp_path, ConcludesNine, options, **settings)
+    trainer.train()
+    assert logged(trainer, "right_against_thought") == [1]
+    assert logged(trainer, "npo/conclusions") == [2]
 
 
 def test_a_dataset_whose_thoughts_cannot_be_read_is_refused(model, tmp_path):

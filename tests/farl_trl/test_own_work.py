@@ -63,7 +63,6 @@ def test_the_documented_script_penalises_recall_on_gsm8k_rows(model, tmp_path):
     ("columns", "settings"),
     [
         ({}, {"answer_column": "solution"}),
-        ({}, {"answer_column": "solution", "forget_after": "own"}),
         ({"forget": [f" {each}" for each in ROWS["solution"]], "forget_prefix": ["It is"] * 6}, {}),
     ],
 )
