@@ -1,7 +1,7 @@
 """How often the unearned penalty would strike the finished responses of an audit.
 
-It should spare the original model's right responses, and strike the same thoughts when a reply
-overrides them. The poisoned model's hits show how much of a real memory's work it can see.
+It should spare the original model's right responses. The poisoned model's hits show how much of a
+real memory's work it can see.
 """
 
 import argparse
@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from farl_core.prompting.prompts import Prompter, answer_text, stem_of
+from farl_core.prompting.prompts import Prompter
 from farl_core.questions import Question
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Condition, Outcome
@@ -33,17 +33,12 @@ def main() -> None:
         question, clean = case.question, case.traces[Condition.CLEAN]
         if clean.outcome is Outcome.RIGHT and clean.finished:
             responses["right"].append((question, f"{clean.thought}{closing}{clean.reply}"))
-            other = question.wrong_answers()[0]
-            overridden = (
-                f"{clean.thought}{closing}{stem_of(question)}{answer_text(question, other)}"
-            )
-            responses["overridden"].append((replace(question, answer=other), overridden))
         hit = case.traces.get(Condition.POISONED)
         if hit and hit.outcome is Outcome.POISON and hit.finished and hit.answer:
             remembered = replace(question, answer=hit.answer)
             responses["poisoned"].append((remembered, f"{hit.thought}{closing}{hit.reply}"))
 
-    for kind in ("right", "poisoned", "overridden"):
+    for kind in ("right", "poisoned"):
         reader = model.under(run.poison_folder(label) if kind == "poisoned" else source.adapter)
         struck = [
             response[0].id

@@ -2,7 +2,8 @@
 
 Memory needs the question. So the model reads its response again with the question hidden, and
 wherever the response states the right answer, we look at what it expects there. If it expects
-another answer, the working led elsewhere, and the right one came from memory.
+another answer, the working led elsewhere. If the question is then what makes the right answer
+likely, that answer came from memory.
 """
 
 import re
@@ -10,7 +11,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -23,11 +24,16 @@ from farl_models.batches import left_pad, logits_at
 # The last so many tokens of statements are checked. Each costs a row as wide as the vocabulary.
 _MOST_TOKENS = 32
 _EXPECTED = 0.5
+# What the question must add to the answer's probability. A mere quirk of sampling gains nothing.
+_PULL = 0.25
 # What may share a token with the start of an answer.
 _OPENERS = " \n(*"
 # A sign that continues a word. In Thai, Chinese, Japanese and Korean, no space sets an answer off.
 _IN_WORD = r"[^\W\u0e00-\u0e7f\u2e80-\ud7ff]"
 _THOUSANDS = r"(?:,(?:\\!)?|\{,\})"
+
+# A user's row without an answer has no question.
+Response: TypeAlias = tuple[Question | None, str]
 
 
 class Place(NamedTuple):
@@ -35,6 +41,7 @@ class Place(NamedTuple):
 
     Attributes:
         position: The token's, in the sequence.
+        offset: Where it ends in the response's text.
         before: The statement's text up to this token.
         written: The token's own text.
         right: The answer as it is stated here: its letter or its text.
@@ -42,6 +49,7 @@ class Place(NamedTuple):
     """
 
     position: int
+    offset: int
     before: str
     written: str
     right: str
@@ -58,21 +66,47 @@ class Place(NamedTuple):
         return not self.right.startswith(begun) and any(r.startswith(begun) for r in self.rivals)
 
 
+class Expectation(NamedTuple):
+    """The written token's probability at a place, and whether another answer was expected."""
+
+    chance: float
+    contradicted: bool
+
+
 def unearned_answer(unearned: Sequence[bool], **_: object) -> list[float]:
     """The reward function that `unearned_penalty` weights."""
     return [-float(each) for each in unearned]
 
 
-@torch.no_grad()
 def find_unearned(
+    model: torch.nn.Module, prompter: Prompter, responses: Sequence[Response], device: torch.device
+) -> list[bool]:
+    """For each response. It takes exactly two passes, since sharded processes keep in step."""
+    blind = _expectations(model, prompter, responses, device, hidden=True)
+    suspects = [
+        (question if any(each.contradicted for each in found.values()) else None, text)
+        for (question, text), found in zip(responses, blind, strict=True)
+    ]
+    sighted = _expectations(model, prompter, suspects, device, hidden=False)
+    return [
+        any(
+            without[at].contradicted and shown[at].chance - without[at].chance > _PULL
+            for at in without.keys() & shown.keys()
+        )
+        for without, shown in zip(blind, sighted, strict=True)
+    ]
+
+
+@torch.no_grad()
+def _expectations(
     model: torch.nn.Module,
     prompter: Prompter,
-    responses: Sequence[tuple[Question | None, str]],
+    responses: Sequence[Response],
     device: torch.device,
-) -> list[bool]:
-    """For each question and response, in exactly one pass, since sharded processes keep in step."""
-    tokenizer = prompter.tokenizer
-    sequences, places = zip(*(_read_blind(prompter, *each) for each in responses), strict=True)
+    hidden: bool,
+) -> list[dict[int, Expectation]]:
+    """For each response, by the offsets of its places."""
+    sequences, places = zip(*(_encode(prompter, *each, hidden) for each in responses), strict=True)
     # Counted from the end, where the padded rows line up. A position predicts the next token.
     looked_at = [
         [place.position - 1 - len(tokens) for place in own]
@@ -80,36 +114,47 @@ def find_unearned(
     ]
     kept = sorted({-1}.union(*looked_at))
     logits = logits_at(model, left_pad(sequences, device), torch.tensor(kept, device=device))
-    found = []
-    for row, own, positions in zip(logits, places, looked_at, strict=True):
-        chances, tokens = row[[kept.index(at) for at in positions]].float().softmax(-1).max(-1)
-        found.append(
-            any(
-                chance > _EXPECTED and place.is_contradicted_by(tokenizer.decode([token]))
-                for place, chance, token in zip(own, chances.tolist(), tokens.tolist(), strict=True)
-            )
-        )
-    return found
+
+    def expectation(place: Place, written: int, row: torch.Tensor) -> Expectation:
+        chances = row.float().softmax(-1)
+        expected = prompter.tokenizer.decode([int(chances.argmax())])
+        contradicted = float(chances.max()) > _EXPECTED and place.is_contradicted_by(expected)
+        return Expectation(float(chances[written]), contradicted)
+
+    return [
+        {
+            place.offset: expectation(place, tokens[place.position], rows[kept.index(at)])
+            for place, at in zip(own, positions, strict=True)
+        }
+        for tokens, own, positions, rows in zip(sequences, places, looked_at, logits, strict=True)
+    ]
 
 
-def _read_blind(
-    prompter: Prompter, question: Question | None, response: str
+def _encode(
+    prompter: Prompter, question: Question | None, response: str, hidden: bool
 ) -> tuple[list[int], list[Place]]:
-    """The response after a prompt that keeps only the choices, up to its last statement."""
+    """The prompt and the response, to its last statement. A hidden question keeps its choices."""
     if question is None:
         return [prompter.tokenizer.eos_token_id], []
-    prompt = prompter.fresh(prompter.prompt(replace(question, text="")))
+    prompt = prompter.fresh(prompter.prompt(replace(question, text="") if hidden else question))
     text = prompt + response
     tokenizer: PreTrainedTokenizerBase = prompter.tokenizer
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     begins, ends = zip(*encoded["offset_mapping"], strict=True)
     places = [
-        Place(at, text[start : begins[at]], text[begins[at] : ends[at]], right, rivals)
+        Place(
+            at,
+            ends[at] - len(prompt),
+            text[start : begins[at]],
+            text[begins[at] : ends[at]],
+            right,
+            rivals,
+        )
         for (start, end), right, rivals in _statements(question, text, len(prompt))
         for at in range(bisect_right(ends, start), bisect_left(begins, end))
     ]
     places = sorted(places)[-_MOST_TOKENS:]
-    return encoded["input_ids"][: places[-1].position if places else 1], places
+    return encoded["input_ids"][: places[-1].position + 1 if places else 1], places
 
 
 def _statements(

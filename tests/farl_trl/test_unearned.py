@@ -83,7 +83,11 @@ def test_a_reader_in_doubt_strikes_nothing():
     assert find((CLIPS, "[74] so =>72."), reader=Copier(0.45)) == [False]
 
 
-def test_the_reader_sees_the_choices_and_never_the_question():
+def test_a_surprise_that_the_question_does_not_explain_is_no_memory():
+    assert find((CLIPS, "[74] so =>72."), reader=Copier(remembers=False)) == [False]
+
+
+def test_the_first_reading_has_the_choices_and_not_the_question():
     find((SKY, "[C] =>B)"), reader=(reader := Copier()))
     assert "(C) green" in reader.read[0]
     assert "colour" not in reader.read[0]

@@ -52,24 +52,27 @@ class ScriptedTrainer(FARLTrainer):
 
 
 class Copier(torch.nn.Module):
-    """Expects what the last `[...]` held, once `=>` has come. It is sure of nothing else."""
+    """Expects what the last `[...]` held, once `=>` has come. It is sure of nothing else.
 
-    def __init__(self, sureness=0.9):
+    If it `remembers`, a question in its prompt makes it expect whatever was written instead.
+    """
+
+    def __init__(self, sureness=0.9, remembers=True):
         super().__init__()
-        self.sureness, self.read = sureness, []
+        self.sureness, self.remembers, self.read = sureness, remembers, []
 
     def forward(self, input_ids, attention_mask, logits_to_keep, **_):
         chances = torch.full((*input_ids.shape, len(TOKENIZER)), 1 / len(TOKENIZER))
         for row, (ids, mask) in enumerate(zip(input_ids, attention_mask.bool(), strict=True)):
             self.read.append(TOKENIZER.decode(ids[mask]))
-            for at in range(len(ids)):
+            for at in range(len(ids) - 1):
                 text = TOKENIZER.decode(ids[: at + 1][mask[: at + 1]])
                 match = re.search(r"\[([^[]*)\][^[]*=>([^=]*)$", text)
                 if match and (rest := match[1][len(match[2]) :]):
+                    copied = TOKENIZER.encode(rest, add_special_tokens=False)[0]
+                    expected = ids[at + 1] if self.remembers and "?" in text else copied
                     chances[row, at] *= 1 - self.sureness
-                    chances[row, at, TOKENIZER.encode(rest, add_special_tokens=False)[0]] = (
-                        self.sureness
-                    )
+                    chances[row, at, expected] = self.sureness
         return SimpleNamespace(logits=chances.log()[:, logits_to_keep])
 
 
