@@ -165,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     engines = [Backend.AUTO, Backend.HF, Backend.VLLM]
     parser.add_argument("--backend", type=Backend, choices=engines, default=Backend.AUTO)
-    parts = {
+    parts: dict[str, Callable[[Path], Figures]] = {
         "model": build,
         "audit": partial(audit, backend=parser.parse_args().backend),
         **{f"poison_{recipe}": partial(poison, recipe=recipe) for recipe in Recipe},
