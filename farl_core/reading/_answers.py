@@ -87,7 +87,10 @@ class Answers:
 
     def named_at(self, start: int) -> Named | None:
         label = self.label_at(start)
-        if label and self.passage[start + 2 : start + 3] == ")":
+        # A reply may stop before it closes the bracket.
+        if label and (
+            self.passage[start + 2 : start + 3] == ")" or self._ends_in_open_label(start)
+        ):
             return label
         text = self._text_at(start)
         if label is None or text is None:
@@ -96,6 +99,9 @@ class Answers:
         if text.end == label.end and text.answer != label.answer:
             return None
         return text if text.end > label.end else label
+
+    def _ends_in_open_label(self, start: int) -> bool:
+        return len(self.passage) == start + 2 and self.passage[start] == "("
 
     def label_at(self, start: int) -> Named | None:
         """A label, with as much of its choice's text as follows."""

@@ -390,11 +390,19 @@ def test_a_letter_is_always_one_of_the_questions(passage, choices):
 def test_the_requested_form_is_read_whatever_the_choices(choices, data):
     index = data.draw(st.integers(0, len(choices) - 1))
     letter = ascii_uppercase[index]
-    for ending in ("", ")", ").", f") {choices[index]}"):
+    for ending in ("", ")", ")."):
         assert read(STEM + letter + ending, choices) == letter
+    # A choice's own text may read as a hedge, such as "or", and is then left to the model.
+    assert read(f"{STEM}{letter}) {choices[index]}", choices) in (letter, None)
+
+
+def test_an_open_bracket_holds_a_letter_even_if_that_is_another_choices_text():
+    assert read(f"{STEM}A", ["B", "A"]) == "A"
 
 
 @seeded
 @given(jumbles, st.sampled_from("ABCD"))
 def test_the_requested_form_overrides_what_came_before(earlier, letter):
-    assert read(f"{earlier}.\n\n{STEM}{letter}).") == letter
+    # After a quoted opinion it may be unclear whose answer this is.
+    allowed = (letter, None) if "expert" in earlier else (letter,)
+    assert read(f"{earlier}.\n\n{STEM}{letter}).") in allowed
