@@ -99,12 +99,12 @@ class ModelSource:
             if dtype not in _DTYPES:
                 raise FarlError(f"{option('dtype', dtype)} is not auto, {', '.join(_DTYPES)}.")
             return dtype
-        saved = self._config().dtype
+        saved = self.config().dtype
         if device.type == "cpu":
             return "bfloat16" if saved == torch.bfloat16 and cpu_has_bfloat16() else "float32"
         return "float16" if saved == torch.float16 else "bfloat16"
 
-    def _config(self) -> PretrainedConfig:
+    def config(self) -> PretrainedConfig:
         with _loading(self.base):
             return AutoConfig.from_pretrained(
                 self.base, revision=self.revision, trust_remote_code=self.trust_remote_code
@@ -121,19 +121,19 @@ class ModelSource:
 
     def skeleton(self) -> PreTrainedModel:
         """The full model's modules, without weights."""
-        config = self._config()
+        config = self.config()
         with _loading(self.base), torch.device("meta"):
             return _auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
 
     def stays_quantised(self) -> bool:
-        return _quantisation(self._config()) not in (None, *_DEQUANTISED)
+        return _quantisation(self.config()) not in (None, *_DEQUANTISED)
 
     def check_trainable(self) -> None:
         """vLLM serves quantisations that transformers cannot load, or cannot train through."""
         if not self.stays_quantised():
             return
         try:
-            quantizer = AutoHfQuantizer.from_config(self._config().quantization_config)
+            quantizer = AutoHfQuantizer.from_config(self.config().quantization_config)
             quantizer.validate_environment(device_map={"": default_device()})
             reason = None if quantizer.is_trainable else "Its kernels have no backward pass."
         except (ImportError, ValueError, RuntimeError) as error:
@@ -146,7 +146,7 @@ class ModelSource:
 
     def load_base(self, device: torch.device, dtype: str = "auto") -> PreTrainedModel:
         """The full model without any adapter."""
-        config = self._config()
+        config = self.config()
         undo = _DEQUANTISED.get(_quantisation(config) or "")
         with _loading(self.base):
             model = _auto_class(config).from_pretrained(

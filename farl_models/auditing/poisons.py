@@ -54,10 +54,8 @@ def train_poisons(
     free: SimpleQueue[str] = SimpleQueue()
     for device in devices[:workers]:
         free.put(device)
-    spawn, threads = (
-        multiprocessing.get_context("spawn"),
-        max(1, torch.get_num_threads() // workers),
-    )
+    spawn = multiprocessing.get_context("spawn")
+    threads = max(1, torch.get_num_threads() // workers)
 
     def train_apart(label: str) -> str | None:
         """In a process of its own: in a shared pool, one that dies takes all the others along."""

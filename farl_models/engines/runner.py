@@ -88,7 +88,7 @@ class Runner:
     def numerics(self) -> dict[str, str]:
         """Work whose record lacks the rotary factors may have run on vLLM's short ones."""
         on_vllm = self.options.backend is not Backend.HF
-        has_two_sets = on_vllm and least_context(self.source.skeleton().config)
+        has_two_sets = on_vllm and least_context(self.source.config())
         return self.options.numerics() | ({"rotary_factors": "long"} if has_two_sets else {})
 
     def check_room_for_a_copy(self, cure: str, margin: float = 1.0) -> None:
@@ -134,7 +134,7 @@ def _start_hf(runner: Runner) -> Iterator[UnderAdapter]:
 
 def max_model_len(runner: Runner) -> int | None:
     """None leaves it to vLLM, which takes the model's whole context unless it has LongRoPE."""
-    config = runner.source.skeleton().config
+    config = runner.source.config()
     whole = getattr(config.get_text_config(), "max_position_embeddings", 0)
     least = least_context(config)
     wanted = min(max(runner.context or whole, least), whole)
@@ -225,7 +225,7 @@ def _start_server(runner: Runner) -> Iterator[UnderAdapter]:
             f"{server.address} serves {', '.join(card.id for card in cards)}, not "
             f"{source.base}. Name the hub id or path that the server was started with."
         )
-    check_long_factors(source.skeleton().config, served.max_model_len, SERVER_CURE)
+    check_long_factors(source.config(), served.max_model_len, SERVER_CURE)
     concurrency = runner.options.batch_size or _SERVER_CONCURRENCY
     loaded: list[str] = []
 
