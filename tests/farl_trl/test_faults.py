@@ -1,9 +1,8 @@
 """Ordinary faults end in a message, and cost neither a key nor a checkpoint."""
 
 import os
-import resource
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -16,21 +15,11 @@ from farl_trl import FARLTrainer, arguments
 from farl_trl.algorithm import Algorithm
 from farl_trl.checkpoints import last_whole_checkpoint
 from farl_trl.train import run_script
+from tests.support.disk import files_of_at_most
 from tests.support.training import ScriptedTrainer, make
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 PLACES = "model_name_or_path: m\noutput_dir: o\n"
-
-
-@contextmanager
-def room_for(size):
-    """Writing a larger file really fails, as it does on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(model, tmp_path):
@@ -39,7 +28,7 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(model, tmp_path):
     weights = (model / "model.safetensors").stat().st_size
     # The weights fail in safetensors, and the optimizer's state, twice their size, in torch.
     for size in (weights // 2, weights * 3 // 2):
-        with pytest.raises(FarlError, match="disk is full"), room_for(size):
+        with pytest.raises(FarlError, match="disk is full"), files_of_at_most(size):
             trainer.train(resume_from_checkpoint=True)
         assert last_whole_checkpoint(tmp_path).name == "checkpoint-1"
     trainer.train(resume_from_checkpoint=True)
