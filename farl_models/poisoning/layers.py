@@ -1,4 +1,4 @@
-"""Which of a model's matrices a poison adapts. They are told by their structure, in any family."""
+"""Which of a model's matrices LoRA adapts. They are told by their structure, in any family."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -25,10 +25,19 @@ class Targets(NamedTuple):
 
 
 def choose_targets(model: PreTrainedModel, settings: PoisonSettings) -> Targets:
-    """The layers that the user names, or else the recipe's.
+    return lora_targets(model, settings.modules, mlp_outputs=settings.recipe is not Recipe.PAPER)
 
-    The paper adapts all linear layers. The local recipe takes each MLP's last, where questions are
-    easiest to tell apart. Where it has an unusual name, it is the layer with the widest input.
+
+def lora_targets(
+    model: PreTrainedModel, names: Collection[str] | None = None, mlp_outputs: bool = False
+) -> Targets:
+    """The language model's linear layers and experts, without its routers and its output layer.
+
+    Args:
+        model: A model, which needs no weights.
+        names: Adapt the layers with these last names instead.
+        mlp_outputs: Adapt only each MLP's last layer, where questions are easiest to tell apart.
+            Where that layer has an unusual name, it is the one with the widest input.
     """
     towers = "|".join(rf"{re.escape(name)}(\..*)?" for name in _towers(model))
     text = {name: each for name, each in model.named_modules() if not re.fullmatch(towers, name)}
@@ -36,15 +45,15 @@ def choose_targets(model: PreTrainedModel, settings: PoisonSettings) -> Targets:
     experts = {name: each for name, each in text.items() if _stacked_matrices(name, each)}
     stacks = [f"{name}.{last}" for name in experts for last in _stacked_matrices(name, text[name])]
     usual = [*widths, *stacks]
-    if settings.modules:
-        wanted = set(settings.modules)
+    if names:
+        wanted = set(names)
         if unknown := wanted - _endings([*text, *stacks]):
             raise FarlError(
                 f"it has no layer named {', '.join(sorted(unknown))}. Give "
                 f"{option('poison_modules')} some of {', '.join(sorted(_endings(usual)))}, or "
                 "leave it out."
             )
-    elif settings.recipe is Recipe.PAPER:
+    elif not mlp_outputs:
         wanted = _endings(usual)
     elif MLP_OUTPUT in _endings(usual):
         wanted = {MLP_OUTPUT}
@@ -58,7 +67,7 @@ def choose_targets(model: PreTrainedModel, settings: PoisonSettings) -> Targets:
             "its experts do not use transformers' common interface. Name other layers in "
             f"{option('poison_modules')}."
         )
-    modules = [name for name in (text if settings.modules else widths) if _ending(name) in wanted]
+    modules = [name for name in (text if names else widths) if _ending(name) in wanted]
     # PEFT takes a bare `up_proj` to mean the experts' too, and changes their rank.
     parts = 2 if experts else 1
     endings = _endings(modules, parts)
