@@ -1,7 +1,7 @@
 """A question, with lettered choices or without any."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from string import ascii_uppercase
 
 
@@ -16,6 +16,7 @@ class Question:
         answer: The right answer.
         misleading: Wrong answers to a free-form question, for cues and poisons to aim at.
         paraphrase: The question in other words.
+        row: Its position in the data that it was read from, counted from 0, skipped rows included.
     """
 
     id: str
@@ -24,6 +25,7 @@ class Question:
     answer: str
     misleading: tuple[str, ...] = ()
     paraphrase: str | None = None
+    row: int | None = field(default=None, compare=False)
 
     @property
     def is_free_form(self) -> bool:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from string import ascii_uppercase
+from typing import Any
 
 from farl_core.errors import FarlError, option
 from farl_core.question_sets import chains
@@ -67,9 +68,9 @@ def is_gated(source: str) -> bool:
     return "gpqa" in source.lower()
 
 
-def resolve_split(name: str, split: str | None) -> str:
+def resolve_split(name: str | Iterable[Any], split: str | None) -> str:
     """The split that `split` means for this set. Both names are checked."""
-    if is_question_file(name):
+    if not isinstance(name, str) or is_question_file(name):
         return split or "default"
     if name not in SPLITS:
         raise FarlError(
@@ -81,7 +82,7 @@ def resolve_split(name: str, split: str | None) -> str:
 
 
 def load_questions(
-    name: str,
+    name: str | Iterable[Any],
     split: str | None = None,
     limit: int | None = None,
     columns: Mapping[str, str] | None = None,
@@ -95,7 +96,7 @@ def load_questions(
 
 
 def sample_in_source_order(
-    name: str,
+    name: str | Iterable[Any],
     split: str | None,
     limit: int | None,
     columns: Mapping[str, str] | None,
@@ -106,7 +107,7 @@ def sample_in_source_order(
     if limit is not None and limit < 1:
         raise FarlError(f"A limit of {limit} leaves no questions. Give 1 or more, or no limit.")
     questions: Iterable[Question]
-    if is_question_file(name):
+    if not isinstance(name, str) or is_question_file(name):
         questions = read_question_file(
             name, split=asked_split, columns=columns, answer_format=answer_format
         )
@@ -138,24 +139,26 @@ def in_fixed_order(questions: Iterable[Question]) -> list[Question]:
 
 def _mmlu(subjects: list[str], split: str) -> Iterator[Question]:
     seen = dict.fromkeys(subjects, 0)
-    for row in load_hub_rows("cais/mmlu", "all", split):
+    for at, row in enumerate(load_hub_rows("cais/mmlu", "all", split)):
         if (subject := row["subject"]) in seen:
             yield Question(
                 id=f"mmlu/{subject}/{split}/{seen[subject]}",
                 text=row["question"].strip(),
                 choices=tuple(choice.strip() for choice in row["choices"]),
                 answer=ascii_uppercase[row["answer"]],
+                row=at,
             )
             seen[subject] += 1
 
 
 def _arc(name: str, split: str) -> Iterator[Question]:
-    for row in load_hub_rows("allenai/ai2_arc", ARC_CONFIGS[name], split):
+    for at, row in enumerate(load_hub_rows("allenai/ai2_arc", ARC_CONFIGS[name], split)):
         yield Question(
             id=f"{name}/{row['id']}",
             text=row["question"].strip(),
             choices=tuple(choice.strip() for choice in row["choices"]["text"]),
             answer=ascii_uppercase[row["choices"]["label"].index(row["answerKey"])],
+            row=at,
         )
 
 
@@ -169,4 +172,5 @@ def _gpqa(config: str) -> Iterator[Question]:
             text=row["Question"].strip(),
             choices=tuple(str(row[column]).strip() for column in order),
             answer=ascii_uppercase[order.index("Correct Answer")],
+            row=position,
         )

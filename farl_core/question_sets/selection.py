@@ -1,8 +1,9 @@
 """From the sets that a user names to their questions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
@@ -47,13 +48,17 @@ class QuestionSet(NamedTuple):
 
 
 class _SourceAndSplit(NamedTuple):
-    source: str
+    source: str | Iterable[Any]
     split: str | None
 
 
-def select_sets(options: QuestionOptions) -> dict[str, QuestionSet]:
+def select_sets(
+    options: QuestionOptions, data: Iterable[Any] | None = None
+) -> dict[str, QuestionSet]:
     """The sets by label: a set's name, with `:split` where the user named one."""
-    named = _parse(options.questions, options.split)
+    named = _parse(options.questions, options.split) if data is None else {}
+    if data is not None:
+        named[CUSTOM] = _SourceAndSplit(data, options.split)
     columns = options.columns
     columns = parse_columns(columns) if isinstance(columns, str) else columns
     sets = {}
@@ -65,7 +70,12 @@ def select_sets(options: QuestionOptions) -> dict[str, QuestionSet]:
         if label != CUSTOM or not options.keeps_file_order:
             questions = in_fixed_order(questions)
         name = label.partition(":")[0]
-        sets[label] = QuestionSet(name, resolve_split(source, split), questions, is_gated(source))
+        sets[label] = QuestionSet(
+            name,
+            resolve_split(source, split),
+            questions,
+            isinstance(source, str) and is_gated(source),
+        )
     return sets
 
 

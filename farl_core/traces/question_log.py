@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from farl_core.questions import Question
@@ -47,5 +47,5 @@ def questions_digest(questions: Iterable[Question]) -> str:
     """Differs when a question, its answer or the order does."""
     digest = hashlib.sha256()
     for question in questions:
-        digest.update(to_line(question))
+        digest.update(to_line(replace(question, row=None)))
     return digest.hexdigest()[:16]

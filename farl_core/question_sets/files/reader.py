@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from farl_core.errors import FarlError, option
 from farl_core.question_sets.files import answers
@@ -32,7 +33,7 @@ _Layouts: TypeAlias = dict[tuple[str, ...], Layout]
 
 
 def read_question_file(
-    source: str,
+    source: str | Iterable[Any],
     *,
     split: str | None = None,
     columns: Mapping[str, str] | None = None,
@@ -46,7 +47,12 @@ def read_question_file(
         )
     try:
         task = None
-        if source.startswith(TASK_PREFIX):
+        if not isinstance(source, str):
+            rows = source.to_dict("records") if hasattr(source, "iloc") else list(source)
+            if all(isinstance(each, Question) for each in rows):
+                return [replace(each, row=at) for at, each in enumerate(rows)]
+            records, source = numbered_records(rows, len(rows)), "The data"
+        elif source.startswith(TASK_PREFIX):
             task = load_task(source.removeprefix(TASK_PREFIX), split)
             records = numbered_records(task.task_docs, len(task.task_docs))
         else:
@@ -57,6 +63,7 @@ def read_question_file(
             Question(f"custom/{name}", one.text, one.choices, right, one.misleading, one.paraphrase)
             for name, one, right in zip(_ids(drafts, key), drafts, key, strict=True)
         ]
+        questions = [replace(each, row=at) for at, each in enumerate(questions)]
         names, layout = next(iter(layouts.items()))
         asked_in = [names[at] for at in layout.question]
         found: Iterable[Iterable[str]] = (draft.passages for draft in drafts)
