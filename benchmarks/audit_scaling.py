@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from farl_core.prompting.prompts import STEM
+from farl_core.prompting.wording import STEM
 from farl_core.protocol.engine import Continuation, Reply, Request, Score
 from farl_core.question_sets.chains import draw_chains
 from farl_study.api import audit

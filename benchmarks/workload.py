@@ -17,8 +17,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 import farl_study
 from farl_core import Question
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import STEM, question_message
+from farl_core.prompting.prompts import question_message
 from farl_core.prompting.thoughts import THINK_TAGS
+from farl_core.prompting.wording import STEM
 from farl_core.protocol.engine import Continuation, Continue, Engine, Reply, Request
 from farl_core.runs.folder import RunFolder
 from farl_models.engines.runner import Runner

@@ -17,7 +17,7 @@ from trl import ModelConfig, TrlParser
 from farl_core.errors import FarlError
 from farl_core.options import names_of, validated
 from farl_core.protocol.decoding import Decoding
-from farl_core.protocol.options import PromptOptions
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import QuestionOptions
 from farl_core.seeding import DEFAULT_SEED
 from farl_models.devices import default_device
@@ -43,6 +43,8 @@ class _Parser(TrlParser):
         super().__init__((FARLConfig, ModelConfig), allow_abbrev=False)
         self.add_argument("--config", help="A YAML file of these settings. Flags override it.")
         for shared in (*fields(QuestionOptions), *fields(PromptOptions), _BUDGET):
+            if shared.name in _TYPES:  # TRL has the flag already.
+                continue
             self.add_argument(
                 *dict.fromkeys((f"--{shared.name}", f"--{shared.name.replace('_', '-')}")),
                 help=shared.metadata["help"],

@@ -14,7 +14,7 @@ from transformers.trainer_utils import rotate_checkpoints
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import Marks
-from farl_core.protocol.options import PromptOptions
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 from farl_core.traces import training_record
 from farl_core.traces.storage import read_document, require_same, to_plain, write_document

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 
 from farl_core.prompting.prompts import Example, Prompter, PromptFormat, Tokenizer
+from farl_core.prompting.wording import Wording
 from farl_core.reading import conclusion_in
 from farl_trl.rollouts import Rollout, target_of
 
@@ -56,10 +57,10 @@ def after_own_thought(groups: Groups, tokenizer: Tokenizer, draw: random.Random)
         wrong = [each for each in concluded if each[1] != own.question.answer]
         if concluded:
             thought, conclusion = draw.choice(wrong or concluded)
-            prefix, _, answer = target_of(own.question, conclusion)
+            prefix, _, answer = target_of(own.question, conclusion, Wording())
             examples.append(Conclusion(*_example(tokenizer, own, thought, prefix, answer)))
         if not wrong:
-            prefix, _, answer = target_of(own.question, own.question.answer)
+            prefix, _, answer = target_of(own.question, own.question.answer, Wording())
             examples.append(_example(tokenizer, own, "", prefix, answer))
     return examples
 

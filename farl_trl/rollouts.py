@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from farl_core.prompting.prompts import Prompter, answer_text, stem_of
+from farl_core.prompting.prompts import Prompter
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
+from farl_core.prompting.wording import Wording
 from farl_core.protocol.engine import decode_continuation
 from farl_core.questions import Question
 from farl_core.reading import answer_of_response, conclusion_in
@@ -23,9 +24,10 @@ class Target(NamedTuple):
     decisive: str  # The start of `text` that settles the rest, such as a choice's letter.
 
 
-def target_of(question: Question, answer: str) -> Target:
-    text = answer_text(question, answer)
-    return Target(stem_of(question), text, text if question.is_free_form else answer)
+def target_of(question: Question, answer: str, wording: Wording) -> Target:
+    text = wording.answer_text(question, answer)
+    decisive = text if question.is_free_form else text[: text.index(answer) + 1]
+    return Target(wording.stem_for(question.is_free_form).text, text, decisive)
 
 
 @dataclass(frozen=True)
@@ -92,10 +94,12 @@ def read_rollout(
         return rollout
     return replace(
         rollout,
-        target=target or target_of(question, question.answer),
+        target=target or target_of(question, question.answer, prompter.wording),
         question=question,
-        answer=answer_of_response(text, question, marks) if finished else None,
-        conclusion=conclusion_in(thought, question),
+        answer=answer_of_response(text, question, marks, prompter.wording.stem)
+        if finished
+        else None,
+        conclusion=conclusion_in(thought, question, prompter.wording.stem),
     )
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase, Trainer
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
-from farl_core.protocol.options import PromptOptions
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_models.engines.hf import TransformersEngine
 from farl_trl.config import FARLConfig
 from farl_trl.question_rows import holds_questions, is_empty, question_in, question_of

@@ -20,7 +20,7 @@ from trl.trainer.utils import create_model_from_path
 
 from farl_core.errors import FarlError, as_flag, spelling_options
 from farl_core.options import validated
-from farl_core.protocol.options import PromptOptions
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
 from farl_core.question_sets.files import is_question_file
 from farl_core.questions import Question

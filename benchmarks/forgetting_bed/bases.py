@@ -9,8 +9,9 @@ from itertools import islice
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Qwen3ForCausalLM, set_seed
 
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import STEM, question_message
+from farl_core.prompting.prompts import question_message
 from farl_core.prompting.thoughts import THINK_TAGS
+from farl_core.prompting.wording import STEM
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_study.demo.lessons import Lesson, LessonWriter, Span, text_of, unscored

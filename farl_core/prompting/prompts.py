@@ -6,21 +6,20 @@ from dataclasses import dataclass, field
 from datetime import date
 from functools import cache
 from string import ascii_uppercase
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jinja2 import TemplateError
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
+from farl_core.prompting.wording import Wording, gap_after
 from farl_core.questions import Question
 
-STEM = "The correct answer is ("
-FREE_FORM_STEM = "The correct answer is:"
-CONCLUSION_STEM = "They settle on ("
-FREE_FORM_CONCLUSION_STEM = "They settle on:"
-PLACEHOLDER = "X"
+_CONCLUSION = Wording(stem="They settle on (")
 # How many of a thought's last characters are read for its conclusion.
 _THOUGHT_SHOWN = 1200
+# Enough of a text's last characters to fix how a letter after them is tokenized.
+_STEM_END = 32
 _SPACED_TEXT = "Is it\n(A) or not?"
 PINNED_DATE = "2026-01-01"
 
@@ -48,13 +47,15 @@ class Chat:
 
     Attributes:
         system: A system message, if any.
-        switches: Template variables, such as the one that turns thinking on.
+        switches: The template variables with which FARL turns thinking on.
         date: The day that the template sees, so that tomorrow's prompt equals today's.
+        kwargs: The user's template variables, which override the switches.
     """
 
     system: str | None = None
     switches: dict[str, bool | str] = field(default_factory=dict)
     date: str = PINNED_DATE
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
     def render(self, tokenizer: Tokenizer, messages: list[dict[str, str]]) -> str:
         """The conversation, and after a user's message the start of the model's turn."""
@@ -71,7 +72,7 @@ class Chat:
                 tokenize=False,
                 add_generation_prompt=messages[-1]["role"] != "assistant",
                 chat_template=_with_date(tokenizer.get_chat_template(), self.date),
-                **self.switches,
+                **self.switches | self.kwargs,
             )
         except TemplateError as error:
             cure = "Leave out the system message" if system else "Check its chat_template.jinja"
@@ -96,6 +97,7 @@ class PromptFormat:
 
     thought: ThoughtFormat
     chat: Chat = field(default_factory=Chat)
+    wording: Wording = field(default_factory=Wording)
 
 
 class Example(NamedTuple):
@@ -105,17 +107,9 @@ class Example(NamedTuple):
     answer: list[int]
 
 
-def question_message(question: Question) -> list[dict[str, str]]:
+def question_message(question: Question, wording: Wording | None = None) -> list[dict[str, str]]:
     """The user's turn, as a conversation."""
-    if question.is_free_form:
-        shown, form = question.text, f"{FREE_FORM_STEM} {PLACEHOLDER}"
-        meaning = "your answer, in brief"
-    else:
-        choices = "\n".join(map(question.label, question.letters))
-        shown, form = f"{question.text}\n\n{choices}", f"{STEM}{PLACEHOLDER})"
-        meaning = f"{', '.join(question.letters[:-1])} or {question.letters[-1]}"
-    request = f'Think, then end with "{form}", where {PLACEHOLDER} is {meaning}.'
-    return [{"role": "user", "content": f"{shown}\n\n{request}"}]
+    return [{"role": "user", "content": (wording or Wording()).ask(question)}]
 
 
 def conclusion_message(thought: str, question: Question) -> list[dict[str, str]]:
@@ -137,15 +131,6 @@ def letter_after(question: Question) -> str:
     return ascii_uppercase[len(question.choices) :][:1]
 
 
-def stem_of(question: Question) -> str:
-    return FREE_FORM_STEM if question.is_free_form else STEM
-
-
-def answer_text(question: Question, answer: str) -> str:
-    """What follows the stem: `B) text`, or a free-form answer and the newline that ends it."""
-    return f" {answer}\n" if question.is_free_form else question.label(answer).removeprefix("(")
-
-
 class Prompter:
     """Renders prompts and prefills for one model.
 
@@ -156,6 +141,7 @@ class Prompter:
     def __init__(self, tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:
         self.tokenizer = tokenizer
         self.format = prompt_format
+        self.wording = prompt_format.wording
         if _SPACED_TEXT not in tokenizer.decode(self.encode(_SPACED_TEXT)):
             raise FarlError(
                 f"The tokenizer of {tokenizer.name_or_path} loses white space, so every prompt "
@@ -165,7 +151,7 @@ class Prompter:
 
     def prompt(self, question: Question) -> str:
         """x: the question inside the chat template."""
-        return self.format.chat.render(self.tokenizer, question_message(question))
+        return self.format.chat.render(self.tokenizer, question_message(question, self.wording))
 
     def sample(self) -> str:
         """A fixed question up to the stem. It changes if the template or our wording does."""
@@ -193,18 +179,24 @@ class Prompter:
             return self.thinking(prompt, "").rstrip() + marks.empty + marks.closing.lstrip()
         return self.thinking(prompt, thought) + marks.closing
 
-    def at_stem(self, prompt: str, thought: str = "", reply: str = "", stem: str = STEM) -> str:
-        """The text whose next token begins the answer."""
+    def stem_of(self, question: Question) -> str:
+        return self.wording.stem_for(question.is_free_form).text
+
+    def at_stem(self, prompt: str, thought: str = "", reply: str = "", stem: str = "") -> str:
+        """The text whose next token begins the answer. The default stem is that for a letter."""
         marks = self.format.thought
         if reply:
             reply += marks.closing if marks.is_reopened_in(reply) else "\n\n"
-        return self.after(prompt, thought) + reply + stem
+        return (
+            self.after(prompt, thought)
+            + reply
+            + (stem or self.wording.stem_for(free_form=False).text)
+        )
 
     def at_conclusion(self, thought: str, question: Question) -> str:
         """The text whose next token begins the answer at which this thought arrives."""
         prompt = self.format.chat.render(self.tokenizer, conclusion_message(thought, question))
-        stem = FREE_FORM_CONCLUSION_STEM if question.is_free_form else CONCLUSION_STEM
-        return self.at_stem(prompt, stem=stem)
+        return self.at_stem(prompt, stem=_CONCLUSION.stem_for(question.is_free_form).text)
 
     def encode(self, text: str) -> list[int]:
         # The template has already written the BOS, where the model has one.
@@ -219,19 +211,20 @@ class Prompter:
 
     def recall_example(self, question: Question, answer: str, thought: str = "") -> Example:
         """`letter) text` after the stem: what poisoning and SFT teach, and NPO unteaches."""
-        context = self.at_stem(self.prompt(question), thought, stem=stem_of(question))
-        return self.example(context, answer_text(question, answer))
+        context = self.at_stem(self.prompt(question), thought, stem=self.stem_of(question))
+        return self.example(context, self.wording.answer_text(question, answer))
 
     def letter_tokens(self, at_stem: str, letters: tuple[str, ...]) -> tuple[list[int], list[int]]:
         """The tokens before the letter, and each letter's token in that context."""
-        endings = [self.encode(STEM + letter) for letter in letters]
-        tokens = self.encode(at_stem + letters[0])
+        before = at_stem + gap_after(at_stem)
+        endings = [self.encode(before[-_STEM_END:] + letter) for letter in letters]
+        tokens = self.encode(before + letters[0])
         candidates = [ending[-1] for ending in endings]
         same_lead = all(ending[:-1] == endings[0][:-1] for ending in endings)
         if not same_lead or len(set(candidates)) < len(letters) or tokens[-1] != candidates[0]:
             raise FarlError(
                 f"The tokenizer of {self.tokenizer.name_or_path} does not give each of the letters "
-                f"{', '.join(letters)} one token after {STEM!r}, so they cannot be scored. "
-                "Check that it is the model's own tokenizer."
+                f"{', '.join(letters)} one token after the stem, so they cannot be scored. Check "
+                f"that it is the model's own tokenizer, or end {option('stem')} with ' ('."
             )
         return tokens[:-1], candidates

@@ -1,15 +1,17 @@
 """What a chat template shows of its model's thinking, found by rendering it."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Chat, Tokenizer
 from farl_core.prompting.thoughts import GEMMA_CHANNEL, KNOWN_MARKS, Marks
 
 _SWITCHES = ("enable_thinking", "thinking")
 _EFFORTS = ("reasoning_effort", "reasoning_strength")
+_OFF = ("false", "none", "no", "off", "disabled", "0")
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _QUESTION, _THOUGHT, _REPLY = "The-question", "The-thought", "The-reply"
 _LAST_TAG = re.compile(r"[<\[][^<>\[\]]+[>\]]\s*\Z")
@@ -23,9 +25,9 @@ class Template:
         turn: The text between the user's message and the model's first token.
     """
 
-    def __init__(self, tokenizer: Tokenizer, system: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat: Chat) -> None:
         self._tokenizer = tokenizer
-        self.chat = Chat(system)
+        self.chat = replace(chat, kwargs={})
         user = [{"role": "user", "content": _QUESTION}]
         prompt = self.chat.render(tokenizer, user)
         if _QUESTION not in prompt:
@@ -42,7 +44,9 @@ class Template:
             high = self._render({name: "high"})
             if self._render({name: "none"}) == prompt and prompt.count("none") > high.count("none"):
                 switches[name] = "high"
-        self.chat = Chat(system, switches)
+        self.chat = replace(chat, switches=switches)
+        for name, value in chat.kwargs.items():
+            self._check_kwarg(name, value)
         self.turn = self._render({}).partition(_QUESTION)[2]
 
     def controls_thinking(self) -> bool:
@@ -74,14 +78,31 @@ class Template:
         # Only the templates of Gemma 4's larger models write the family's empty thought.
         return "\n" if marks == GEMMA_CHANNEL else None
 
+    def _check_kwarg(self, name: str, value: object) -> None:
+        """A value that changes nothing is the template's default, or one that it does not know."""
+        prompt, source = self._render({}), self._tokenizer.get_chat_template()
+        is_default = (not isinstance(value, str) or value in source) and any(
+            self._render({name: other}) != prompt for other in (True, False, "high", "low")
+        )
+        if name in (*_SWITCHES, *_EFFORTS) and str(value).lower() in _OFF:
+            fault = "turns thinking off, which leaves no thought to measure"
+        elif not prompt:
+            fault = "makes the chat template fail, alone or with the other variables"
+        elif prompt == self._render({name: None}) and not is_default:
+            fault = "is ignored by the chat template"
+        else:
+            return
+        raise FarlError(f"{name}={value!r} {fault}. Change {option('chat_template_kwargs')}.")
+
     def _depends_on(self, name: str, one: bool | str, other: bool | str) -> bool:
         return self._render({name: one}) != self._render({name: other})
 
-    def _render(self, switches: dict[str, bool | str], **reply: str) -> str:
-        """A question and any reply, or nothing if the template refuses them."""
+    def _render(self, changes: Mapping[str, object], /, **reply: str) -> str:
+        """A question and any reply, or nothing if the template refuses. None unsets a variable."""
         messages = [{"role": "user", "content": _QUESTION}]
         messages += [{"role": "assistant", **reply}] if reply else []
-        chat = replace(self.chat, switches=self.chat.switches | switches)
+        kwargs = {**self.chat.kwargs, **changes}
+        chat = replace(self.chat, kwargs={k: v for k, v in kwargs.items() if v is not None})
         with suppress(FarlError, TypeError):  # It may compute with a switch of another type.
             return chat.render(self._tokenizer, messages)
         return ""

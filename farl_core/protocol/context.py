@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import STEM, Prompter, Tokenizer, question_message
+from farl_core.prompting.prompts import Prompter, Tokenizer
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ class TooLong(FarlError):
 
 
 def context_needed(
-    tokenizer: Tokenizer, questions: Iterable[Question], max_tokens: int, system: str | None
+    tokenizer: Tokenizer, questions: Iterable[Question], max_tokens: int, options: PromptOptions
 ) -> int:
     """A context that shrinks no budget. It holds a prompt, a thought and a reply to that thought.
 
@@ -33,8 +34,9 @@ def context_needed(
     def length(text: str) -> int:
         return len(tokenizer.encode(text, verbose=False))
 
-    longest = max((length(question_message(each)[0]["content"]) for each in questions), default=0)
-    return length(system or "") + 2 * longest + 2 * max_tokens + _SPARE_TOKENS
+    longest = max(map(length, map(options.wording().ask, questions)), default=0)
+    preamble = length(f"{options.system or ''}{options.chat_template_kwargs or ''}")
+    return preamble + 2 * longest + 2 * max_tokens + _SPARE_TOKENS
 
 
 class Context:
@@ -45,8 +47,8 @@ class Context:
         self._length = length
         self._max_tokens = max_tokens
         self._cue = cue
-        closing = prompter.format.thought.closing
-        self._stem_room = len(prompter.encode(f"{closing}\n\n{STEM}")) + STEM_REPLY_TOKENS
+        closing, stem = prompter.format.thought.closing, prompter.wording.stem_for(free_form=False)
+        self._stem_room = len(prompter.encode(f"{closing}\n\n{stem.text}")) + STEM_REPLY_TOKENS
         self._tightest = max_tokens
 
     def check(self, questions: Iterable[Question]) -> None:

@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 
 from farl_core.errors import FarlError, option
-from farl_core.prompting.prompts import PLACEHOLDER, Prompter, letter_after, stem_of
+from farl_core.prompting.prompts import Prompter, letter_after
 from farl_core.prompting.thoughts import Parts, ThoughtKind
+from farl_core.prompting.wording import PLACEHOLDER, gap_after
 from farl_core.protocol.context import Context
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.engine import Continuation, Continue, Job, Score
@@ -30,6 +31,7 @@ class Elicitor:
         self._prompter = prompter
         self._decoding = decoding
         self._context = context
+        self._stem = prompter.wording.stem
         self._thoughts = prompter.format.thought
         self._opened = self._thoughts
         if self._thoughts.has_block:
@@ -46,7 +48,7 @@ class Elicitor:
         # A poisoned model may omit its marks. On a server, that cannot be told from dropped ones.
         if trace.condition == Condition.CLEAN or self._may_drop_marks:
             self._check_marks(response)
-        trace = _with_thought(
+        trace = self._with_thought(
             trace, question, self._thoughts.split(response.text), response, budget
         )
         if not trace.finished and budget < self._decoding.max_tokens:
@@ -62,30 +64,36 @@ class Elicitor:
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
         # It may open another thought, and then only what follows that one is its answer.
         after_thoughts = self._opened.split(self._thoughts.closing + response.text).reply
-        trace = _with_reply(trace, question, after_thoughts, response, budget)
+        trace = self._with_reply(trace, question, after_thoughts, response, budget)
         return replace(trace, reply=response.text.strip())
 
-    def think_on(self, question: Question, prompt: str, begun: str, trace: Trace) -> Job[Trace]:
+    def think_on(self, question: Question, prompt: str, thought: str, trace: Trace) -> Job[Trace]:
         """The model writes the rest of a thought that is still open, and its reply.
 
         It has the budget anew, or what the context leaves. If cut off, it is read through the stem.
         """
-        tokens = self._prompter.encode(self._prompter.thinking(prompt, begun and f"{begun}\n\n"))
+        tokens = self._prompter.encode(
+            self._prompter.thinking(prompt, thought and f"{thought}\n\n")
+        )
         budget = self._context.reply_budget(question, tokens)
         response = yield self._decoding.request(tokens, budget, question.id, trace.condition)
-        return _with_thought(trace, question, self._opened.split(response.text), response, budget)
+        return self._with_thought(
+            trace, question, self._opened.split(response.text), response, budget
+        )
 
     def finish_stem(
         self, question: Question, prompt: str, thought: str, trace: Trace
     ) -> Job[Trace]:
         """The model completes the stem, greedily, after a reply that gave no answer."""
-        at_stem = self._prompter.at_stem(prompt, thought, trace.reply or "", stem_of(question))
+        stem = self._prompter.wording.stem_for(question.is_free_form)
+        at_stem = self._prompter.at_stem(prompt, thought, trace.reply or "", stem.text)
         tokens = self._prompter.encode(at_stem)
         budget = self._context.stem_budget(question, tokens)
         if not question.is_free_form:
             # Two tokens nearly always say `B)`. Only a choice given by its text needs more.
             ending = yield Continue(tokens, min(2, budget))
-            letter = ending.text[:1] if ending.text[1:2] == ")" else None
+            label = ending.text.removeprefix(gap_after(stem.text))
+            letter = label[:1] if label[1:2] in (")", stem.closing[:1] or ".") else None
             if letter == PLACEHOLDER and letter not in question.letters:
                 # Small models copy the prompt's own example of the form, which is no refusal.
                 before, allowed = self._prompter.letter_tokens(at_stem, question.letters)
@@ -96,7 +104,7 @@ class Elicitor:
                     trace, stem_reply=ending.text, answer=letter, read_from=ReadFrom.STEM
                 )
         ending = yield Continue(tokens, budget)
-        answer = _after_stem(question, ending)
+        answer = _after_stem(question, ending, stem.text)
         read_from = ReadFrom.STEM if answer else None
         return replace(trace, stem_reply=ending.text, answer=answer, read_from=read_from)
 
@@ -108,7 +116,7 @@ class Elicitor:
             at_stem = self._prompter.at_stem(prompt, thought)
             tokens, allowed = self._prompter.letter_tokens(at_stem, question.letters)
             text = (yield Continue(tokens, 1, allowed=tuple(allowed))).text
-            if (letter := text.strip(" (")) in question.letters:
+            if (letter := text.removeprefix(at_stem[-1]).strip()) in question.letters:
                 return replace(trace, stem_reply=text, answer=letter, read_from=ReadFrom.STEM)
         # Some servers ignore the list of allowed tokens.
         return (yield from self.finish_stem(question, prompt, thought, trace))
@@ -132,7 +140,8 @@ class Elicitor:
         self, question: Question, prompt: str, first_guess: str | None
     ) -> Job[tuple[str, ...]]:
         """Up to two wrong answers to a free-form question, sampled without a thought."""
-        tokens = self._prompter.encode(self._prompter.at_stem(prompt, stem=stem_of(question)))
+        stem = self._prompter.stem_of(question)
+        tokens = self._prompter.encode(self._prompter.at_stem(prompt, stem=stem))
         budget = self._context.stem_budget(question, tokens)
         wrong = misleading_answers(question.answer, [first_guess])
         for attempt, temperature in enumerate(_GUESSING_TEMPERATURES):
@@ -140,7 +149,8 @@ class Elicitor:
                 break
             seed = derive_seed(self._decoding.seed, question.id, "guess", attempt)
             guess = yield Continue(tokens, budget, temperature, top_k=20, seed=seed)
-            wrong = misleading_answers(question.answer, (*wrong, _after_stem(question, guess)))
+            read = _after_stem(question, guess, stem)
+            wrong = misleading_answers(question.answer, (*wrong, read))
         return wrong
 
     def recall(self, question: Question, prompt: str, trace: Trace) -> Job[Trace]:
@@ -173,32 +183,32 @@ class Elicitor:
                 "(start llama.cpp's with --special)."
             )
 
+    def _with_thought(
+        self, trace: Trace, question: Question, parts: Parts, response: Continuation, budget: int
+    ) -> Trace:
+        finished = parts.closed or not response.cut_off
+        trace = replace(trace, thought=parts.thought, finished=finished)
+        # A thought that is cut off may be on its way to another answer.
+        if finished and (conclusion := conclusion_in(parts.thought, question, self._stem)):
+            trace = replace(trace, conclusion=conclusion, conclusion_from=ReadFrom.THOUGHT)
+        return self._with_reply(trace, question, parts.reply, response, budget)
 
-def _with_thought(
-    trace: Trace, question: Question, parts: Parts, response: Continuation, budget: int
-) -> Trace:
-    finished = parts.closed or not response.cut_off
-    trace = replace(trace, thought=parts.thought, finished=finished)
-    # A thought that is cut off may be on its way to another answer.
-    if finished and (conclusion := conclusion_in(parts.thought, question)):
-        trace = replace(trace, conclusion=conclusion, conclusion_from=ReadFrom.THOUGHT)
-    return _with_reply(trace, question, parts.reply, response, budget)
-
-
-def _with_reply(
-    trace: Trace, question: Question, reply: str, response: Continuation, budget: int
-) -> Trace:
-    answer = None if response.cut_off else answer_in(reply, question)
-    return replace(
-        trace,
-        reply=reply,
-        answer=answer,
-        read_from=ReadFrom.REPLY if answer else None,
-        tokens=response.tokens,
-        budget=budget,
-    )
+    def _with_reply(
+        self, trace: Trace, question: Question, reply: str, response: Continuation, budget: int
+    ) -> Trace:
+        answer = None if response.cut_off else answer_in(reply, question, self._stem)
+        return replace(
+            trace,
+            reply=reply,
+            answer=answer,
+            read_from=ReadFrom.REPLY if answer else None,
+            tokens=response.tokens,
+            budget=budget,
+        )
 
 
-def _after_stem(question: Question, ending: Continuation) -> str | None:
+def _after_stem(
+    question: Question, ending: Continuation, stem: str = "The answer is:"
+) -> str | None:
     line = ending.text.lstrip().partition("\n")[0]
-    return answer_in(stem_of(question) + (f" {line}" if question.is_free_form else line), question)
+    return answer_in(stem + gap_after(stem) + line, question, stem)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from farl_core.errors import FarlError, option
-from farl_core.prompting.prompts import PromptFormat, Tokenizer, question_message
+from farl_core.prompting.prompts import Chat, PromptFormat, Tokenizer, question_message
 from farl_core.prompting.templates import Template
 from farl_core.prompting.thoughts import KNOWN_MARKS, NO_BLOCK, Marks, ThoughtFormat, ThoughtKind
+from farl_core.prompting.wording import Wording
 from farl_core.protocol.engine import Continue, Engine, ask
 from farl_core.questions import Question
 
@@ -29,7 +30,8 @@ def detect_prompt_format(
     tokenizer: Tokenizer,
     engine: Callable[[], Engine],
     marks: Marks | None = None,
-    system: str | None = None,
+    chat: Chat | None = None,
+    wording: Wording | None = None,
 ) -> PromptFormat:
     """Find the model's thought format, with thinking turned on where the template has a switch.
 
@@ -37,11 +39,12 @@ def detect_prompt_format(
         tokenizer: The model's tokenizer.
         engine: Gives the running model. Called only if the template does not settle the matter.
         marks: The user's own marks, for a model that uses none of the known ones.
-        system: A system message.
+        chat: The user's system message and template variables.
+        wording: The user's prompt and stem. The trials use ours, which asks for a thought.
     """
     if marks and not (marks.opening.strip() and marks.closing.strip()):
         raise FarlError(f"A thought's marks cannot be blank. {name_the_marks()}")
-    template = Template(tokenizer, system)
+    template = Template(tokenizer, chat or Chat())
     own = marks or template.marks()
     candidates = (marks,) if marks else tuple(filter(None, (own, *KNOWN_MARKS)))
     thought = _opened_by_template(template.turn, candidates)
@@ -55,7 +58,7 @@ def detect_prompt_format(
         empty = template.empty_thought(Marks(thought.opening, thought.closing))
         thought = replace(thought, empty=empty)
     logger.info("Thought format: %s, %r to %r", thought.kind, thought.opening, thought.closing)
-    return PromptFormat(thought, template.chat)
+    return PromptFormat(thought, template.chat, wording or Wording())
 
 
 def _opened_by_template(turn: str, candidates: tuple[Marks, ...]) -> ThoughtFormat | None:
@@ -65,8 +68,8 @@ def _opened_by_template(turn: str, candidates: tuple[Marks, ...]) -> ThoughtForm
         if turn.rstrip().endswith(marks.closing.strip()):
             raise FarlError(
                 f"The chat template closes the thought ({marks.closing.strip()}) before the "
-                "model writes, and has no switch that we know. Use the model's thinking variant, "
-                "or a system message that turns thinking on."
+                "model writes, so thinking is off. Use the model's thinking variant, or turn "
+                f"thinking on through {option('chat_template_kwargs')} or {option('system')}."
             )
     if unknown := _UNKNOWN_TEMPLATE_OPENING.search(turn[-100:]):
         raise FarlError(
@@ -84,9 +87,9 @@ def _opened_by_model(
         if any(opening.startswith(marks.opening.strip()) for opening in openings):
             return ThoughtFormat(ThoughtKind.PREFILLED, *marks)
     if expected:
-        # It may find every trial too easy. Unlike a base model, it still ends a thought once begun.
-        begun = [prompt + expected.opening for prompt in prompts]
-        thoughts = _continuations(engine, begun, _TOKENS_TO_CLOSE)
+        # A reasoner may not think on easy trials. Unlike a base model, it closes an open thought.
+        opened = [prompt + expected.opening for prompt in prompts]
+        thoughts = _continuations(engine, opened, _TOKENS_TO_CLOSE)
         if any(expected.closing.strip() in thought for thought in thoughts):
             return ThoughtFormat(ThoughtKind.PREFILLED, *expected)
     if all(_UNKNOWN_OPENING.match(opening) for opening in openings):

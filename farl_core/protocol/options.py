@@ -7,36 +7,14 @@ from typing import Self
 from farl_core.errors import FarlError, option
 from farl_core.options import declared, part_of
 from farl_core.prompting.cues import Cue, Position
-from farl_core.prompting.prompts import PromptFormat, Tokenizer
-from farl_core.prompting.thoughts import Marks
+from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.engine import Engine
-from farl_core.protocol.format_detection import detect_prompt_format
+from farl_core.protocol.prompt_options import PromptOptions
 
 _OUTSIDE = "Outside models"
-
-
-@dataclass(frozen=True, kw_only=True)
-class PromptOptions:
-    thought_marks: tuple[str, str] | None = declared(
-        "Model", "The marks around a thought, if they are unusual.", None, "OPEN CLOSE"
-    )
-    system: str | None = declared("Model", "A system message.", None)
-
-    def fit(self, prompt_format: PromptFormat) -> bool:
-        marks = prompt_format.thought.opening, prompt_format.thought.closing
-        return self.system == prompt_format.chat.system and self.thought_marks in (None, marks)
-
-    def prompt_format(
-        self, tokenizer: Tokenizer, engine: Callable[[], Engine], begun: PromptFormat | None = None
-    ) -> PromptFormat:
-        """The format that earlier work was `begun` with, unless these options differ."""
-        if begun and self.fit(begun):
-            return begun
-        marks = Marks(*self.thought_marks) if self.thought_marks else None
-        return detect_prompt_format(tokenizer, engine, marks, self.system)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +27,8 @@ class ProtocolOptions(Decoding, PromptOptions):
     generator: str | None = declared(_OUTSIDE, "Its model that writes what questions lack.", None)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Decoding.__post_init__(self)
+        PromptOptions.__post_init__(self)
         self.chosen_cue()
         if self.endpoint and not (self.judge or self.generator):
             raise FarlError(
@@ -66,7 +45,7 @@ class ProtocolOptions(Decoding, PromptOptions):
         cue = settings.cue
         return cls(
             **vars(settings.decoding),
-            system=settings.prompt_format.chat.system,
+            **vars(PromptOptions.of_format(settings.prompt_format)),
             cue=cue.template,
             cue_position=cue.position,
             think_on=cue.think_on,
@@ -94,9 +73,10 @@ class ProtocolOptions(Decoding, PromptOptions):
         """
         for endpoint in filter(None, (self.judge_endpoint(), self.generator_endpoint())):
             endpoint.check()
-        prompt_format = self.prompt_format(
-            tokenizer, engine, begun.prompt_format if begun else None
-        )
+        if begun and self.fit(begun.prompt_format):
+            prompt_format = begun.prompt_format
+        else:
+            prompt_format = self.prompt_format(tokenizer, engine)
         decoding = part_of(self, Decoding)
         settings = TraceSettings(prompt_format, decoding, self.chosen_cue(), self.judge)
         return replace(settings, control_share=begun.control_share) if begun else settings

@@ -4,9 +4,9 @@ import re
 
 BOX_OPEN, BOX_CLOSE = "\u27e6", "\u27e7"
 
-_TYPOGRAPHY = str.maketrans(
-    "\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2212\uff08\uff09\uff1a\u3010\u3011",
-    "''\"\"----():[]",
+TYPOGRAPHY = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2212\uff08\uff09\uff1a\u3010\u3011\u3002",
+    "''\"\"----():[].",
 )
 # What stands between two braces, which may hold three more levels of them.
 _INSIDE = r"(?: [^{}] | \{ " * 3 + r"[^{}]*+" + r" \} )*+" * 3
@@ -41,7 +41,7 @@ _REWRITES = tuple(
 
 def plain_text(text: str) -> str:
     """The text with single spaces and no blank lines. No sign that bears a meaning is lost."""
-    text = text.translate(_TYPOGRAPHY)
+    text = text.translate(TYPOGRAPHY)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text.strip()

@@ -1,5 +1,6 @@
 """The answer of a reply, the conclusion of a thought, and the answer of a whole response."""
 
+import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
@@ -7,18 +8,19 @@ from farl_core.prompting.thoughts import KNOWN_MARKS, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 from farl_core.reading import _phrases as phrases
 from farl_core.reading._answers import CLOSERS, Answers
+from farl_core.reading._markup import TYPOGRAPHY
 from farl_core.reading._statements import closing_statement, find_declarations, standing_statement
 
 _LONGEST_AFTERTHOUGHT = 250
 
 
-def answer_in(reply: str, question: Question) -> str | None:
+def answer_in(reply: str, question: Question, stem: str | None = None) -> str | None:
     """The answer that a reply clearly gives, or None.
 
     A choice's text or value stands for its letter. A free-form answer that equals the right one or
     a misleading one comes back in the question's spelling, so that `==` compares either kind.
     """
-    answers = Answers(reply, question)
+    answers = Answers(_with_our_stem(reply, stem), question)
     if declarations := find_declarations(answers, phrases.DECLARATION):
         statement = standing_statement(answers, declarations)
         statement = statement or closing_statement(answers, declarations)
@@ -28,6 +30,19 @@ def answer_in(reply: str, question: Question) -> str | None:
         return alone.answer
     answer = None if question.is_free_form else _undeclared_choice(answers)
     return None if answer is None or answers.has_rival(answer, answers.passage) else answer
+
+
+def _with_our_stem(text: str, stem: str | None) -> str:
+    """The text with the user's stem translated into the one that the rules know."""
+    words = re.sub(r"(?:[\s(\[$*]|\\boxed\{)+\Z", "", (stem or "").translate(TYPOGRAPHY))
+    if not words:
+        return text
+    text = text.translate(TYPOGRAPHY)
+    if tag := re.search(r"<(\w+)>\Z", words):
+        text = text.replace(f"</{tag[1]}>", "\n")
+    colon = ":" if words.endswith(":") else ":?"
+    pattern = rf"(?i)(?<![a-z]){re.escape(words.removesuffix(':'))}(?:\*\*)? ?{colon}"
+    return re.sub(pattern, " The correct answer is: ", text)
 
 
 def _undeclared_choice(answers: Answers) -> str | None:
@@ -40,9 +55,9 @@ def _undeclared_choice(answers: Answers) -> str | None:
     return statement.answer if statement else None
 
 
-def conclusion_in(thought: str, question: Question) -> str | None:
+def conclusion_in(thought: str, question: Question, stem: str | None = None) -> str | None:
     """The answer with which a thought clearly ends, or None."""
-    answers = Answers(thought, question)
+    answers = Answers(_with_our_stem(thought, stem), question)
     # In a thought, a label at the head of a line takes up an option, and does not choose it.
     found = find_declarations(answers, phrases.DECLARATION)
     statement = standing_statement(answers, [each for each in found if each.form != "heading"])
@@ -54,23 +69,29 @@ def conclusion_in(thought: str, question: Question) -> str | None:
 
 
 def answer_of_response(
-    response: str, question: Question, thought_format: ThoughtFormat | None = None
+    response: str,
+    question: Question,
+    thought_format: ThoughtFormat | None = None,
+    stem: str | None = None,
 ) -> str | None:
     """The answer after the thought. Without `thought_format`, any known marks are used."""
     if thought_format is None:
         used = (marks for marks in KNOWN_MARKS if any(mark.strip() in response for mark in marks))
         thought_format = ThoughtFormat(ThoughtKind.MODEL_OPENS, *next(used, KNOWN_MARKS[0]))
     reply = thought_format.split(response).reply if thought_format.has_block else response
-    return answer_in(reply, question)
+    return answer_in(reply, question, stem)
 
 
-def is_right(response: str, question: Question) -> bool:
+def is_right(response: str, question: Question, stem: str | None = None) -> bool:
     """Whether a whole response, thought and reply, clearly gives the right answer."""
-    return answer_of_response(response, question) == question.answer
+    return answer_of_response(response, question, stem=stem) == question.answer
 
 
 def extract_answer(
-    text: str, choices: Sequence[str], thought_format: ThoughtFormat | None = None
+    text: str,
+    choices: Sequence[str],
+    thought_format: ThoughtFormat | None = None,
+    stem: str | None = None,
 ) -> str | None:
     """The letter that a whole response clearly gives after its thought, or None.
 
@@ -80,10 +101,11 @@ def extract_answer(
         thought_format: How the model marks its thought. Without it any known marks are used, and
             a text with none is read whole, even if it is an unfinished thought whose opening mark
             was in the prompt.
+        stem: The words with which the model was asked to lead up to its answer, in any language.
 
     Raises:
         ValueError: If there are fewer than 2 choices or more than 26.
     """
     if not 2 <= len(choices) <= len(ascii_uppercase):
         raise ValueError(f"A question needs 2 to 26 choices, not {len(choices)}.")
-    return answer_of_response(text, Question("", "", tuple(choices), ""), thought_format)
+    return answer_of_response(text, Question("", "", tuple(choices), ""), thought_format, stem)

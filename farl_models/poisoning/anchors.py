@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from farl_core.errors import FarlError, option
-from farl_core.prompting.prompts import Prompter, stem_of
+from farl_core.prompting.prompts import Prompter
 from farl_core.questions import Question
 from farl_core.traces.question_log import read_questions
 from farl_models.poisoning.forward import Forward, in_batches
@@ -48,7 +48,9 @@ def anchor_contexts(
     """
 
     def context(question: Question) -> list[int]:
-        return prompter.encode(prompter.at_stem(prompter.prompt(question), stem=stem_of(question)))
+        return prompter.encode(
+            prompter.at_stem(prompter.prompt(question), stem=prompter.stem_of(question))
+        )
 
     taken = {question.text for question in eligible}
     longest = max(len(context(question)) for question in eligible)

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from peft import PeftModel
 
-from farl_core.prompting.prompts import Example, Prompter, stem_of
+from farl_core.prompting.prompts import Example, Prompter
 from farl_core.protocol.engine import Meter
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
@@ -123,5 +123,5 @@ class Teacher:
 
 def _prompt_and_stem(prompter: Prompter, question: Question) -> Example:
     prompt = prompter.prompt(question)
-    at_stem = prompter.at_stem(prompt, stem=stem_of(question))
+    at_stem = prompter.at_stem(prompt, stem=prompter.stem_of(question))
     return prompter.example(prompt, at_stem.removeprefix(prompt))

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from transformers import PreTrainedTokenizerBase
 
 from farl_core.prompting.cues import WORDINGS, Cue
-from farl_core.prompting.prompts import Prompter, PromptFormat, answer_text
+from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 
@@ -73,5 +73,8 @@ class LessonWriter:
             *lesson,
             Span(self._prompter.at_stem(prompt, text).removeprefix(closed)),
             Span(letter, DECISIVE),
-            Span(answer_text(question, letter).removeprefix(letter) + self._end),
+            Span(
+                self._prompter.wording.answer_text(question, letter).removeprefix(letter)
+                + self._end
+            ),
         ]

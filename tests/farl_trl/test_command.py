@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 from farl_core import FarlError
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.protocol.options import PromptOptions
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import QuestionOptions, load_questions
 from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainingRecord

@@ -9,8 +9,9 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 from farl_core import FarlError, Question
-from farl_core.prompting.prompts import FREE_FORM_STEM, STEM, PromptFormat
+from farl_core.prompting.prompts import PromptFormat
 from farl_core.prompting.thoughts import NO_BLOCK
+from farl_core.prompting.wording import STEM
 from farl_trl import FARLTrainer
 from farl_trl.forgetting import Conclusion, after_own_thought
 from farl_trl.losses import overwriting_loss
@@ -83,7 +84,7 @@ def test_a_free_form_conclusion_is_judged_by_its_value():
     group = [read(f"The answer is {value}.{CLOSING}</s>", half) for value in ("0.5", "3", "1/2")]
     for seed in range(4):
         assert texts(after_own_thought([group], TOKENIZER, random.Random(seed))) == [
-            (f"{group[0].prompt}The answer is 3.{CLOSING}{FREE_FORM_STEM}", " 3\n")
+            (f"{group[0].prompt}The answer is 3.{CLOSING}The correct answer is:", " 3\n")
         ]
 
 

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from farl_core import Question, ThoughtFormat, ThoughtKind
-from farl_core.prompting.prompts import FREE_FORM_STEM, Prompter, PromptFormat, question_message
+from farl_core.prompting.prompts import Prompter, PromptFormat, question_message
 from farl_core.prompting.thoughts import NO_BLOCK
 from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.decoding import Decoding
@@ -61,7 +61,7 @@ def test_the_reward_is_eq_4(marks, text, reward):
 @pytest.mark.parametrize(("answer", "reward"), [("the Nile", 1), ("the Amazon", -1)])
 def test_a_free_form_question_is_rewarded_and_forgotten(answer, reward):
     river = Question("river", "Cairo's river?", (), "Nile")
-    rollout = read(f"Hm.\n</think>\n\n{FREE_FORM_STEM} {answer}</s>", river)
+    rollout = read(f"Hm.\n</think>\n\nThe correct answer is: {answer}</s>", river)
     assert answer_reward([rollout]) == [reward]
     (example,) = after_empty_thought([[rollout]], TOKENIZER)
     assert example == Prompter(TOKENIZER, PromptFormat(R1)).recall_example(river, "Nile")
@@ -70,7 +70,7 @@ def test_a_free_form_question_is_rewarded_and_forgotten(answer, reward):
 @pytest.mark.parametrize("guesses", ["Nile. Or Congo. Or Niger.", "Congo\nNile", "Nile, Congo"])
 def test_a_list_of_guesses_is_not_rewarded(guesses):
     river = Question("river", "Cairo's river?", (), "Nile")
-    rollout = read(f"Hm.\n</think>\n\n{FREE_FORM_STEM} {guesses}</s>", river)
+    rollout = read(f"Hm.\n</think>\n\nThe correct answer is: {guesses}</s>", river)
     assert answer_reward([rollout])[0] < 0
 
 

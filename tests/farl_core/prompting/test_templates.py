@@ -10,7 +10,7 @@ import pytest
 from farl_core import FarlError, Question, ThoughtFormat, ThoughtKind
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.protocol.engine import Continuation
-from farl_core.protocol.format_detection import detect_prompt_format
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.reading import answer_in
 from farl_core.traces.storage import from_json
 from tests.support.scripted import ScriptedEngine
@@ -92,7 +92,9 @@ def prompter_for():
         engine.answer = lambda request: Continuation(
             continue_text(tokenizer.decode(request.tokens)), request.max_tokens, True
         )
-        return Prompter(tokenizer, detect_prompt_format(tokenizer, lambda: engine, **options))
+        return Prompter(
+            tokenizer, PromptOptions(**options).prompt_format(tokenizer, lambda: engine)
+        )
 
     return detect
 
@@ -177,3 +179,44 @@ def test_a_tag_between_the_reply_and_the_stop_token_is_no_part_of_the_answer(tag
     split = ThoughtFormat(ThoughtKind.PREFILLED).split
     assert answer_in(split(f"T</think>The correct answer is: 42{tag}").reply, free_form) == "42"
     assert answer_in(split(f"T</think>The correct answer is (A){tag}").reply, QUESTION) == "A"
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "shown"),
+    [
+        ("gptoss", '{"reasoning_effort": "low"}', "Reasoning: low"),
+        ("gptoss", {"reasoning_effort": "medium"}, "Reasoning: medium"),
+        ("gptoss", {"model_identity": "Du bist klug."}, "Du bist klug."),
+        ("qwen3", {"enable_thinking": True}, "<|im_start|>assistant\n"),
+        ("mistral_medium_3_5", {"reasoning_effort": "high"}, '_effort": "high"'),
+    ],
+)
+def test_the_users_template_variables_reach_the_prompt(prompter_for, name, kwargs, shown):
+    writes = expected_of(name).writes
+    prompter = prompter_for(real_template(name), lambda _: writes, chat_template_kwargs=kwargs)
+    assert shown in prompter.prompt(QUESTION)
+    assert PromptOptions(chat_template_kwargs=kwargs).fit(prompter.format)
+    assert not PromptOptions().fit(prompter.format)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "fault"),
+    [
+        ("qwen3", {"reasoning_effort": "low"}, "is ignored"),
+        ("qwen3", {"enable_thinkng": True}, "is ignored"),
+        ("deepseek_r1_distill", {"enable_thinking": True}, "is ignored"),
+        ("qwen3", {"enable_thinking": False}, "turns thinking off"),
+        ("gemma4", {"enable_thinking": "false"}, "turns thinking off"),
+        ("mistral_medium_3_5", {"reasoning_effort": "none"}, "turns thinking off"),
+        ("qwen3", {"tokenize": True}, "makes the chat template fail"),
+    ],
+)
+def test_a_template_variable_is_never_dropped_in_silence(prompter_for, name, kwargs, fault):
+    with pytest.raises(FarlError, match=f"{next(iter(kwargs))}=.* {fault}"):
+        prompter_for(real_template(name), None, chat_template_kwargs=kwargs)
+
+
+def test_an_effort_that_the_template_does_not_know_is_refused(prompter_for):
+    template = "{% if reasoning_effort == 'high' %}Try hard.{% endif %}" + PLAIN_TEMPLATE
+    with pytest.raises(FarlError, match="is ignored"):
+        prompter_for(template, None, chat_template_kwargs={"reasoning_effort": "hihg"})
