@@ -24,6 +24,8 @@ lint: install
 # One thread each, since the tests' models are too small to gain from more.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest --gpu tests/test_gpu.py
 
 test-all: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --gpu

@@ -1,6 +1,7 @@
 """Finding and loading the model that a user names: a full model, or a LoRA adapter on its base."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ from farl_models.long_rope import long_rope_modules, pin_long_factors
 
 ADAPTER_CONFIG = "adapter_config.json"
 _COPY_AGAIN = "Copy or download it again."
+_HUB_KERNELS = "USE_HUB_KERNELS"
 _DTYPES = ("bfloat16", "float16", "float32")
 _MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer.*", "*.jinja")
 # These kernels have no backward pass, so such weights are loaded in the model's dtype.
@@ -134,7 +136,8 @@ class ModelSource:
             return
         try:
             quantizer = AutoHfQuantizer.from_config(self.config().quantization_config)
-            quantizer.validate_environment(device_map={"": default_device()})
+            with without_hub_kernels():
+                quantizer.validate_environment(device_map={"": default_device()})
             reason = None if quantizer.is_trainable else "Its kernels have no backward pass."
         except (ImportError, ValueError, RuntimeError) as error:
             reason = str(error)
@@ -149,13 +152,22 @@ class ModelSource:
         config = self.config()
         undo = _DEQUANTISED.get(_quantisation(config) or "")
         with _loading(self.base):
-            model = _auto_class(config).from_pretrained(
+            model, report = _auto_class(config).from_pretrained(
                 self.base,
                 revision=self.revision,
                 dtype=self.resolve_dtype(dtype, device),
                 device_map={"": device},
                 trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
                 **({"quantization_config": undo(dequantize=True)} if undo else {}),
+            )
+        if missing := report["missing_keys"]:
+            unknown = report["unexpected_keys"]
+            found = f" It has {min(unknown)}, which the model does not know." if unknown else ""
+            raise FarlError(
+                f"{self.base} lacks {len(missing)} of its weights, such as {min(missing)}, which "
+                f"would be random.{found} Save it again with `save_pretrained`, from the model "
+                "itself and not from a compiled or distributed wrapper."
             )
         for rotary in long_rope_modules(model):
             pin_long_factors(rotary)
@@ -259,7 +271,8 @@ def folder_digest(folder: Path) -> str:
 
 
 def _model_file(name: str, file: str, revision: str | None) -> str | None:
-    with _loading(name):
+    advice = "Check the path or hub id and the network. A gated model needs `hf auth login`."
+    with _loading(name, advice):
         path: str | None = cached_file(
             name, file, revision=revision, _raise_exceptions_for_missing_entries=False
         )
@@ -267,13 +280,26 @@ def _model_file(name: str, file: str, revision: str | None) -> str | None:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def without_hub_kernels() -> Iterator[None]:
+    """On a GPU, transformers downloads and runs kernels from the hub as it loads a model.
+
+    A user who wants them sets the variable. It is unset again for models that others load.
+    """
+    is_chosen = _HUB_KERNELS in os.environ
+    os.environ.setdefault(_HUB_KERNELS, "NO")
     try:
         yield
+    finally:
+        if not is_chosen:
+            del os.environ[_HUB_KERNELS]
+
+
+@contextmanager
+def _loading(name: str, advice: str = "") -> Iterator[None]:
+    try:
+        with without_hub_kernels():
+            yield
     except SafetensorError as error:
         raise DamagedError.at(name, str(error), _COPY_AGAIN) from error
     except (OSError, ValueError) as error:
-        raise FarlError(
-            f"Could not load the model {name}: {error}\n"
-            "Check the path or hub id and the network. A gated model needs `hf auth login`."
-        ) from error
+        raise FarlError(f"Could not load the model {name}: {error}\n{advice}".strip()) from error

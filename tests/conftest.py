@@ -1,5 +1,6 @@
 import json
 import os
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,28 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 _REAL_DATA = Path(os.environ.get("FARL_DATA_DIR") or Path(__file__).parents[2] / "shared" / "data")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run the tests that use a GPU, on it.")
+
+
+def pytest_configure(config):
+    """A process cannot hide a GPU once it has seen it, so the tests that use one run apart."""
+    if config.option.gpu:
+        config.option.markexpr = "gpu or vllm"
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    needs_gpu = item.get_closest_marker("gpu")
+    if item.get_closest_marker("vllm"):
+        needs_gpu = not any("cpu" in each.version for each in distributions(name="vllm"))
+    if needs_gpu and not torch.cuda.is_available():
+        pytest.skip("It needs a GPU, and `pytest --gpu`.")
 
 
 @pytest.fixture
