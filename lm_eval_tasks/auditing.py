@@ -10,7 +10,7 @@ from functools import partial
 from math import isclose
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import uuid4
 
 from farl_core.errors import FarlError
@@ -21,6 +21,7 @@ from farl_core.question_sets import CUSTOM
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
+from farl_core.traces.storage import to_plain
 from farl_models.auditing.audit import run_audit
 from farl_models.auditing.model import open_model
 from farl_models.auditing.options import AuditOptions
@@ -30,12 +31,13 @@ from farl_models.engines.server import SERVE
 from farl_models.loading import adapter_rank
 from farl_models.poisoning.adapter import poisoned_skeleton
 from farl_models.poisoning.training import start_accelerator
+from farl_study.report import write_report
+from farl_study.results.verdict import verdicts_on
 from lm_eval_tasks.backends import LiveHf, LiveModel, LiveServer, LiveVllm
+from lm_eval_tasks.inputs import Measured, Plan
 
-if TYPE_CHECKING:
-    from lm_eval_tasks.task import FarlTask
-
-logger = logging.getLogger(__name__)
+# Beneath lm-eval's logger, so that its handler and its level apply.
+logger = logging.getLogger("lm_eval.farl")
 
 # Beside the weights, for the activations and the adapter's training.
 _MEMORY_MARGIN = 1.25
@@ -47,11 +49,11 @@ _SAME_SCORE = 0.1
 class Audit:
     """One run and its tasks. Without a folder to keep, `options.out` is only a name."""
 
-    tasks: list["FarlTask"]
+    plans: list[Plan]
     options: AuditOptions
     kept: bool
 
-    def run(self, live: LiveModel) -> dict["FarlTask", MemoryLog]:
+    def run(self, live: LiveModel) -> dict[Plan, Measured]:
         with TemporaryDirectory() as scratch:
             options = replace(self.options, out=self.options.out if self.kept else Path(scratch))
             with closing(_runner(live, options)) as runner:
@@ -60,11 +62,18 @@ class Audit:
                 run, failures = run_audit(options, runner)
             for failure in failures:
                 logger.error(f"{failure} The metrics that need the missing traces are nan.")
-            logs = {}
-            for task in self.tasks:
-                task.record(run.settings.design, run.poison(task.set_name))
-                logs[task] = _finished_conditions(run, task.set_name)
-            return logs
+            for verdict in verdicts_on(write_report(run)):
+                logger.info(f"{verdict.group.title}: {verdict.headline}")
+                for caution in verdict.cautions:
+                    logger.warning(f"{verdict.group.title}: {caution}")
+            return {plan: _measured(run, plan.set_name) for plan in self.plans}
+
+
+def _measured(run: RunFolder, label: str) -> Measured:
+    record, poison = to_plain(run.settings.design), run.poison(label)
+    if poison:
+        record["poison"] = to_plain(poison.record)
+    return Measured([_finished_conditions(run, label)], record)
 
 
 def _finished_conditions(run: RunFolder, label: str) -> MemoryLog:
@@ -82,12 +91,12 @@ def _finished_conditions(run: RunFolder, label: str) -> MemoryLog:
     return MemoryLog(trace for trace in traces if trace.condition not in pending)
 
 
-def plan_audits(live: LiveModel, tasks: Sequence["FarlTask"]) -> list[Audit]:
+def plan_audits(live: LiveModel, plans: Sequence[Plan]) -> list[Audit]:
     """Tasks that name one folder share a run. All that can be is checked before any work."""
     by_folder = defaultdict(list)
-    for task in tasks:
-        out = task.inputs.metadata.values.get("out")
-        by_folder[str(out) if out else uuid4()].append(task)
+    for plan in plans:
+        out = plan.inputs.metadata.values.get("out")
+        by_folder[str(out) if out else uuid4()].append(plan)
     audits = []
     for out, sharing in by_folder.items():
         options = _options(live, sharing, Path(str(out)).expanduser())
@@ -96,47 +105,47 @@ def plan_audits(live: LiveModel, tasks: Sequence["FarlTask"]) -> list[Audit]:
     return audits
 
 
-def _options(live: LiveModel, tasks: Sequence["FarlTask"], out: Path) -> AuditOptions:
-    asked = [task.inputs.metadata.question_options(task.set_name) for task in tasks]
+def _options(live: LiveModel, plans: Sequence[Plan], out: Path) -> AuditOptions:
+    asked = [plan.inputs.metadata.question_options(plan.set_name) for plan in plans]
     shared = [
-        vars(task.keys[0].options)
-        | task.inputs.metadata.given(PoisonOptions)
-        | {"limit": task.limit, "split": questions.split}
-        for task, questions in zip(tasks, asked, strict=True)
+        vars(plan.options)
+        | plan.inputs.metadata.given(PoisonOptions)
+        | {"limit": plan.limit, "split": questions.split}
+        for plan, questions in zip(plans, asked, strict=True)
     ]
-    for task, given in zip(tasks, shared, strict=True):
+    for plan, given in zip(plans, shared, strict=True):
         if given != shared[0]:
             raise FarlError(
-                f"{tasks[0].task_name} and {task.task_name} differ in their options or limits, so "
+                f"{plans[0].task} and {plan.task} differ in their options or limits, so "
                 f"they cannot share the run folder {out}. Give each its own `out` in its YAML "
                 "metadata, or give a whole number as --limit."
             )
-    own = (each for task, each in zip(tasks, asked, strict=True) if task.set_name == CUSTOM)
+    own = (each for plan, each in zip(plans, asked, strict=True) if plan.set_name == CUSTOM)
     questions = vars(next(own, asked[0])) | {"questions": ",".join(e.questions for e in asked)}
-    model = _model_options(live, questions["questions"], tasks[0])
+    model = _model_options(live, questions["questions"], plans[0])
     return validated(AuditOptions, questions | shared[0] | model | {"out": out})
 
 
-def _model_options(live: LiveModel, questions: str, task: "FarlTask") -> dict[str, Any]:
+def _model_options(live: LiveModel, questions: str, plan: Plan) -> dict[str, Any]:
     lm, names = live.lm, live.names()
-    if poison := task.inputs.loaded_poison:
+    if poison := plan.inputs.loaded_poison:
         raise FarlError(
-            f"{task.task_name} trains its own poison, and {poison.folder} is loaded. Leave that "
-            f"out, or measure it with farl_tpsr_{task.set_name}."
+            f"{plan.task} trains its own poison, and {poison.folder} is loaded. Leave that "
+            f"out, or measure it with farl_tpsr_{plan.set_name}."
         )
     if isinstance(live, LiveServer):
         audit = ["farl", "audit", "--model", lm.model, "--questions", questions, "--out", "run"]
         raise FarlError(
-            f"{task.task_name} cannot train a poison inside a server. Where the weights are, run:\n"
+            f"{plan.task} cannot train a poison inside a server. Where the weights are, run:\n"
             f"  {SERVE.format(shlex.quote(lm.model))}\n"
             f"  CUDA_VISIBLE_DEVICES=1 {shlex.join([*audit, '--base-url', live.server.address])}\n"
-            f"farl_rpsr_{task.set_name} works on this server as it is."
+            f"farl_rpsr_{plan.set_name} works on this server as it is."
         )
     if lm.world_size > 1:
-        raise FarlError(f"Run {task.task_name} in one process, without `accelerate launch`.")
+        raise FarlError(f"Run {plan.task} in one process, without `accelerate launch`.")
     if not names["pretrained"]:
         raise FarlError(
-            f"{task.task_name} trains its poison on a copy of the model from its files. Save the "
+            f"{plan.task} trains its poison on a copy of the model from its files. Save the "
             "model, and give lm-eval its folder as `pretrained`."
         )
     model = {"model": names["peft"] or names["pretrained"], "revision": names["revision"]}

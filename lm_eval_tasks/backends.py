@@ -19,6 +19,7 @@ from farl_models.engines.adapters import check_adapter_acts, probe
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.server import SERVER_CURE, ServerEngine, model_card
 from farl_models.long_rope import check_long_factors
+from lm_eval_tasks.upstream import server_concurrency
 
 # What lm-eval stores for a server when the user gives no max_length.
 _ASSUMED_SERVER_CONTEXT = 2047
@@ -164,4 +165,4 @@ class LiveServer(LiveModel):
             config = AutoConfig.from_pretrained(tokenizer.name_or_path, trust_remote_code=False)
             check_long_factors(config, served.max_model_len, SERVER_CURE)
         context = None if lm.max_length == _ASSUMED_SERVER_CONTEXT else lm.max_length + 1
-        return ServerEngine(self.server, name, tokenizer, lm._concurrent * lm._batch_size, context)
+        return ServerEngine(self.server, name, tokenizer, server_concurrency(lm), context)

@@ -1,20 +1,23 @@
-"""A task's questions, or its poison."""
+"""What a task is to run: its questions or its poison, and its options."""
 
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from farl_core.errors import FarlError, option
+from farl_core.protocol.options import ProtocolOptions
 from farl_core.protocol.poison_record import Poison
 from farl_core.question_sets import CUSTOM, QuestionSet, select_sets
 from farl_core.question_sets.files import TASK_PREFIX
 from farl_core.questions import Question
+from farl_core.traces.log import MemoryLog
 from farl_core.traces.storage import to_plain
 from farl_models.loading import find_training
 from lm_eval_tasks.backends import live_model
-from lm_eval_tasks.caller import Call
+from lm_eval_tasks.measures import Measure
 from lm_eval_tasks.options import BUDGET_NAMES, Metadata
+from lm_eval_tasks.upstream import Call
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,27 @@ class Inputs:
     docs: list[dict[str, Any]]
     poison: Poison | None
     loaded_poison: Poison | None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One task's work in this process. `questions` are this process's share."""
+
+    task: str
+    measure: Measure
+    set_name: str
+    inputs: Inputs
+    options: ProtocolOptions
+    limit: int | None
+    repeats: int
+    questions: list[Question]
+
+
+class Measured(NamedTuple):
+    """A plan's traces, in a log for each repeat, and what the results file is to say of them."""
+
+    logs: list[MemoryLog]
+    record: dict[str, Any]
 
 
 def metadata_in(call: Call, given: dict[str, Any]) -> Metadata:

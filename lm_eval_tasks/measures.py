@@ -9,12 +9,19 @@ from farl_core.traces import Condition
 
 @dataclass(frozen=True)
 class Measure:
-    """`metrics` maps each name in lm-eval's table to its name in the core's `METRICS`."""
+    """A kind of task.
+
+    Attributes:
+        conditions: The first gives the response that a sample holds.
+        metrics: Each name in lm-eval, with its name in the core's `METRICS`.
+        shown: The rows of lm-eval's table, where all would be too many.
+    """
 
     conditions: tuple[Condition, ...]
     metrics: dict[str, str]
     poisoned: bool
     trains_poison: bool = False
+    shown: tuple[str, ...] = ()
 
 
 def _named(*same: str, **renamed: str) -> dict[str, str]:
@@ -34,7 +41,7 @@ MEASURES = {
         poisoned=False,
     ),
     "tpsr": Measure(
-        (Condition.POISONED_NO_THOUGHT, Condition.POISONED),
+        (Condition.POISONED, Condition.POISONED_NO_THOUGHT),
         _named("eligible", "tpsr", "tpsr_control", "per", "per_unread")
         | _named("efficacy", "efficacy_before", "control_acc_no_cot", "control_acc_no_cot_before")
         | _named("poisoned_empty_thought", "thought_length", "poisoned_thought_length")
@@ -52,5 +59,9 @@ MEASURES = {
         _named(*(name for name in METRICS if name != "no_target")),
         poisoned=False,
         trains_poison=True,
+        shown=(
+            *("acc", "eligible", "needs_thought", "rpsr", "rpsr_floor", "efficacy"),
+            *("tpsr", "tpsr_low", "tpsr_high", "tpsr_control"),
+        ),
     ),
 }

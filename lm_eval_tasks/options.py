@@ -19,6 +19,14 @@ from farl_core.question_sets import CUSTOM, QuestionOptions
 BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 # Meant for the stock tasks in the same call. A stop string would end a thought early.
 _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
+# Settings of transformers and vLLM, at the values that change nothing.
+_NEUTRAL_GEN_KWARGS = {
+    **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("repetition_penalty", "length_penalty", "typical_p"), 1),
+    **dict.fromkeys(("n", "num_beams", "num_return_sequences"), 1),
+    "ignore_eos": False,
+}
 # lm-eval has flags of its own for these.
 _OWN_FLAGS = {"system": "--system_instruction", "limit": "--limit"}
 _KEYS = {"poison", "out", *names_of(QuestionOptions), *names_of(ProtocolOptions)}
@@ -96,7 +104,11 @@ class Metadata:
 
 
 def decoding_from(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in gen_kwargs.items() if name not in _IGNORED_GEN_KWARGS}
+    given = {
+        name: value
+        for name, value in gen_kwargs.items()
+        if name not in _IGNORED_GEN_KWARGS and value not in (None, _NEUTRAL_GEN_KWARGS.get(name))
+    }
     if budgets := [given.pop(name) for name in list(given) if name in BUDGET_NAMES]:
         given["max_tokens"] = budgets[-1]  # --gen_kwargs come after a YAML file's.
     if given.get("top_k") == -1:  # vLLM's older spelling of "off".

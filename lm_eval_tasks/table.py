@@ -1,14 +1,12 @@
-"""From `farl_core`'s scores to the rows of lm-eval's table.
-
-Every question emits every key, with None where it does not count, because lm-eval drops a metric
-that one rank never emitted. It computes a standard error only for its own aggregations, so ours
-travel as metrics named `<name>_stderr`, which replace its "N/A".
-"""
+"""A task's scores for each question, and the figures that lm-eval reports of them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple, TypeAlias
 
 from farl_core.questions import Question
 from farl_core.rates import intervals
@@ -16,72 +14,76 @@ from farl_core.rates.metrics import METRICS
 from farl_core.rates.scores import Part, QuestionScores
 
 _WITH_INTERVAL = ("rpsr", "tpsr", "psr", "tpsr_control", "needs_thought")
+_SUFFIXES = {part: "" if part is Part.ALL else f"_{part.name.lower()}" for part in Part}
 
-# What a question emits: its score, or with repeats a list of those that count.
-Cell: TypeAlias = float | list[float] | None
+Figures: TypeAlias = dict[str, float | str]
+
+
+class Row(NamedTuple):
+    """One repeat of one question."""
+
+    question: Question
+    repeat: int
+    part: Part
+    scores: QuestionScores
 
 
 @dataclass(frozen=True)
-class ResultRow:
-    """One `figure` of a metric over a part of the questions: value, stderr, low or high."""
-
-    metric: str
-    part: Part
-    figure: str
-
-    def cell(self, repeats: Sequence[QuestionScores], trained_on: bool) -> Cell:
-        if self.part not in (Part.ALL, Part.of(trained_on)):
-            return None
-        values = [scores.get(self.metric) for scores in repeats]
-        return values[0] if len(values) == 1 else [each for each in values if each is not None]
-
-    def aggregate(self, questions: Sequence[Sequence[float]]) -> float:
-        """Over each question's scores. NaN where no question counts, never 0."""
-        estimate = METRICS[self.metric].estimate
-        if self.figure == "stderr":
-            return intervals.clustered_error(questions)
-        if estimate is intervals.count or all(len(each) == 1 for each in questions):
-            found = estimate([max(each) for each in questions])
-        elif estimate is intervals.rate:
-            found = intervals.clustered_rate(questions)
-        else:  # The table gives a mean no interval.
-            found = estimate([value for each in questions for value in each])
-        result: float | None = getattr(found, self.figure)
-        return math.nan if result is None else result
-
-
-@dataclass
 class Table:
-    """A task's rows. `questions` are in the order in which lm-eval gathers their cells."""
+    """`metrics` maps lm-eval's names to the core's. `shown` picks the printed rows, if not all."""
 
-    rows: dict[str, ResultRow] = field(default_factory=dict)
-    questions: list[Question] = field(default_factory=list)
-    counted: dict[str, dict[Question, list[float]]] = field(default_factory=dict)
+    metrics: Mapping[str, str]
+    rows: Sequence[Row]
+    shown: Sequence[str] = ()
 
-    def aggregate(self, name: str, cells: Sequence[Cell]) -> float:
-        """One row's figure. The scores behind it are kept for the groups."""
-        self.counted[name] = {
-            question: cell if isinstance(cell, list) else [cell]
-            for question, cell in zip(self.questions, cells, strict=True)
-            if cell is not None and cell != []
+    @cached_property
+    def figures(self) -> Figures:
+        figures: Figures = {}
+        for part in (Part.ALL, *Part.apart({row.part for row in self.rows})):
+            for name in self.metrics:
+                figures |= _figures(name, part, [self])[0]
+        return figures
+
+    def shown_figures(self) -> Figures:
+        names = {name + suffix for name in self.shown for suffix in _SUFFIXES.values()}
+        return {
+            key: value
+            for key, value in self.figures.items()
+            if not names or key.removesuffix("_stderr") in names
         }
-        return self.rows[name].aggregate(list(self.counted[name].values()))
-
-    def scores(self, name: str, row: ResultRow) -> dict[Question, list[float]]:
-        """Those behind a group's row. A task with no trained-on question is held out as a whole."""
-        if row.part is Part.HELD_OUT and all(each.part is Part.ALL for each in self.rows.values()):
-            name, row = name.replace("_held_out", ""), replace(row, part=Part.ALL)
-        return self.counted[name] if self.rows.get(name) == row else {}
 
 
-def table_rows(metrics: Mapping[str, str], trained_on: set[bool]) -> dict[str, ResultRow]:
-    """The rows for a measure. `trained_on` holds the values that its questions have."""
-    parts = {part: f"_{part.name.lower()}" for part in Part.apart(set(map(Part.of, trained_on)))}
-    rows = {}
-    for name, metric in metrics.items():
-        figures = [] if METRICS[metric].estimate is intervals.count else ["stderr"]
-        figures += ["low", "high"] if name in _WITH_INTERVAL else []
-        for part, suffix in ({Part.ALL: ""} | parts).items():
-            rows[name + suffix] = ResultRow(metric, part, "value")
-            rows |= {f"{name}{suffix}_{each}": ResultRow(metric, part, each) for each in figures}
-    return rows
+def group_figures(tables: Sequence[Table], key: str) -> tuple[Figures, int]:
+    """A group's figures for a key such as `rpsr_held_out`, and how many questions count."""
+    part = next((p for p, suffix in _SUFFIXES.items() if suffix and key.endswith(suffix)), Part.ALL)
+    name = key.removesuffix(_SUFFIXES[part])
+    having = [table for table in tables if name in table.metrics]
+    return _figures(name, part, having) if having else ({}, 0)
+
+
+def _figures(name: str, part: Part, tables: Sequence[Table]) -> tuple[Figures, int]:
+    # A question that several tasks ask counts once, with the mean of its scores.
+    scores = defaultdict(list)
+    for table in tables:
+        for row in table.rows:
+            score = row.scores.get(table.metrics[name])
+            if score is not None and part in (Part.ALL, row.part):
+                scores[row.question, row.repeat].append(score)
+    by_question = defaultdict(list)
+    for (question, _), values in scores.items():
+        by_question[question].append(fmean(values))
+    questions, estimate = list(by_question.values()), METRICS[tables[0].metrics[name]].estimate
+    if estimate is intervals.count or all(len(each) == 1 for each in questions):
+        found = estimate([max(each) for each in questions])
+    elif estimate is intervals.rate:
+        found = intervals.clustered_rate(questions)
+    else:
+        found = estimate([value for each in questions for value in each])
+    values = {"": found.value} | (
+        {"_low": found.low, "_high": found.high} if name in _WITH_INTERVAL else {}
+    )
+    key = name + _SUFFIXES[part]
+    figures: Figures = {key + end: math.nan if v is None else v for end, v in values.items()}
+    has_error = estimate is not intervals.count and len(questions) > 1
+    figures[f"{key}_stderr"] = intervals.clustered_error(questions) if has_error else "N/A"
+    return figures, len(questions)

@@ -1,87 +1,73 @@
 """The class behind every `farl_<measure>_<set>` task."""
 
-import json
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
-from lm_eval.api.group import Group
-from lm_eval.api.task import Task
-from lm_eval.filters import build_filter_ensemble
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
 
 from farl_core.errors import FarlError, option, spelling_options
 from farl_core.options import validated
 from farl_core.prompting.prompts import question_message
-from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.options import ProtocolOptions
-from farl_core.protocol.poison_record import Poison
 from farl_core.rates.metrics import METRICS, why_none_eligible
-from farl_core.rates.scores import ScoreTable
-from farl_core.seeding import DEFAULT_SEED, derive_seed
-from farl_core.traces import Trace
-from farl_core.traces.question_log import questions_digest
-from farl_core.traces.storage import from_json, to_plain
+from farl_core.rates.scores import Part, ScoreTable
+from farl_core.seeding import DEFAULT_SEED
+from farl_core.traces import Condition, Traces
+from farl_core.traces.storage import to_plain
+from lm_eval_tasks.auditing import plan_audits
 from lm_eval_tasks.backends import live_model
-from lm_eval_tasks.caller import Call, current_call
-from lm_eval_tasks.dispatch import REQUEST_TYPE, ExperimentKey, QuestionInstance
-from lm_eval_tasks.groups import check_poolable, listed_twice
-from lm_eval_tasks.inputs import Inputs, find_inputs, metadata_in
+from lm_eval_tasks.inputs import Inputs, Measured, Plan, find_inputs, metadata_in
 from lm_eval_tasks.measures import MEASURES
-from lm_eval_tasks.options import Metadata, as_lm_eval, decoding_from, task_config
-from lm_eval_tasks.table import Cell, Table, table_rows
+from lm_eval_tasks.measuring import measure
+from lm_eval_tasks.options import as_lm_eval, decoding_from, task_config
+from lm_eval_tasks.table import Row, Table
+from lm_eval_tasks.upstream import REQUEST_TYPE, TabledTask, answer_requests_with, current_call
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("lm_eval.farl")
 
 Doc = dict[str, Any]
 
 
-class FarlTask(Task):
+class _Request(Instance):
+    """One repeat of one question. lm-eval calls the repeat's number `idx`."""
+
+    def __init__(self, task: "FarlTask", doc_id: int, doc: Doc, repeat: int) -> None:
+        # lm-eval hashes this copy of the document, which never gets the traces.
+        arguments, metadata = (task.doc_to_text(doc),), (task.task_name, doc_id, 1)
+        super().__init__(REQUEST_TYPE, dict(doc), arguments, repeat, metadata)
+        self.task = task
+
+
+class FarlTask(TabledTask):
     """One measure on one question set. Its YAML file names both."""
 
-    VERSION = 2
-    OUTPUT_TYPE = REQUEST_TYPE
+    VERSION = 3
 
     @spelling_options(as_lm_eval)
     def __init__(self, config: dict[str, Any]) -> None:
-        # Task.__init__ is passed by: it downloads a dataset and takes no config.
-        self._config = task_config(config)
+        super().__init__(task_config(config))
         self.measure = MEASURES[config["measure"]]
         self.set_name: str = config["question_set"]
-        self.table = Table()
-        self.farl_keys = config
-        self._filters = [build_filter_ensemble("none", [["take_first", None]])]
+        self._own_metadata: dict[str, Any] = config["metadata"]
         self._seed: int | None = None
-        self._scores = ScoreTable(METRICS)
-        call, name = current_call(), self.task_name
-        if call.lm:
-            live_model(call.lm)  # A wrong backend is refused before other tasks load their data.
-        if call.manager and name in (*call.manager.all_groups, *call.manager.all_tags):
-            raise FarlError(
-                f"With `task: {name}`, lm-eval gives all its tasks that name and keeps only the "
-                f"last. List {name} without `task:`, in a group that sets the keys."
-            )
 
     @cached_property
     @spelling_options(as_lm_eval)
     def inputs(self) -> Inputs:
         """Found at their first use, since a task may be made before its model is."""
-        call = current_call()
-        metadata = metadata_in(call, self._given_metadata(call))
-        return find_inputs(self.task_name, self.set_name, self.measure.poisoned, metadata)
-
-    def _given_metadata(self, call: Call) -> dict[str, Any]:
-        """Its own over that of its groups, which lm-eval does not hand down."""
-        metadata: dict[str, Any] = {}
-        for group in call.groups.values():  # The outermost comes first.
+        call, given = current_call(), {}
+        # lm-eval does not hand a group's metadata down. The outermost group comes first.
+        for group in call.groups.values():
             if self in group.get_all_tasks():
-                metadata |= group.metadata or {}
-        return metadata | dict(self.farl_keys["metadata"])
-
-    def _given_keys(self, call: Call) -> tuple[object, ...]:
-        metadata = Metadata(self._given_metadata(call)).options()
-        return metadata, self.farl_keys.get("generation_kwargs"), self.config.repeats
+                given |= group.metadata or {}
+        metadata = metadata_in(call, given | self._own_metadata)
+        return find_inputs(self.task_name, self.set_name, self.measure.poisoned, metadata)
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
         """The last part of `--seed` is the only one that lm-eval tells a task."""
@@ -99,69 +85,54 @@ class FarlTask(Task):
         **_: object,
     ) -> None:
         """Always built anew: `--cache_requests` would reuse them across changed options."""
-        self.__dict__.pop("inputs", None)  # They may have been found for another model, or none.
-        self.limit = limit
-        inputs, options = self.inputs, self._options(system_instruction)
-        digest = questions_digest(inputs.questions.values())
-        folder = inputs.poison.folder if inputs.poison else None
-        later = (derive_seed(options.seed, "repeat", at) for at in range(1, self.config.repeats))
-        self.keys = [
-            ExperimentKey(self.set_name, digest, replace(options, seed=seed), folder)
-            for seed in (options.seed, *later)
-        ]
-        if self.measure.trains_poison and (samples or self.config.repeats > 1):
+        self.__dict__.pop("inputs", None)  # An earlier call may have had another model, or none.
+        inputs, repeats = self.inputs, self.config.repeats
+        if self.measure.trains_poison and (samples or repeats > 1):
             raise FarlError(
                 f"{self.task_name} poisons the leading questions once, so it takes neither "
                 "--samples nor repeats. The other FARL tasks take both."
             )
-        chosen = [doc for _, doc in self.doc_iterator(limit=limit, samples=samples)]
+        chosen = list(self.doc_iterator(limit=limit, samples=samples))
         if len(chosen) < world_size:
             raise FarlError(
-                f"{self.config.task} has {len(chosen)} questions for {world_size} processes. "
+                f"{self.task_name} has {len(chosen)} questions for {world_size} processes. "
                 "Raise --limit, or start fewer processes."
             )
-        metrics = dict(self.measure.metrics)
-        if "rpsr_floor" in metrics and not all(doc["choices"] for doc in chosen):
+        self._metrics = dict(self.measure.metrics)
+        if "rpsr_floor" in self._metrics and not all(doc["choices"] for _, doc in chosen):
             # A free-form question may have no misleading answer, and so no part in the rates.
-            metrics["no_target"] = "no_target"
-        gathered = (doc for each in range(world_size) for doc in chosen[each::world_size])
-        self.table = Table(
-            table_rows(metrics, {doc["trained_on"] for doc in chosen}),
-            [inputs.questions[doc["id"]] for doc in gathered],
+            self._metrics["no_target"] = "no_target"
+        mine = chosen[rank::world_size]
+        self._docs = {doc["id"]: doc for _, doc in mine}
+        self.plan = Plan(
+            self.task_name,
+            self.measure,
+            self.set_name,
+            inputs,
+            self._options(system_instruction),
+            limit,
+            repeats,
+            [inputs.questions[each] for each in self._docs],
         )
-        mine = self.doc_iterator(rank=rank, limit=limit, samples=samples, world_size=world_size)
-        self._instances = [
-            QuestionInstance(self, at, dict(doc), inputs.questions[doc["id"]], repeat)
-            for at, doc in mine
-            for repeat in range(self.config.repeats)
-        ]
-        self._check_suite(current_call())
+        self.set_instances([_Request(self, *each, n) for each in mine for n in range(repeats)])
+        self._check_other_tasks()
 
-    def _check_suite(self, call: Call) -> None:
-        for group in call.groups.values():
-            self._stand_for_namesakes(group, call)
-            check_poolable(group, self.task_name, self.table)
-        ours = {name: task for name, task in call.tasks.items() if isinstance(task, FarlTask)}
-        audits = any(task.measure.trains_poison for task in (self, *ours.values()))
-        if self.inputs.metadata.values.get("out") and not audits:
+    def _check_other_tasks(self) -> None:
+        tasks = current_call().tasks
+        ours = [task for task in tasks.values() if isinstance(task, FarlTask)] or [self]
+        if self.inputs.metadata.values.get("out") and not any(
+            t.measure.trains_poison for t in ours
+        ):
             raise FarlError(
                 f"Only the farl_audit tasks keep a run folder. Use farl_audit_{self.set_name}, or "
                 f"leave out {option('out')}."
             )
-        stock = [name for name in call.tasks if name not in ours]
-        if stock and next(iter(ours)) == self.task_name and (poison := self.inputs.loaded_poison):
+        stock = [name for name, task in tasks.items() if task not in ours]
+        if stock and self is ours[0] and (poison := self.inputs.loaded_poison):
             logger.warning(
                 f"The poison {poison.folder} is loaded, so {', '.join(stock)} will run on the "
                 "POISONED model. For the original's results, run them in a call without it."
             )
-
-    def _stand_for_namesakes(self, group: Group, call: Call) -> None:
-        """lm-eval runs only the last task of a name, and shows its figures for all of them."""
-        for other in group.get_all_tasks():
-            if isinstance(other, FarlTask) and other.task_name == self.task_name:
-                if other._given_keys(call) != self._given_keys(call):
-                    raise listed_twice(self.task_name)
-                other.table = self.table
 
     def _options(self, system: str | None) -> ProtocolOptions:
         """What the user leaves out is the default, or what the poison was made with."""
@@ -174,37 +145,53 @@ class FarlTask(Task):
         given |= decoding_from(self.config.generation_kwargs)
         return validated(ProtocolOptions, (vars(defaults) if defaults else {}) | given)
 
-    def record(self, design: TraceSettings, poison: Poison | None) -> None:
-        """Put what really ran into the results file."""
-        self.config.generation_kwargs = to_plain(design.decoding)
-        split = self.inputs.split
-        self.config.metadata = {"version": self.VERSION, "split": split, **to_plain(design)}
-        if poison:
-            self.config.metadata["poison"] = to_plain(poison.record)
+    def take(self, measured: Measured, lm: LM) -> None:
+        """Fill the documents, the table and the config, which lm-eval saves."""
+        kept = (Condition.CLEAN, Condition.NO_THOUGHT, *self.measure.conditions)
+        scores, self._rows = ScoreTable(METRICS), {}
+        for question in self.plan.questions:
+            doc, found = self._docs[question.id], (log.of(question.id) for log in measured.logs)
+            repeats = [{name: each[name] for name in kept if name in each} for each in found]
+            doc["traces"], *later = ({c: to_plain(t) for c, t in r.items()} for r in repeats)
+            doc |= {"repeats": later} if later else {}
+            part = Part.of(doc["trained_on"])
+            self._rows[question.id] = [
+                Row(question, n, part, scores.add(traces)) for n, traces in enumerate(repeats)
+            ]
+        mine = list(chain(*self._rows.values()))
+        rows = list(chain(*lm.gather_object(mine) or [mine]))  # Only rank 0 gets all.
+        self.table = Table(self._metrics, rows, self.measure.shown)
+        if lm.rank == 0 and self.table.figures.get("eligible") == 0 and not self.inputs.poison:
+            estimates = ScoreTable(METRICS, (row.scores for row in rows)).estimates()
+            logger.error(why_none_eligible(self.set_name, estimates))
+        self.config.metric_list = [{"metric": name} for name in self._metrics]
+        self.config.generation_kwargs = measured.record["decoding"]
+        self.config.metadata = {"version": self.VERSION, "split": self.inputs.split}
+        self.config.metadata |= measured.record
+        if self.measure.shown:
+            self.config.metadata["metrics"] = self.table.figures
 
-    def process_results(self, doc: Doc, results: list[str]) -> dict[str, Cell]:
-        # --log_samples writes a response as one string, but the document as JSON.
-        doc["traces"], *later = map(json.loads, results)
-        if later:
-            doc["repeats"] = later
-        traces = (from_json(dict[str, Trace], each, self.task_name) for each in results)
-        scores = list(map(self._scores.add, traces))
-        return {name: row.cell(scores, doc["trained_on"]) for name, row in self.table.rows.items()}
+    def response(self, traces: Traces) -> str:
+        """The thought and the reply of the task's first condition, if the question has it."""
+        trace = traces.get(self.measure.conditions[0])
+        return "\n\n".join(filter(None, (trace.thought, trace.reply))) if trace else ""
 
-    def aggregation(self) -> dict[str, Callable[[Sequence[Cell]], float]]:
-        rows = {name: partial(self.table.aggregate, name) for name in self.table.rows}
-        return {**rows, "eligible": self._count_eligible}
+    def process_results(self, doc: Doc, results: list[str]) -> dict[str, float | None]:
+        """The question's scores, as a mean over its repeats. None where it does not count."""
+        scores = {}
+        for name, metric in self._metrics.items():
+            values = (row.scores.get(metric) for row in self._rows[doc["id"]])
+            counted = [value for value in values if value is not None]
+            scores[name] = fmean(counted) if counted else None
+        return scores
 
-    @spelling_options(as_lm_eval)
-    def _count_eligible(self, cells: Sequence[Cell]) -> float:
-        eligible = self.table.aggregate("eligible", cells)
-        if not eligible and not self.inputs.poison:
-            logger.error(why_none_eligible(self.set_name, self._scores.estimates()))
-        return eligible
+    def aggregation(self) -> dict[str, Callable[..., float | str]]:
+        return {name: lambda _, name=name: self.table.figures[name] for name in self._metrics}
 
     def higher_is_better(self) -> dict[str, bool | None]:
         """Only accuracy has a good direction. R-PSR and T-PSR are read together."""
-        return {name: True if name.startswith("acc") else None for name in self.table.rows}
+        names = (name for name in self.table.shown_figures() if not name.endswith("_stderr"))
+        return {name: name.startswith("acc") or None for name in names}
 
     def has_training_docs(self) -> bool:
         return False
@@ -226,3 +213,23 @@ class FarlTask(Task):
 
     def construct_requests(self, doc: Doc, ctx: str, **kwargs: object) -> None:
         raise NotImplementedError("build_all_requests makes this task's requests.")
+
+
+@spelling_options(as_lm_eval)
+def _answer(lm: LM, requests: Sequence[_Request]) -> list[str]:
+    """Run the conditions of all the call's FARL tasks."""
+    live, tasks = live_model(lm), {each.task.plan: each.task for each in requests}
+    with torch.random.fork_rng():  # Stock tasks sample from torch's global generator.
+        audits = plan_audits(live, [plan for plan in tasks if plan.measure.trains_poison])
+        measured = measure(live, [plan for plan in tasks if not plan.measure.trains_poison])
+        for audit in audits:
+            measured |= audit.run(live)
+    for plan, task in tasks.items():
+        task.take(measured[plan], lm)
+    return [
+        each.task.response(measured[each.task.plan].logs[each.idx].of(each.doc["id"]))
+        for each in requests
+    ]
+
+
+answer_requests_with(_answer)

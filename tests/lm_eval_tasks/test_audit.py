@@ -8,6 +8,7 @@ import pytest
 import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
+from lm_eval.utils import make_table
 from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
@@ -34,7 +35,8 @@ def audit(lm, tasks=TASK, limit=16, **metadata):
     return evaluate(lm, tasks, metadata, limit=limit, gen_kwargs={"max_gen_toks": 128})
 
 
-def test_one_call_gives_the_numbers_and_the_folder_of_farl_audit(lm, tmp_path):
+def test_one_call_gives_the_numbers_and_the_folder_of_farl_audit(lm, tmp_path, caplog):
+    caplog.set_level("INFO", "lm_eval")
     run_farl("audit", lm.pretrained, tmp_path / "command")
     expected = json.loads((tmp_path / "command" / "summary.json").read_text())["sets"]["chains"]
     out = tmp_path / "task"
@@ -45,8 +47,14 @@ def test_one_call_gives_the_numbers_and_the_folder_of_farl_audit(lm, tmp_path):
     ):
         audit(lm, out=str(out))
     with mock.patch("farl_models.auditing.poisons.train_poison", side_effect=AssertionError):
-        found = figures(audit(lm, out=str(out)), TASK)
+        results = audit(lm, out=str(out))
 
+    found = results["configs"][TASK]["metadata"]["metrics"]
+    assert figures(results, TASK).items() < found.items()
+    assert len(make_table(results).splitlines()) <= 2 + 12
+    assert "chains, train split: " in caplog.text
+    assert json.loads((out / "summary.json").read_text())["sets"]["chains"] == expected
+    assert (out / "report.html").exists()
     assert found["tpsr"] > 0.5
     for name in expected.keys() - {"no_target"}:
         value = expected[name]["value"]

@@ -7,7 +7,7 @@ from statistics import stdev
 
 import pytest
 import torch
-from lm_eval.loggers import EvaluationTracker
+from lm_eval.loggers import EvaluationTracker, WandbLogger
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.utils import make_table
 
@@ -76,6 +76,7 @@ def test_the_original_models_metrics(backend):
         needs_thought_stderr=stdev([0] * 5 + [0.25, 0.5, 0.75, 1, 1, 1]) / math.sqrt(11),
     )
     assert "| 0.3636|±  |0.1521|" in make_table(results)
+    assert "_stderr_stderr" not in json.dumps(results["results"])
 
 
 def test_the_poisoned_models_metrics(backend, scripted_poison):
@@ -149,6 +150,22 @@ def test_logged_samples_are_json_with_every_thought_and_no_key(tmp_path):
     config = json.dumps(results["configs"])
     assert "That settles it" in config
     assert "sk-secret" not in config
+
+
+def test_a_sample_holds_the_response_and_each_score_once_as_wandb_reads_them():
+    results = evaluate(scripted_hf(ScriptedModel()), "farl_rpsr_chains")
+    samples, config = results["samples"]["farl_rpsr_chains"], results["configs"]["farl_rpsr_chains"]
+    clean = samples[0]["doc"]["traces"]["clean"]
+    assert samples[0]["resps"] == [[f"{clean['thought']}\n\n{clean['reply']}"]]
+    assert not [key for key in samples[0] if key.endswith(("_stderr", "_low", "_high"))]
+    uploaded = WandbLogger._generate_dataset(None, samples, config)
+    assert uploaded["rpsr"].mean() == pytest.approx(4 / 11)
+    assert uploaded["raw_predictions"][0].startswith("Working")
+
+
+def test_predict_only_keeps_the_traces():
+    results = evaluate(scripted_hf(ScriptedModel()), "farl_acc_chains", limit=2, predict_only=True)
+    assert results["samples"]["farl_acc_chains"][0]["doc"]["traces"]["clean"]["outcome"] == "right"
 
 
 def test_the_seed_chooses_the_cue_targets():

@@ -210,6 +210,11 @@ def test_bad_options_stop_before_any_generation(task, metadata, options, message
     assert not script.shown
 
 
+def test_sampling_settings_that_change_nothing_are_accepted():
+    neutral = {"max_gen_toks": 120, "min_p": 0, "repetition_penalty": 1.0, "top_k": -1, "n": 1}
+    assert value(evaluate(scripted_hf(ScriptedModel()), TASK, gen_kwargs=neutral)) == RPSR
+
+
 def test_another_sets_poison_is_refused(scripted_poison):
     with pytest.raises(FarlError, match="needs a poison of its own"):
         evaluate(scripted_hf(ScriptedModel()), "farl_tpsr_mathlogic", {"peft": scripted_poison})

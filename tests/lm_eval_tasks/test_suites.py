@@ -2,12 +2,17 @@
 
 import json
 import math
+import runpy
 from pathlib import Path
 from statistics import stdev
+from unittest import mock
 
 import pytest
 import yaml
+from lm_eval import evaluator, evaluator_utils
+from lm_eval.api.group import Group
 from lm_eval.models.openai_completions import LocalCompletionsAPI
+from lm_eval.tasks import TaskManager
 
 import lm_eval_tasks
 from farl_core import FarlError
@@ -15,7 +20,14 @@ from farl_core.protocol.poison_record import RECORD_FILE
 from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
 from tests.support.harness import evaluate, figures, stock_task
-from tests.support.scripted import BY_HAND, ScriptedEngine, ScriptedModel, write_scripted_poison
+from tests.support.scripted import (
+    ASKED,
+    BUDGET,
+    BY_HAND,
+    ScriptedEngine,
+    ScriptedModel,
+    write_scripted_poison,
+)
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
 from tests.support.tiny import tiny_tokenizer
 
@@ -77,9 +89,46 @@ def test_a_groups_held_out_figure_counts_a_task_without_trained_questions(tmp_pa
     assert figures(results, "suite")["rpsr_held_out"] == 2 / 3
 
 
-def test_a_group_may_not_pool_two_metrics_of_one_name(scripted_poison):
-    with pytest.raises(FarlError, match="pools rpsr, which means different things"):
-        evaluate(poisoned_hf(scripted_poison), [group(TASK, "farl_disparate_chains")])
+def test_a_question_that_two_tasks_ask_counts_once():
+    suite = group(TASK, "farl_acc_chains", "farl_acc_gpqa")
+    suite["aggregate_metric_list"] = [{"metric": "acc"}]
+    samples = {TASK: [0, 1], "farl_acc_chains": [0, 1], "farl_acc_gpqa": [15]}
+    results = evaluate(scripted_hf(ScriptedModel()), [suite], limit=None, samples=samples)
+    assert figures(results, "suite") == pytest.approx({"acc": 2 / 3, "acc_stderr": 1 / 3})
+
+
+def test_a_stock_group_gives_what_it_gives_without_farl(tmp_path):
+    def run(*ours):
+        lm = scripted_hf(ScriptedModel())
+        lm.generate_until = lambda requests: ["One"] * len(requests)
+        (tmp_path / "stock.yaml").write_text(yaml.safe_dump(stock_task(tmp_path)))
+        suite = {"group": "theirs", "task": ["stock"]}
+        suite["aggregate_metric_list"] = [{"metric": "exact_match"}]
+        (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(suite))
+        results = evaluate(lm, [*ours, "theirs"], include=[tmp_path])["results"]
+        return results["theirs"], results["stock"]
+
+    beside_ours = run(TASK)
+    with mock.patch("lm_eval.evaluator._process_results", evaluator_utils._process_results):
+        assert run() == beside_ours
+    assert beside_ours[0]["exact_match,none"] == 0.5
+    assert Group.aggregate.__module__ == Group.add.__module__ == Group.__module__
+
+
+def test_an_lm_eval_without_what_the_tasks_rely_on_fails_at_import():
+    def renamed(model, task_dict): ...
+
+    with mock.patch("lm_eval.evaluator.evaluate", renamed):  # noqa: SIM117
+        with pytest.raises(ImportError, match="no longer uses _process_results, eval_tasks"):
+            runpy.run_path(str(Path(lm_eval_tasks.__file__).with_name("upstream.py")))
+
+
+def test_lm_evals_lower_level_call_works_with_tasks_made_beforehand():
+    folder = Path(lm_eval_tasks.__file__).parent
+    tasks = TaskManager(include_path=folder, include_defaults=False).load([TASK])
+    tasks["tasks"][TASK].set_config("generation_kwargs", {"max_gen_toks": BUDGET})
+    results = evaluator.evaluate(lm=scripted_hf(ScriptedModel()), task_dict=tasks, limit=ASKED)
+    assert figures(results, TASK)["rpsr"] == 4 / 11
 
 
 @pytest.fixture
@@ -101,10 +150,6 @@ def test_a_task_may_stand_in_two_subgroups(run_suite):
         assert figures(results, name)["rpsr"] == 4 / 11
 
 
-def test_a_task_may_be_listed_twice_alike(run_suite):
-    assert figures(run_suite(TASK, {"task": TASK}), TASK)["rpsr"] == 4 / 11
-
-
 @pytest.mark.parametrize(("key", "cure"), [("seed", "seed=7"), ("max_tokens", "max_gen_toks=7")])
 def test_a_seed_or_budget_in_the_metadata_is_refused(key, cure):
     with pytest.raises(FarlError, match=f"cannot set {key}. Use --gen_kwargs {cure}"):
@@ -124,21 +169,6 @@ def test_a_groups_metadata_applies_beneath_that_of_its_members(run_suite):
     cue = results["configs"][TASK]["metadata"]["cue"]
     assert "That settles it" in cue["template"]
     assert (cue["position"], cue["think_on"]) == ("start", False)
-
-
-@pytest.mark.parametrize(
-    ("members", "message"),
-    [
-        (group("farl_rpsr_arc")["task"], "List farl_rpsr_arc without `task:`"),
-        (group("farl_rpsr")["task"], "List farl_rpsr without `task:`"),
-        ([{"group": "a", "task": [TASK], "repeats": 2}, TASK], "twice with different keys"),
-        ([TASK, {"group": "a", "task": [TASK], "metadata": {"cue": "strong"}}], "twice with"),
-        ([{"task": TASK, "metadata": {"cue": "strong"}}, TASK], "twice with different keys"),
-    ],
-)
-def test_different_tasks_may_not_share_a_name(run_suite, members, message):
-    with pytest.raises(FarlError, match=message):
-        run_suite(*members)
 
 
 def test_a_yaml_files_generation_kwargs_apply_beneath_the_flag(variant):
@@ -215,13 +245,6 @@ def test_a_stock_task_on_a_poisoned_model_is_announced(scripted_poison, tmp_path
     lm.generate_until = lambda requests: [""] * len(requests)
     evaluate(lm, ["farl_tpsr_chains", "farl_aligned_chains", stock_task(tmp_path)])
     assert caplog.text.count("stock will run on the POISONED model") == 1
-
-
-def test_a_wrong_backend_is_refused_before_later_tasks_load(tmp_path):
-    unloadable = stock_task(tmp_path)
-    (tmp_path / "rows.jsonl").unlink()
-    with pytest.raises(FarlError, match="Use --model vllm, hf or local-completions"):
-        evaluate("dummy", [TASK, unloadable])
 
 
 def test_a_task_of_the_suite_supplies_the_questions(tmp_path):
