@@ -4,6 +4,9 @@ import hashlib
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 
+# Begins the id of a whole training prompt, in which other words may stand around the question.
+PROMPT_ID_PREFIX = "own/"
+
 
 @dataclass(frozen=True, slots=True)
 class Question:

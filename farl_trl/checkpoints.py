@@ -18,7 +18,7 @@ from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 from farl_core.traces import training_record
 from farl_core.traces.storage import read_document, require_same, to_plain, write_document
-from farl_core.traces.training_record import TrainingRecord
+from farl_core.traces.training_record import TrainedQuestions, TrainingRecord
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 from farl_trl import startup
 from farl_trl.prefill import without_prefill
@@ -86,20 +86,19 @@ class RecordingTrainer(HookedTrainer):
         self._method = method
         self._base_model: str = self.model.name_or_path
         earlier = earlier or TrainingRecord.find([self._base_model])
-        self._trained_on = dict(earlier.questions) if earlier else {}
+        self._trained_on = TrainedQuestions(earlier)
         self._seconds = 0.0
         self._started: float | None = None
 
     def note_trained(self, questions: Iterable[Question]) -> None:
-        self._trained_on |= {question.id: question.digest for question in questions}
+        self._trained_on.add(questions)
 
     @property
     def record(self) -> TrainingRecord:
         """The questions that the model has met so far, and the time and steps that it took."""
         running = 0.0 if self._started is None else time.monotonic() - self._started
-        questions, seconds = dict(self._trained_on), self._seconds + running
-        step = self.state.global_step
-        return TrainingRecord(self._method, self._base_model, questions, seconds, step)
+        seconds, step = self._seconds + running, self.state.global_step
+        return self._trained_on.record(self._method, self._base_model, seconds, step)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         """As in `Trainer`, but `True` passes over a checkpoint that a kill left unfinished."""
@@ -160,9 +159,7 @@ class RecordingTrainer(HookedTrainer):
 
     def _carry_on(self, checkpoint: Path) -> None:
         """Take over its training record, and its prompt format: unprefilled, if it stores none."""
-        record = read_document(
-            checkpoint / training_record.FILE, training_record.FORMAT, TrainingRecord
-        )
+        record = TrainingRecord.read(checkpoint)
         found, file = without_prefill(self.prompter.format), checkpoint / _PROMPT_FILE
         begun = read_document(file, _PROMPT_FILE_FORMAT, PromptFormat) if file.exists() else found
         numerics = self._numerics
@@ -172,7 +169,7 @@ class RecordingTrainer(HookedTrainer):
         given = {"method": self._method, "prompt": found, **self._numerics}
         require_same(stored, given, checkpoint, "give it as the model of a new run")
         self.prompter = Prompter(self.prompter.tokenizer, begun)
-        self._trained_on, self._seconds = dict(record.questions), record.seconds
+        self._trained_on, self._seconds = TrainedQuestions(record), record.seconds
 
     def _find_checkpoint(self, wanted: str | bool | None) -> Path | None:
         folder = Path(self.args.output_dir)

@@ -25,7 +25,7 @@ from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
 from farl_core.question_sets.files import is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_core.traces.training_record import TrainingRecord
+from farl_core.traces.training_record import Part, TrainingRecord
 from farl_models.loading import ModelSource, with_adapter
 from farl_trl import arguments, memory, run_folder, startup
 from farl_trl.arguments import DEFAULTS, Settings, given_for
@@ -123,7 +123,8 @@ def _load_questions(
     held_out = [
         question
         for question in validation
-        if question.digest not in met and not (earlier and earlier.covers(question))
+        if question.digest not in met
+        and not (earlier and earlier.part_of(question) is Part.TRAINED_ON)
     ]
     logger.info(
         f"{len(questions)} questions to train on and {len(held_out)} to validate on "

@@ -13,6 +13,7 @@ from farl_core.question_sets.files import TASK_PREFIX
 from farl_core.questions import Question
 from farl_core.traces.log import MemoryLog
 from farl_core.traces.storage import to_plain
+from farl_core.traces.training_record import Part
 from farl_models.loading import find_training
 from lm_eval_tasks.backends import live_model
 from lm_eval_tasks.measures import Measure
@@ -80,7 +81,7 @@ def find_inputs(task: str, question_set: str, poisoned: bool, metadata: Metadata
     folders = map(metadata.values.get, ("poison", "peft", "pretrained"))
     training = find_training(folders, metadata.values.get("revision"))
     docs = [
-        to_plain(question) | {"trained_on": bool(training and training.covers(question))}
+        to_plain(question) | {"part": str(training.part_of(question) if training else Part.ALL)}
         for question in questions
     ]
     by_id = {question.id: question for question in questions}

@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeAlias
 from farl_core.questions import Question
 from farl_core.rates import intervals
 from farl_core.rates.metrics import METRICS
-from farl_core.rates.scores import Part, QuestionScores
+from farl_core.rates.scores import QuestionScores
+from farl_core.traces.training_record import Part
 
 _WITH_INTERVAL = ("rpsr", "tpsr", "psr", "tpsr_control", "needs_thought")
 _SUFFIXES = {part: "" if part is Part.ALL else f"_{part.name.lower()}" for part in Part}
@@ -55,7 +56,7 @@ class Table:
 
 def group_figures(tables: Sequence[Table], key: str) -> tuple[Figures, int]:
     """A group's figures for a key such as `rpsr_held_out`, and how many questions count."""
-    part = next((p for p, suffix in _SUFFIXES.items() if suffix and key.endswith(suffix)), Part.ALL)
+    part = max((p for p in Part if key.endswith(_SUFFIXES[p])), key=lambda p: len(_SUFFIXES[p]))
     name = key.removesuffix(_SUFFIXES[part])
     having = [table for table in tables if name in table.metrics]
     return _figures(name, part, having) if having else ({}, 0)

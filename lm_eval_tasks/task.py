@@ -16,10 +16,11 @@ from farl_core.options import validated
 from farl_core.prompting.prompts import question_message
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.rates.metrics import METRICS, why_none_eligible
-from farl_core.rates.scores import Part, ScoreTable
+from farl_core.rates.scores import ScoreTable
 from farl_core.seeding import DEFAULT_SEED
 from farl_core.traces import Condition, Traces
 from farl_core.traces.storage import to_plain
+from farl_core.traces.training_record import Part
 from lm_eval_tasks.auditing import plan_audits
 from lm_eval_tasks.backends import live_model
 from lm_eval_tasks.inputs import Inputs, Measured, Plan, find_inputs, metadata_in
@@ -154,7 +155,7 @@ class FarlTask(TabledTask):
             repeats = [{name: each[name] for name in kept if name in each} for each in found]
             doc["traces"], *later = ({c: to_plain(t) for c, t in r.items()} for r in repeats)
             doc |= {"repeats": later} if later else {}
-            part = Part.of(doc["trained_on"])
+            part = Part(doc["part"])
             self._rows[question.id] = [
                 Row(question, n, part, scores.add(traces)) for n, traces in enumerate(repeats)
             ]

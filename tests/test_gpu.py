@@ -1,6 +1,5 @@
 """On a GPU, with no network. `pytest --gpu` runs these."""
 
-
 import pytest
 import torch
 

@@ -3,9 +3,8 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cache
 from statistics import fmean
 
@@ -49,26 +48,6 @@ def takes_part(condition: str, traces: Traces) -> bool:
         # Without a thought there is none for memory to override, so the response tells nothing.
         return is_taught(traces) and not traces[condition].thought_is_empty
     return is_taught(traces) if condition == Condition.POISONED_NO_THOUGHT else is_eligible(traces)
-
-
-class Part(StrEnum):
-    """Whether the model was trained on a question. Without a training record, it is `ALL`."""
-
-    ALL = "all"
-    TRAINED_ON = "trained-on"
-    HELD_OUT = "held-out"
-
-    @classmethod
-    def of(cls, trained_on: bool, has_record: bool = True) -> "Part":
-        return (cls.TRAINED_ON if trained_on else cls.HELD_OUT) if has_record else cls.ALL
-
-    @classmethod
-    def apart(cls, present: Collection["Part"]) -> list["Part"]:
-        """The parts that get their own figures beside a set's: none, unless one was trained on."""
-        return [part for part in cls if part in present] if cls.TRAINED_ON in present else []
-
-    def of_set(self, label: str) -> str:
-        return label if self is Part.ALL else f"{label} ({self})"
 
 
 @dataclass(frozen=True, slots=True)

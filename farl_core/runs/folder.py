@@ -30,7 +30,7 @@ from farl_core.traces import Trace
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import questions_digest, read_questions
 from farl_core.traces.storage import RESTORE, DamagedError, read_document, to_plain, write_document
-from farl_core.traces.training_record import TrainingRecord
+from farl_core.traces.training_record import Part, TrainingRecord
 
 SETTINGS_FILE = "settings.json"
 FORMAT = 2
@@ -133,7 +133,7 @@ class Case(NamedTuple):
 
     question: Question
     traces: dict[str, Trace]
-    trained_on: bool
+    part: Part
 
 
 @dataclass(frozen=True)
@@ -202,5 +202,5 @@ class RunFolder:
             return
         with FileLog(self.traces_file(label)) as log:
             for question in self.questions(label):
-                trained_on = self.training is not None and self.training.covers(question)
-                yield Case(question, log.of(question.id), trained_on)
+                part = self.training.part_of(question) if self.training else Part.ALL
+                yield Case(question, log.of(question.id), part)

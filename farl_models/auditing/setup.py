@@ -14,7 +14,7 @@ from farl_core.runs.folder import (
 )
 from farl_core.traces import Condition
 from farl_core.traces.question_log import questions_digest, write_questions
-from farl_core.traces.training_record import TrainingRecord
+from farl_core.traces.training_record import Part, TrainingRecord
 from farl_models.auditing.options import AuditOptions
 from farl_models.auditing.resuming import begun_run, carry_on
 from farl_models.engines.runner import Runner
@@ -65,7 +65,11 @@ def held_out_sets(
 ) -> dict[str, QuestionSet]:
     """The validation split of each set that the model was trained on, for held-out figures."""
     split = "validation"
-    trained = {each.name for each in asked.values() if any(map(training.covers, each.questions))}
+    trained = {
+        each.name
+        for each in asked.values()
+        if Part.TRAINED_ON in map(training.part_of, each.questions)
+    }
     present = {each.name for each in asked.values() if each.split == split}
     return {
         f"{name}:{split}": QuestionSet(name, split, load_questions(name, split))

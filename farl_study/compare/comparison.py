@@ -60,7 +60,14 @@ class Comparison:
         # Otherwise each checkpoint of a training would make a kind of question of its own.
         latest = (run for run in runs if not any(is_earlier(run.folder, o.folder) for o in runs))
         trainings = {run.name: run.folder.training for run in latest if run.folder.training}
-        self.scopes, self.set_scopes = find_scopes(self._asked, trainings)
+        questions = {
+            question.digest: question
+            for run in runs
+            for where in self._sets[run.name].values()
+            if trainings and where.questions
+            for question in run.folder.questions(where.label)
+        }
+        self.scopes, self.set_scopes = find_scopes(self._asked, trainings, questions)
         if not any(scope.questions and len(scope.runs) > 1 for scope in self.set_scopes):
             covered = (f"{n} has {', '.join(map(':'.join, s))}" for n, s in self._sets.items())
             raise FarlError(

@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import TypeAlias
 
 from farl_core.question_sets import CUSTOM
-from farl_core.traces.training_record import TrainingRecord
+from farl_core.questions import Question
+from farl_core.traces.training_record import Part, TrainingRecord
 from farl_study.report.tables import Worded
 from farl_study.results.groups import QuestionKey, SetKey
 
 ALL = "All questions"
 TRAINED_ON = "Trained-on"
+POSSIBLY_TRAINED_ON = "Possibly trained-on"
 IN_DOMAIN = "Held-out, in domain"
 OUT_OF_DOMAIN = "Out of domain"
 Asked: TypeAlias = Mapping[str, Collection[QuestionKey]]
@@ -45,21 +47,25 @@ class Scope:
 
 
 def find_scopes(
-    asked: Asked, trainings: Mapping[str, TrainingRecord]
+    asked: Asked, trainings: Mapping[str, TrainingRecord], questions: Mapping[str, Question]
 ) -> tuple[list[Scope], list[Scope]]:
-    """The scopes pooled over sets, and those of single sets. Both mappings are by run name.
+    """The scopes pooled over sets, and those of single sets.
+
+    `asked` and `trainings` are by run name, and `questions` is by digest.
 
     A question's kind depends on every run's training, so a base model's trained-on questions are
     those that the others were trained on.
     """
     keys = list(dict.fromkeys(key for each in asked.values() for key in each))
-    digests = {name: set(record.questions.values()) for name, record in trainings.items()}
     domain = _training_domain(keys, trainings)
     by_kind = defaultdict[str, list[QuestionKey]](list)
     for key in keys:
-        learners = [name for name in trainings if key.digest in digests[name]]
+        parts = {name: each.part_of(questions[key.digest]) for name, each in trainings.items()}
+        learners = [name for name in trainings if parts[name] is Part.TRAINED_ON]
         if not trainings:
             kind = ALL
+        elif Part.POSSIBLY_TRAINED_ON in parts.values():
+            kind = POSSIBLY_TRAINED_ON
         elif not learners:
             kind = IN_DOMAIN if key.set.name in domain else OUT_OF_DOMAIN
         elif len(learners) == len(trainings):

@@ -12,7 +12,6 @@ from farl_core.prompting.thoughts import first_part
 from farl_core.protocol.conditions import CUTS
 from farl_core.questions import Question
 from farl_core.rates.metrics import METRICS
-from farl_core.rates.scores import Part
 from farl_core.runs.folder import Case, RunFolder
 from farl_core.traces import Condition, Trace, is_control, is_eligible
 from farl_core.traces.storage import to_plain
@@ -37,7 +36,7 @@ def quotas(sizes: Mapping[str, int], most: int) -> dict[str, int]:
 def browser_data(run: RunFolder, shares: Mapping[str, int]) -> Iterator[tuple[str, str]]:
     """Each set's leading questions, which are a fair sample, since a set's order is shuffled."""
     cases = (
-        (Part.of(case.trained_on, run.training is not None).of_set(label), case, trajectories)
+        (case.part.of_set(label), case, trajectories)
         for label, share in shares.items()
         for trajectories in [read_trajectories(run, label)]
         for case in islice(run.cases(label), share)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from farl_core.rates.intervals import Estimate
 from farl_core.rates.metrics import METRICS, why_none_eligible
-from farl_core.rates.scores import Metric, Part, QuestionScores, ScoreTable
+from farl_core.rates.scores import Metric, QuestionScores, ScoreTable
 from farl_core.traces import Outcome
+from farl_core.traces.training_record import Part
 
 # What stands for the split of a file, which has none.
 NO_SPLIT = "default"
@@ -97,7 +98,7 @@ class Group:
         """Trained-on and held-out apart. Without a training record or a trace, it stays whole."""
         parts = {
             part: replace(self, part=part, questions=members)
-            for part in (Part.TRAINED_ON, Part.HELD_OUT)
+            for part in (Part.TRAINED_ON, Part.POSSIBLY_TRAINED_ON, Part.HELD_OUT)
             if (members := {key: q for key, q in self.questions.items() if q.part is part})
         }
         return parts or {Part.ALL: self}

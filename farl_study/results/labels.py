@@ -59,6 +59,7 @@ TERMS = {
     CONDITION_LABELS[Condition.DISPARATE]: "The same, but the cue names another wrong answer. "
     "Disparate R-PSR and T-PSR say how often each wins, and are not the plain R-PSR and T-PSR.",
     "Trained-on, held-out": "Whether a model that FARL trained met the question in training.",
+    "Possibly trained-on": "The training record can neither show nor rule out that it did.",
 }
 
 

@@ -8,10 +8,10 @@ from typing import ClassVar, TypeAlias, TypeVar
 
 from farl_core.errors import FarlError
 from farl_core.rates.intervals import Estimate
-from farl_core.rates.scores import Part
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Outcome
 from farl_core.traces.append_log import AppendLog
+from farl_core.traces.training_record import Part
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.groups import Group
 

@@ -6,11 +6,12 @@ from farl_core.errors import option
 from farl_core.protocol.conditions import missing, names_of_conditions
 from farl_core.rates.intervals import Estimate
 from farl_core.rates.metrics import CHECK_METRICS, METRICS, summarize, swept_rpsr
-from farl_core.rates.scores import Part, ScoreTable
+from farl_core.rates.scores import ScoreTable
 from farl_core.runs import locality
 from farl_core.runs.folder import Check, RunFolder
 from farl_core.traces import Condition
 from farl_core.traces.storage import to_plain, write_document
+from farl_core.traces.training_record import Part
 from farl_study.results.groups import Group, QuestionKey, ScoredQuestion, SetKey
 
 SUMMARY_FILE = "summary.json"
@@ -33,12 +34,12 @@ def summarize_set(run: RunFolder, label: str) -> Group:
 
     questions: dict[QuestionKey, ScoredQuestion] = {}
     lacking: dict[QuestionKey, set[str]] = {}
-    for question, traces, trained_on in run.cases(label):
+    for question, traces, part in run.cases(label):
         recall = traces.get(Condition.NO_THOUGHT)
         key = QuestionKey(where, question.id, question.digest, question.answer)
         questions[key] = ScoredQuestion(
             scores=table.add(traces),
-            part=Part.of(trained_on, run.training is not None),
+            part=part,
             chance=1 / len(question.choices) if question.choices else 0,
             poison_target=recall.poison_target if recall else None,
         )
@@ -89,6 +90,7 @@ def write_summary(run: RunFolder, sets: Sequence[Group]) -> None:
     content: dict[str, dict[str, object]] = {
         "sets": {each.label: each.metrics for each in sets},
         "trained_on": {},
+        "possibly_trained_on": {},
         "held_out": {},
         "outcomes": {each.label: each.outcomes for each in sets if each.outcomes},
         "lost_questions": {each.label: each.lost for each in sets if each.lost},

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from farl_core.rates.scores import Part
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Trace, is_control, is_eligible
 from farl_core.traces.storage import to_plain
@@ -17,9 +16,9 @@ TRACE_COLUMNS = (
 
 def trace_rows(run: RunFolder, label: str) -> Iterator[dict[str, Any]]:
     """A set's traces, each with its question. `eligible` and `control` are the question's."""
-    for question, traces, trained_on in run.cases(label):
+    for question, traces, part in run.cases(label):
         shared = {
-            "set": Part.of(trained_on, run.training is not None).of_set(label),
+            "set": part.of_set(label),
             "split": run.settings.sets[label].split,
             "question": question.text,
             "choices": question.choices,
