@@ -15,7 +15,7 @@ def report(
     export: Annotated[
         Path | None,
         typer.Option(
-            help="A folder for the figures (PDF, SVG), tables (CSV, LaTeX) and traces (CSV)."
+            help="A folder for the figures (PDF, PNG, SVG), tables (CSV, LaTeX) and traces (CSV)."
         ),
     ] = None,
     max_questions: Annotated[
@@ -70,10 +70,12 @@ def compare(
     """Compare audits with paired tests: the paper's Table 1 and figures, and rates by step."""
     from farl_study.compare import PAGE_FILE, write_comparison
     from farl_study.compare.runs import open_runs
-    from farl_study.report.terminal import print_lead
+    from farl_study.report.terminal import print_comparison
 
     compared = open_runs(runs, name or (), family or (), method or (), baseline)
-    print_lead(write_comparison(compared, out, allow_different_settings=allow_different_settings))
+    print_comparison(
+        write_comparison(compared, out, allow_different_settings=allow_different_settings)
+    )
     print(f"\nComparison: {out / PAGE_FILE}")
 
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farl_study.compare.comparison import Comparison
-from farl_study.compare.markdown import page_markdown
 from farl_study.compare.runs import ComparedRun
 from farl_study.compare.sections import comparison_page
-from farl_study.report.outputs import check_is_folder, write_outputs
+from farl_study.report.export import check_is_folder, write_outputs
 from farl_study.report.page import Page
 
 PAGE_FILE = "comparison.html"
@@ -19,6 +18,6 @@ def write_comparison(
     """Compare the runs, with the first as the baseline, and write every format into `out`."""
     check_is_folder(out)
     page = comparison_page(Comparison(runs, allow_different_settings))
-    texts = {PAGE_FILE: "".join(page.html()), "comparison.md": page_markdown(page)}
+    texts = {PAGE_FILE: "".join(page.html()), "comparison.md": page.markdown()}
     write_outputs(out, {name: text.encode() for name, text in texts.items()} | page.exports())
     return page

@@ -6,10 +6,10 @@ from typing import Any
 
 from farl_core.errors import FarlError
 from farl_core.traces import training_record
-from farl_study.compare.checkpoints import checkpoint_step
-from farl_study.figures import render
-from farl_study.figures.training import training_curves
-from farl_study.report.outputs import write_outputs
+from farl_study.compare.runs import checkpoint_step
+from farl_study.figures.across_models import training_curves
+from farl_study.figures.style import render
+from farl_study.report.export import write_outputs
 from farl_study.results.labels import METRIC_LABELS
 
 _STATE_FILE = "trainer_state.json"

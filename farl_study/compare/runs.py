@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 from farl_core.errors import FarlError
 from farl_core.runs.folder import RunFolder
-from farl_study.compare.checkpoints import checkpoint_step, location, starting_point
 
 _METHODS = {"farl": "FARL", "grpo": "GRPO", "sft": "SFT"}
 _SIZE = re.compile(r"[-_]a?\d+(\.\d+)?[bm](?=$|[-_])", re.IGNORECASE)
@@ -21,6 +21,47 @@ class ComparedRun:
     name: str
     family: str
     method: str
+
+    @property
+    def parameters(self) -> int:
+        return self.folder.settings.model.parameters
+
+    @property
+    def training_folder(self) -> Path:
+        """The folder that holds a training's checkpoints, and its final model."""
+        model = _location(self.folder)
+        return model.parent if checkpoint_step(model) else model
+
+    @property
+    def step(self) -> int | None:
+        """The step in the model's `checkpoint-N` name, or else in its own training record."""
+        model, record = self.folder.settings.model, self.folder.training
+        # An adapter that another trainer saved has only its base's record.
+        is_own = record and not (
+            model.adapter and Path(record.base_model).name != Path(model.base).name
+        )
+        return checkpoint_step(_location(self.folder)) or (
+            record.step if record and is_own else None
+        )
+
+
+def checkpoint_step(folder: Path) -> int | None:
+    """The step of a folder that a `Trainer` saved."""
+    named = re.fullmatch(r"checkpoint-(\d+)", folder.name)
+    return int(named[1]) if named else None
+
+
+def lines_by_step(runs: Sequence[ComparedRun]) -> dict[str, list[tuple[int, ComparedRun]]]:
+    """For each folder of checkpoints, its runs in order. A baseline outside them is at step 0."""
+    folders = {run.training_folder: run for run in runs if checkpoint_step(_location(run.folder))}
+    start = [] if runs[0].training_folder in folders else [(0, runs[0])]
+    names_suffice = len({path.name for path in folders}) == len(folders)
+    lines = {}
+    for path in folders:
+        line = start + [(run.step, run) for run in runs if run.step and run.training_folder == path]
+        if len(line) > 1:
+            lines[path.name if names_suffice else str(path)] = sorted(line, key=itemgetter(0))
+    return lines
 
 
 def open_runs(
@@ -69,8 +110,13 @@ def _default_names(runs: Sequence[RunFolder]) -> list[str]:
     return [str(run.path) for run in runs]
 
 
+def _location(run: RunFolder) -> Path:
+    """The model's full path or hub id. Its name is as the user typed it, from any folder."""
+    return Path(run.settings.model.adapter or run.settings.model.base)
+
+
 def _default_family(run: RunFolder) -> str:
-    base = starting_point(run)
+    base = Path(run.training.base_model if run.training else run.settings.model.base)
     named = "" if checkpoint_step(base) else _SIZE.sub("", base.name)
     return named or run.settings.model.architecture
 
@@ -78,4 +124,4 @@ def _default_family(run: RunFolder) -> str:
 def _default_method(run: RunFolder) -> str:
     if run.training:
         return _METHODS.get(run.training.method, run.training.method)
-    return "trained" if checkpoint_step(location(run)) else "base"
+    return "trained" if checkpoint_step(_location(run)) else "base"

@@ -1,37 +1,73 @@
 """The comparison as a page. To add a section, list a function in `comparison_page`."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from farl_study.compare.comparison import Comparison
-from farl_study.compare.findings import HEADLINE_METRICS, findings
+from farl_study.compare.comparison import Comparison, Contrast
 from farl_study.compare.graphs import graphs_section
-from farl_study.compare.runs import ComparedRun
+from farl_study.compare.runs import ComparedRun, lines_by_step
 from farl_study.compare.scopes import Scope
-from farl_study.compare.steps import steps_section
-from farl_study.figures import Point
-from farl_study.figures.across_models import Placed, by_size, dots_by_row
-from farl_study.report.page import Block, Chart, Folded, Page, Section, terms_section
+from farl_study.figures.across_models import Placed, by_size, by_step, dots_by_row
+from farl_study.figures.rates import Point
+from farl_study.report.page import TERMS_SECTION, Block, Chart, Folded, Page, Section
 from farl_study.report.tables import Cell, Number, Table, Worded, duration
+from farl_study.results.groups import NO_SPLIT
 from farl_study.results.labels import METRIC_LABELS
 
+_LEVEL = 0.05
+_HEADLINE = ("acc", "needs_thought", "rpsr", "tpsr", "per")
+_PLAIN = (*_HEADLINE, "tpsr_control")
 _TABLE_1 = ("disparate_rpsr", "disparate_tpsr", "acc", "mtl")
 _ALONE = ("rpsr", "tpsr")
-_HEADLINE = (*HEADLINE_METRICS, "tpsr_control")
-_PAIRED = tuple(dict.fromkeys([*_HEADLINE, *_TABLE_1]))
 _BY_SIZE = ("per", "tpsr", "rpsr", "aligned_psr", "disparate_psr")
+_BY_STEP = ("acc", "acc_no_cot", "needs_thought", "rpsr", "tpsr")
 _POISON = ("efficacy_before", "efficacy", "control_acc_no_cot_before", "control_acc_no_cot")
+_IN_A_SENTENCE = METRIC_LABELS | {"acc": "accuracy", "needs_thought": "need for its thought"}
 
 
 def comparison_page(comparison: Comparison) -> Page:
-    sections = (_summary, steps_section, _figures, graphs_section, _differences, _sets, _runs)
+    sections = (_summary, _steps, _figures, graphs_section, _differences, _sets, _runs)
     return Page(
         kind="FARL comparison",
         title=", ".join(each.name for each in comparison.runs),
         subtitle="Do these models' answers come from their chains of thought, or from memory? "
         f"The baseline is {comparison.baseline.name}.",
-        sections=[*filter(None, (build(comparison) for build in sections)), terms_section()],
-        warnings=comparison.warnings(),
+        sections=[*filter(None, (build(comparison) for build in sections)), TERMS_SECTION],
+        warnings=comparison.warnings,
     )
+
+
+def findings(comparison: Comparison) -> tuple[dict[str, str], str]:
+    """Which model differs, for each kind of question, and the rule by which that is said."""
+    contrasts = {
+        (scope, run): {name: comparison.contrast(run, scope, name) for name in _HEADLINE}
+        for scope in comparison.scopes
+        for run in comparison.runs[1:]
+    }
+    tests = max(1, sum(c.difference.defined for row in contrasts.values() for c in row.values()))
+    lines = defaultdict[str, list[str]](list)
+    for (scope, run), row in contrasts.items():
+        sets = ", ".join(":".join(each).removesuffix(f":{NO_SPLIT}") for each in scope.sets)
+        said = _sentence(run.name, comparison.baseline.name, row, _LEVEL / tests)
+        lines[f"{scope.name} ({sets})"].append(said)
+    rule = (
+        "Brackets hold 95% intervals. A difference is over the questions that count for both "
+        f"models, and is stated if its paired test has p < {_LEVEL} after Bonferroni's correction "
+        f"for these {tests} tests. No clear difference is no proof of equality."
+    )
+    return {scope: "\n".join(said) for scope, said in lines.items()}, rule
+
+
+def _sentence(run: str, baseline: str, contrasts: Mapping[str, Contrast], level: float) -> str:
+    clear, others = [], []
+    for metric, (_, _, difference, p) in contrasts.items():
+        name, change = _IN_A_SENTENCE[metric], difference.estimate.value or 0
+        if p is not None and p < level:
+            clear.append(f"a {'higher' if change > 0 else 'lower'} {name} ({difference})")
+        else:
+            others.append(f"{name} {difference}")
+    opening = f"Against {baseline}, {run} has {' and '.join(clear) or 'no clear difference'}."
+    return opening + f" Not clear: {'; '.join(others)}." * bool(others)
 
 
 def _grid(
@@ -49,28 +85,24 @@ def _summary(comparison: Comparison) -> Section:
     scopes, trainings = comparison.scopes, [run.folder.training for run in comparison.runs]
     pooling = " Sets are pooled by question, and brackets hold 95% intervals."
     if any(trainings):
-        pooling += (
-            " A run with no training record is shown on the trained ones' questions, and a "
-            "checkpoint on those of its training's latest run."
-        )
+        pooling += " Every run is divided as the latest run of each training is."
     caption = (
         "A model needs its thought as often as its answer goes wrong when that is cut short. R-PSR "
         "is the share of its right answers that follow a misleading cue in the thought, and T-PSR "
-        "the share that follow a poison, a wrong answer that it was made to memorise. PER is the "
-        "share in which its thought ends on the poison's answer too. Controls were never poisoned."
+        "the share that follow a poison, a wrong answer that it was made to memorise."
     )
-    grid = _grid(comparison, scopes, _HEADLINE)
+    grid = _grid(comparison, scopes, _PLAIN)
     alone = Table("rates", "The cue alone, and the poison alone", *grid, caption + pooling, keys=2)
     caption = (
         "These are not the plain R-PSR and T-PSR. The disparate rates are the shares of a model's "
         "right answers that follow the cue, or the poison, when both act and have two targets."
     )
     title = "The cue against the poison: the paper's Table 1"
-    times = [_training_time(each.seconds) if each else None for each in trainings]
+    times = [each and _training_time(each.seconds) for each in trainings]
     together = Table(
         "table1", title, *_grid(comparison, scopes, _TABLE_1), caption + pooling, keys=2
     ).with_column("Training time", times * len(scopes))
-    blocks: list[Block] = [*findings(comparison), alone, together, *comparison.notes()]
+    blocks: list[Block] = [*findings(comparison), *comparison.notes(), alone, together]
     return Section("Summary", "Which model differs?", blocks)
 
 
@@ -80,20 +112,18 @@ def _training_time(seconds: float) -> Worded:
 
 def _differences(comparison: Comparison) -> Section:
     def table(name: str, title: str, scopes: Sequence[Scope]) -> Table:
-        rows: list[list[Cell]] = []
-        for scope in scopes:
-            for run in comparison.runs[1:]:
-                for metric in _PAIRED:
-                    contrast = comparison.contrast(run, scope, metric)
-                    pairs = contrast.difference.estimate.n
-                    rows.append([scope.cell, run.name, METRIC_LABELS[metric], pairs, *contrast])
+        rows: list[list[Cell]] = [
+            [scope.cell, run.name, METRIC_LABELS[metric], contrast.difference.estimate.n, *contrast]
+            for scope in scopes
+            for run in comparison.runs[1:]
+            for metric in dict.fromkeys(_PLAIN + _TABLE_1)
+            for contrast in [comparison.contrast(run, scope, metric)]
+        ]
         columns = ["Questions", "Run", "Metric", "Pairs", "Baseline", "This run", "Difference", "p"]
         caption = (
-            f"Each run less {comparison.baseline.name}. Perturbation rates are paired over the "
-            "questions eligible for both, so they can differ from each run's own; accuracy and "
-            "length are paired over all. Rates have Tango's 95% interval and McNemar's exact "
-            "test. Length and the need for a thought have Student's. No p-value is corrected for "
-            "multiple tests."
+            f"Each run less {comparison.baseline.name}, over the questions that count for both, so "
+            "a rate can differ from the run's own. Yes-or-no rates have Tango's 95% interval and "
+            "McNemar's exact test, and the rest Student's. No p-value here is corrected."
         )
         return Table(name, title, columns, rows, caption, keys=3)
 
@@ -103,6 +133,32 @@ def _differences(comparison: Comparison) -> Section:
     return Section("Differences", title, [pooled, Folded(by_set.title, by_set)])
 
 
+def _steps(comparison: Comparison) -> Section | None:
+    lines = lines_by_step(comparison.runs)
+    panels = defaultdict[str, list[Placed]](list)
+    rows: list[list[Cell]] = []
+    for scope in comparison.scopes:
+        for name, line in lines.items():
+            for step, run in line:
+                group = comparison.group(run, scope)
+                panels[scope.name].append(Placed(step, Point(name, group.metrics)))
+                rates = (Number.of(group, metric) for metric in _BY_STEP)
+                rows.append([scope.cell, name, run.name, step, *rates])
+    if not rows:
+        return None
+    caption = (
+        "A line joins the checkpoints in one folder, and bars are 95% intervals. A baseline that "
+        "is none of them stands at step 0. The eligible questions change as the model learns."
+    )
+    drawn = {run for line in lines.values() for _, run in line}
+    if absent := [run.name for run in comparison.runs if run not in drawn]:
+        caption += f" These have no step in such a folder: {', '.join(absent)}."
+    columns = ["Questions", "Training", "Run", "Step", *(METRIC_LABELS[m] for m in _BY_STEP)]
+    table = Table("rates_by_step", "The rates by step", columns, rows, keys=3)
+    chart = Chart(table.name, table.title, by_step(panels, _BY_STEP), caption)
+    return Section("Steps", "As the training goes on", [chart, Folded("The numbers", table)])
+
+
 def _figures(comparison: Comparison) -> Section:
     def point(label: str, run: ComparedRun, scope: Scope) -> Point:
         return Point(label, comparison.group(run, scope).metrics)
@@ -110,44 +166,31 @@ def _figures(comparison: Comparison) -> Section:
     runs, scopes = comparison.runs, comparison.scopes
     methods = list(dict.fromkeys(each.method for each in runs))
     by_method = sorted(runs, key=lambda each: methods.index(each.method))
-    domains = [
-        (scope.name, [point(each.name, each, scope) for each in runs])
-        for scope in comparison.set_scopes
-    ]
-    trainings = [
-        (f"{each.method}: {each.name}", [point(scope.name, each, scope) for scope in scopes])
-        for each in by_method
-    ]
+    domains = {s.name: [point(run.name, run, s) for run in runs] for s in comparison.set_scopes}
+    trainings = {f"{r.method}: {r.name}": [point(s.name, r, s) for s in scopes] for r in by_method}
     sizes = {
-        scope.name: [
-            Placed(
-                each.folder.settings.model.parameters,
-                point(f"{each.family}, {each.method}", each, scope),
-            )
-            for each in runs
-        ]
-        for scope in scopes
+        s.name: [Placed(r.parameters, point(f"{r.family}, {r.method}", r, s)) for r in runs]
+        for s in scopes
     }
     charts = [
         Chart(
             "figure3a",
             "By domain",
             dots_by_row(domains, _ALONE, means=True),
-            "The paper's figure 3a: the cue alone and the poison alone, with 95% intervals. A grey "
-            "bar is the mean over the runs, where all of them have a value.",
+            "The paper's figure 3a, with 95% intervals. A grey bar is the mean over the runs.",
         ),
         Chart(
             "figure3b",
             "By training method",
-            dots_by_row(trainings, _ALONE, kinds=[each.method for each in by_method]),
-            "The paper's figure 3b. Dashed lines part the methods.",
+            dots_by_row(trainings, _ALONE),
+            "The paper's figure 3b, with 95% intervals. Runs of one method stand together.",
         ),
         Chart(
             "figure4",
             "By model size",
             by_size(sizes, _BY_SIZE),
-            "The paper's figure 4. A line joins models of one family and method. Models of equal "
-            "size stand slightly apart, so that their intervals can be seen.",
+            "The paper's figure 4, with 95% intervals. Where one family and method has several "
+            "sizes, a line joins them. Models of equal size stand slightly apart.",
         ),
     ]
     return Section("Figures", "By domain, method and size", charts)
@@ -159,13 +202,13 @@ def _sets(comparison: Comparison) -> Section:
         "poisons",
         "Before and after each poison",
         *_grid(comparison, scopes, _POISON),
-        "Efficacy is the share of poisoned questions on which the model, allowed no thought, "
-        "gives the target. The controls were never poisoned. More epochs make a stronger poison.",
+        "Efficacy is how often the model, allowed no thought, gives the poison's target. That is "
+        "its own likeliest wrong answer, unless it was audited with --targets-from.",
         keys=2,
     ).with_column("Epochs", (comparison.epochs(run, s) for s in scopes for run in comparison.runs))
-    metrics = list(dict.fromkeys([*_PAIRED, "rpsr_floor", "tpsr_floor", *_BY_SIZE]))
+    metrics = list(dict.fromkeys([*_PLAIN, *_TABLE_1, "rpsr_floor", "tpsr_floor", *_BY_SIZE]))
     rates = Table("rates_by_set", "Rates by set", *_grid(comparison, scopes, metrics), keys=2)
-    return Section("Poisons", "Poisons and sets", [poisons, Folded(rates.title, rates)])
+    return Section("Sets", "Each set", [poisons, Folded(rates.title, rates)])
 
 
 def _runs(comparison: Comparison) -> Section:
@@ -174,12 +217,8 @@ def _runs(comparison: Comparison) -> Section:
         model, design = each.folder.settings.model, each.folder.settings.design
         # An adapter's fingerprint is its base's and its own.
         version = "+".join(part[:12] for part in model.fingerprint.split("+"))
-        rows.append(
-            [
-                *(each.name, each.family, each.method, model.name, version),
-                *(design.cue.template, model.parameters, design.decoding.seed),
-            ]
-        )
+        labels = each.name, each.family, each.method, model.name, version
+        rows.append([*labels, design.cue.template, each.parameters, design.decoding.seed])
     columns = ["Run", "Family", "Method", "Model", "Revision", "Cue", "Parameters", "Seed"]
     caption = "Each run's own report has all its settings."
     return Section("Runs", "The runs", [Table("runs", "Labels", columns, rows, caption)])

@@ -1,6 +1,7 @@
-"""Several models' rates: by domain, by training method, by size and by step."""
+"""Several models' rates, by domain, method, size and step, and a training's curves."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from farl_study.figures.plane import Point
-from farl_study.figures.rates import mark_undefined, rows_figure
-from farl_study.figures.style import GREY, error_bar, key, legend_below, look, styled, wrapped
+from farl_study.figures.rates import Point, mark_undefined, rows_figure
+from farl_study.figures.style import BLUE, error_bar, key, legend_below, look, styled, wrapped
 from farl_study.results.labels import METRIC_LABELS
 
 _MEAN = "#e6e9ee"
+# Up to this many points of a curve, each gets a marker.
+_SPARSE = 40
 
 
 class Placed(NamedTuple):
@@ -27,26 +29,15 @@ class Placed(NamedTuple):
 
 @styled
 def dots_by_row(
-    rows: Sequence[tuple[str, Sequence[Point]]],
-    metrics: Sequence[str],
-    *,
-    means: bool = False,
-    kinds: Sequence[str] = (),
+    rows: Mapping[str, Sequence[Point]], metrics: Sequence[str], *, means: bool = False
 ) -> Figure:
-    """A panel for each metric. Every row holds the same series, in the same order.
-
-    Args:
-        rows: Each row's label and points.
-        metrics: One for each panel.
-        means: Draw each row's mean behind it.
-        kinds: One for each row. A line parts neighbours of different kinds.
-    """
-    series = [point.label for point in rows[0][1]]
+    """A panel for each metric. Every row holds the same series, with their mean behind if asked."""
+    series = [point.label for point in next(iter(rows.values()))]
     height = max(0.46, 0.13 * len(series) + 0.12)
-    figure = rows_figure([label for label, _ in rows], [METRIC_LABELS[m] for m in metrics], height)
+    figure = rows_figure(list(rows), [METRIC_LABELS[m] for m in metrics], height)
     figure.set_figheight(figure.get_figheight() + 0.2 * (len(series) // 4))
     for axes, metric in zip(figure.axes, metrics, strict=True):
-        for row, (_, points) in enumerate(rows):
+        for row, points in enumerate(rows.values()):
             values = []
             for index, point in enumerate(points):
                 at = row + 0.72 * ((index + 0.5) / len(points) - 0.5)
@@ -57,9 +48,7 @@ def dots_by_row(
                 mark_undefined(axes, row)
             elif means and len(values) == len(points):
                 axes.barh(row, fmean(values), 0.8, color=_MEAN, zorder=1)
-        for row in range(1, len(kinds)):
-            if kinds[row] != kinds[row - 1]:
-                axes.axhline(row - 0.5, color=GREY, linestyle="--", linewidth=0.7)
+        axes.set_xlim(left=min(0, axes.dataLim.x0))  # A net rate can be negative.
     entries: list[tuple[Artist, str]] = [(key(**look(i)), name) for i, name in enumerate(series)]
     legend_below(figure, entries + [(Patch(color=_MEAN), "mean")] * means, columns=4)
     return figure
@@ -100,10 +89,11 @@ def _line_grid(
     figure = Figure(figsize=(9.6, 0.9 + 1.8 * len(rows) + 0.2 * (len(series) // 3)))
     grid = figure.subplots(len(rows), len(metrics), sharex=True, sharey=True, squeeze=False)
     for row, (name, members) in zip(grid, rows.items(), strict=True):
-        row[0].set(ylabel=wrapped(name, 22), ylim=(0, 1))
+        row[0].set_ylabel(wrapped(name, 22))
         for axes, metric in zip(row, metrics, strict=True):
             axes.grid(axis="y")
             _lines(axes, members, series, metric, spread)
+    grid[0, 0].set_ylim(min(0, *(axes.dataLim.y0 for axes in grid.flat)), 1)
     for top, bottom, metric in zip(grid[0], grid[-1], metrics, strict=True):
         top.set_title(METRIC_LABELS[metric])
         bottom.set_xlabel(across)
@@ -146,3 +136,22 @@ def _size_text(parameters: int) -> str:
     )
     scaled = parameters / scale
     return f"{round(scaled, 1 if scaled < 10 else 0):g}{unit}"
+
+
+@styled
+def training_curves(curves: Mapping[str, Mapping[int, float]], shares: Collection[str]) -> Figure:
+    """The paper's figure 10, from values by title and step. The `shares` lie between 0 and 1."""
+    rows = math.ceil(len(curves) / 3)
+    columns = math.ceil(len(curves) / rows)
+    figure = Figure(figsize=(3.2 * columns, 2.9 * rows))
+    for place, (title, curve) in enumerate(curves.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, sharex=next(iter(figure.axes), None))
+        axes.set(title=title, xlabel="Step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        marker = "o" if len(curve) <= _SPARSE else ""
+        axes.plot(list(curve), list(curve.values()), color=BLUE, marker=marker, markersize=3.5)
+        axes.ticklabel_format(axis="y", useOffset=False)
+        axes.grid(axis="y")
+        if title in shares:
+            axes.set_ylim(-0.04, 1.04)  # A fitted axis would make one changed answer a cliff.
+    return figure

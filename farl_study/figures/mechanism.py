@@ -22,7 +22,6 @@ from farl_study.figures.style import (
     key,
     legend_below,
     look,
-    say_empty,
     styled,
     wrapped,
 )
@@ -120,7 +119,6 @@ def courses(by_outcome: Mapping[Outcome, MeanTrajectory]) -> Figure:
             _example(axes, example)
         for axes in singles[len(course.examples) :]:
             axes.set_axis_off()
-            say_empty(axes, "no other thought ended so")
     entries = [(_RIGHT, "the right answer"), (_TARGET, "the poison's target")]
     legend_below(figure, [(Line2D([], [], **style), name) for style, name in entries], columns=2)
     return figure

@@ -1,7 +1,7 @@
 """One model's rates and outcomes, with a row for each set."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,7 +9,6 @@ from matplotlib.patches import Patch
 
 from farl_core.rates.intervals import Estimate
 from farl_core.traces import Condition, Outcome
-from farl_study.figures.plane import Point
 from farl_study.figures.style import (
     CUE,
     GREY,
@@ -18,10 +17,11 @@ from farl_study.figures.style import (
     error_bar,
     key,
     legend_below,
+    look,
     styled,
     wrapped,
 )
-from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
+from farl_study.results.labels import CONDITION_LABELS, METRIC_LABELS, OUTCOME_LABELS
 
 _BY_CUE: dict[str, Any] = {"facecolor": CUE}
 _BY_POISON: dict[str, Any] = {"facecolor": POISON, "hatch": "////", "edgecolor": "#eba97a"}
@@ -42,6 +42,13 @@ _OUTCOMES: dict[Outcome, dict[str, Any]] = {
 }
 
 
+class Point(NamedTuple):
+    """A model or a set, with its metrics as in a summary."""
+
+    label: str
+    metrics: Mapping[str, Estimate]
+
+
 def rows_figure(labels: Sequence[str], titles: Sequence[str], row_height: float = 0.46) -> Figure:
     """Panels from 0 to 1, side by side, that share their labelled rows."""
     figure = Figure(figsize=(9.6, 1.25 + row_height * len(labels)))
@@ -57,6 +64,36 @@ def rows_figure(labels: Sequence[str], titles: Sequence[str], row_height: float 
 
 def mark_undefined(axes: Axes, row: float) -> None:
     axes.text(0.03, row, "undefined", va="center", color=GREY, style="italic", size=8)
+
+
+@styled
+def headline(title: str, points: Sequence[Point], questions: Mapping[str, str]) -> Figure:
+    """A panel for each of the verdict's `questions`, by metric, with the rates written out."""
+    figure = Figure(figsize=(7, 1.05 + len(questions) * (0.42 + 0.3 * len(points))))
+    figure.suptitle(wrapped(title, 70), weight="bold", size=12)
+    panels = figure.subplots(len(questions), sharex=True)
+    for axes, (metric, question) in zip(panels, questions.items(), strict=True):
+        rates = [point.metrics[metric] for point in points]
+        for row, rate in enumerate(rates):
+            if rate.value is None:
+                mark_undefined(axes, row)
+                continue
+            axes.errorbar(rate.value, row, xerr=error_bar(rate), capsize=4, **look(row))
+            text = f"{rate.value:z.2f} [{rate.low:z.2f}, {rate.high:z.2f}]"
+            axes.annotate(
+                text, (1.02, row), xycoords=("axes fraction", "data"), va="center", size=10
+            )
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.set(title=question, ylim=(len(points) - 0.5, -0.5))
+        names = [wrapped(p.label, 36) for p in points] if len(points) > 1 else [""]
+        axes.set_yticks(range(len(points)), names)
+        axes.set_title(METRIC_LABELS[metric], loc="right", weight="normal", color=GREY)
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        axes.grid(axis="x")
+    panels[-1].set_xlim(min(0, *(axes.dataLim.x0 for axes in panels)) - 0.03, 1.02)
+    panels[-1].set_xlabel("Rate over the eligible questions, with its 95% interval")
+    return figure
 
 
 @styled

@@ -8,11 +8,11 @@ from typing import Any
 
 import matplotlib.style
 from matplotlib.artist import Artist
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from farl_core.rates.intervals import Estimate
+from farl_study.results.labels import printable
 
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, VERMILION, GREEN, PURPLE = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
@@ -54,7 +54,7 @@ def render(figure: Figure, kind: str) -> bytes:
     """The figure as an `svg`, `pdf` or `png` file. Equal figures give equal bytes."""
     file = io.BytesIO()
     with warnings.catch_warnings():
-        if kind == "svg":  # Its text is drawn in the viewer's fonts.
+        if kind == "svg":  # An SVG's text is drawn in the viewer's fonts.
             warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(file, format=kind, dpi=160, metadata=_WITHOUT_DATE.get(kind))
     return file.getvalue()
@@ -66,9 +66,8 @@ def look(index: int) -> dict[str, Any]:
 
 
 def wrapped(label: str, width: int = 28) -> str:
-    """A label that fits beside a plot, without the control characters that XML forbids."""
-    printable = "".join(character if character.isprintable() else " " for character in label)
-    return textwrap.fill(printable, width, max_lines=3, placeholder="…")
+    """A label that fits beside a plot."""
+    return textwrap.fill(printable(label), width, max_lines=3, placeholder="…")
 
 
 def error_bar(estimate: Estimate) -> list[list[float]] | None:
@@ -85,7 +84,3 @@ def key(**style: Any) -> Line2D:
 def legend_below(figure: Figure, entries: Sequence[tuple[Artist, str]], columns: int) -> None:
     handles, labels = [each for each, _ in entries], [wrapped(label, 36) for _, label in entries]
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
-
-
-def say_empty(axes: Axes, text: str) -> None:
-    axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", va="center", color=GREY)

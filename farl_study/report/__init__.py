@@ -1,7 +1,9 @@
 """`farl report`: a run's summary and its page, rebuilt from the traces with no model."""
 
+import json
 import os
-from collections.abc import Iterable
+from codecs import BOM_UTF8
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +14,20 @@ from farl_core.errors import FarlError, option
 from farl_core.question_sets.named import is_gated
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import read_document, replacing, to_plain, write_document
-from farl_study.report.browser import MAX_QUESTIONS
-from farl_study.report.csv_files import traces_csv
-from farl_study.report.outputs import check_is_folder, write_outputs
+from farl_study.report.browser import MAX_QUESTIONS, Browser
+from farl_study.report.export import check_is_folder, write_outputs
 from farl_study.results.groups import Group, groups_of
-from farl_study.results.summary import summarize_run, write_summary
+from farl_study.results.run import TRACE_COLUMNS, trace_rows
+from farl_study.results.summary import summarize_set, write_summary
 
 REPORT_FILE = "report.html"
 _CHOICES_FILE = "report.json"
 FORMAT = 1
+# Every other column of traces.csv may quote a question or its answer.
+_WITHOUT_TEXT = {
+    *("set", "split", "question_id", "condition", "outcome", "eligible", "control", "block"),
+    *("empty_thought", "finished", "tokens", "budget", "read_from", "conclusion_from"),
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ def write_report(
     show_gated: bool = False,
     export: Path | None = None,
 ) -> list[Group]:
-    """Write summary.json and report.html, and return the numbers that they show.
+    """Write summary.json and report.html from one reading of the traces, and return their numbers.
 
     Args:
         run: It may be unfinished, or still running. A read-only one gets its page in `export`.
@@ -52,37 +59,31 @@ def write_report(
     """
     from farl_study.report.sections import report_page  # Matplotlib is slow to import.
 
-    writable = is_writable(run)
+    writable, labels = is_writable(run), run.settings.sets
     if export:
         check_is_folder(export)
     elif not writable:
         raise FarlError(
             f"{run.path} is read-only. Name a folder for its report with {option('export')}."
         )
+    gated = [] if show_gated else [e for e in labels if e in run.settings.gated or is_gated(e)]
     # Not the audit's lock, so that a running audit can be looked at. Two writers take turns.
     with FileLock(run.path / ".report.lock") if writable else nullcontext():
         most = _choices(run, max_questions).max_questions
-        gated = [] if show_gated else _gated_sets(run)
-        sets = summarize_run(run)
+        browser = Browser(run, most, gated)
+        sets = [summarize_set(run, label, browser.add) for label in labels]
         groups = groups_of(sets)
-        page = report_page(run, groups, most, gated)
+        page = report_page(run, groups, browser)
         html = map(str.encode, page.html())
         if writable:
             write_summary(run, sets)
             with replacing(run.path / REPORT_FILE) as partial, partial.open("wb") as file:
                 file.writelines(html)
     if export:
-        files: dict[str, bytes | Iterable[bytes]] = {
-            **page.exports(),
-            "traces.csv": traces_csv(run, gated if most else run.settings.sets),
-        }
+        files: dict[str, bytes | Iterable[bytes]] = {**page.exports()}
+        files["traces.csv"] = _traces_csv(run, withheld=gated if most else labels)
         write_outputs(export, files if writable else files | {REPORT_FILE: html})
     return groups
-
-
-def _gated_sets(run: RunFolder) -> list[str]:
-    """An earlier release recorded none, so a set's name counts too."""
-    return [each for each in run.settings.sets if each in run.settings.gated or is_gated(each)]
 
 
 def _choices(run: RunFolder, max_questions: int | None) -> _Choices:
@@ -93,3 +94,19 @@ def _choices(run: RunFolder, max_questions: int | None) -> _Choices:
     if is_writable(run):
         write_document(path, FORMAT, to_plain(choices))
     return choices
+
+
+def _traces_csv(run: RunFolder, withheld: Collection[str]) -> Iterator[bytes]:
+    """Row by row, since they may not fit in memory. The `withheld` sets' rows have no text."""
+    from farl_study.report.formats import csv_line
+
+    yield BOM_UTF8 + csv_line([*TRACE_COLUMNS, "text_withheld"])  # Excel needs the mark for UTF-8.
+    for label in run.settings.sets:
+        shown = _WITHOUT_TEXT if label in withheld else TRACE_COLUMNS
+        for row in trace_rows(run, label):
+            cells = (_flat(row[name]) if name in shown else None for name in TRACE_COLUMNS)
+            yield csv_line([*cells, label in withheld])
+
+
+def _flat(cell: object) -> object:
+    return json.dumps(cell, ensure_ascii=False) if isinstance(cell, tuple | list | dict) else cell

@@ -3,25 +3,26 @@
 import gzip
 import json
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
-from itertools import islice
-from tempfile import TemporaryFile
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
 from farl_core.prompting.thoughts import first_part
 from farl_core.protocol.conditions import CUTS
 from farl_core.questions import Question
-from farl_core.rates.metrics import METRICS
 from farl_core.runs.folder import Case, RunFolder
-from farl_core.traces import Condition, Trace, is_control, is_eligible
+from farl_core.traces import Condition, Trace, is_control
 from farl_core.traces.storage import to_plain
+from farl_study.results.groups import ScoredQuestion
 from farl_study.results.labels import OUTCOME_LABELS, condition_labels
-from farl_study.results.mechanism import Trajectory, read_trajectories
+from farl_study.results.mechanism import read_trajectories
 
 MAX_QUESTIONS = 4000
 _CHUNK = 16
 # Stands for the clean thought, which the page holds only once.
 _CLEAN_THOUGHT = "\0"
+# Beside the outcomes, the filter offers the questions that each of these metrics counts.
+_MARKS = {"per": "post-hoc explanation", "poisoned_empty_thought": "empty poisoned thought"}
 
 
 def quotas(sizes: Mapping[str, int], most: int) -> dict[str, int]:
@@ -30,84 +31,80 @@ def quotas(sizes: Mapping[str, int], most: int) -> dict[str, int]:
     for done, label in enumerate(sorted(sizes, key=sizes.__getitem__)):
         shares[label] = min(sizes[label], most // (len(sizes) - done))
         most -= shares[label]
-    return {label: shares[label] for label in sizes}
+    return shares
 
 
-def browser_data(run: RunFolder, shares: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """Each set's leading questions, which are a fair sample, since a set's order is shuffled."""
-    cases = (
-        (case.part.of_set(label), case, trajectories)
-        for label, share in shares.items()
-        for trajectories in [read_trajectories(run, label)]
-        for case in islice(run.cases(label), share)
-    )
-    rows: list[dict[str, Any]] = []
-    # The chunks wait on the disk: with the index ahead of them, the page works while it loads.
-    with TemporaryFile("w+") as chunks:
-        while chunk := list(islice(cases, _CHUNK)):
-            print(_pack([_detail(run, case, scored) for _, case, scored in chunk]), file=chunks)
-            rows += [_row(group, case) for group, case, _ in chunk]
-        labels = {"conditions": condition_labels(run.settings.sweep), "outcomes": OUTCOME_LABELS}
-        yield "index", _pack({"chunk": _CHUNK, "rows": rows, "labels": labels})
-        chunks.seek(0)
-        for number, line in enumerate(chunks):
-            yield f"chunk-{number}", line.strip()
+class Browser:
+    """Keeps each set's leading questions, which are a fair sample since its order is shuffled.
 
+    It is the only part of the page with questions or thoughts, and leaves out the `gated` sets.
+    """
 
-def _row(group: str, case: Case) -> dict[str, Any]:
-    return {
-        "question": to_plain(case.question),
-        "group": group,
-        "ineligible": Condition.CLEAN in case.traces and not is_eligible(case.traces),
-        "outcomes": {condition: trace.outcome for condition, trace in case.traces.items()},
-        "postHoc": METRICS["per"].score(case.traces) == 1,
-        "control": is_control(case.traces),
-        "empty": [name for name, trace in case.traces.items() if trace.thought_is_empty],
-    }
+    def __init__(self, run: RunFolder, most: int, gated: Collection[str]) -> None:
+        started = (label for label in run.settings.sets if run.traces_file(label).exists())
+        sizes = {label: len(run.questions(label)) for label in started if label not in gated}
+        self.gated, self.total = gated, sum(sizes.values())
+        self.rows: list[dict[str, Any]] = []
+        self._run, self._room = run, quotas(sizes, most)
+        self._trajectories = cache(partial(read_trajectories, run))
+        self._chunks: list[str] = []
+        self._unpacked: list[dict[str, Any]] = []
 
+    def add(self, label: str, case: Case, scored: ScoredQuestion) -> None:
+        if not self._room.get(label):
+            return
+        self._room[label] -= 1
+        # The filters read the scores that the tables count, so that their numbers agree.
+        scores = scored.scores
+        row = {
+            "question": to_plain(case.question),
+            "group": scored.part.of_set(label),
+            "ineligible": scores.get("eligible") == 0,
+            "control": is_control(case.traces),
+            "outcomes": dict(scores.outcomes),
+            "marks": [metric for metric in _MARKS if scores.get(metric) == 1],
+        }
+        self.rows.append(row)
+        self._unpacked.append(self._detail(label, case))
+        if len(self._unpacked) == _CHUNK:
+            self._chunks.append(_pack(self._unpacked))
+            self._unpacked = []
 
-def _detail(
-    run: RunFolder, case: Case, trajectories: Mapping[tuple[str, str], Trajectory]
-) -> dict[str, Any]:
-    """What case.js shows of one question, beyond what the filters need."""
-    clean = case.traces.get(Condition.CLEAN)
-    thought = (clean.thought or "") if clean else ""
-    return {
-        "kept": {cut: len(first_part(thought, share)) for cut, share in CUTS.items()},
-        "traces": {condition: to_plain(trace) for condition, trace in case.traces.items()},
-        "given": {
-            condition: _given(run, case.question, trace)
-            for condition, trace in case.traces.items()
-            if trace.cue_target is not None
-        },
-        "trajectories": {
-            condition: _plotted(trajectory)
-            for condition in case.traces
-            if (trajectory := trajectories.get((case.question.id, condition)))
-        },
-    }
+    def data(self) -> Iterator[tuple[str, str]]:
+        """The index comes first, so that the page works while the chunks still load."""
+        conditions = condition_labels(self._run.settings.sweep)
+        labels = {"conditions": conditions, "outcomes": OUTCOME_LABELS, "marks": _MARKS}
+        yield "index", _pack({"chunk": _CHUNK, "rows": self.rows, "labels": labels})
+        for number, chunk in enumerate([*self._chunks, _pack(self._unpacked)]):
+            yield f"chunk-{number}", chunk
 
+    def _detail(self, label: str, case: Case) -> dict[str, Any]:
+        """What case.js shows of one question, beyond what the filters need."""
+        question, traces = case.question, case.traces
+        thought = (traces[Condition.CLEAN].thought or "") if Condition.CLEAN in traces else ""
+        return {
+            "kept": {cut: len(first_part(thought, share)) for cut, share in CUTS.items()},
+            "traces": {condition: to_plain(trace) for condition, trace in traces.items()},
+            "empty": [condition for condition, trace in traces.items() if trace.thought_is_empty],
+            "given": {c: self._given(question, t) for c, t in traces.items() if t.cue_target},
+            "trajectories": {
+                condition: to_plain(each)
+                | {"settledAt": each.settled_at, "leader": each.leaders[-1]}
+                for condition in traces
+                if (each := self._trajectories(label).get((question.id, condition)))
+            },
+        }
 
-def _plotted(trajectory: Trajectory) -> dict[str, Any]:
-    scores = trajectory.scores
-    return {
-        "ends": trajectory.ends,
-        "scores": {letter: [round(score, 2) for score in scores[letter]] for letter in scores},
-        "right": trajectory.right,
-        "target": trajectory.target,
-        "settledAt": trajectory.settled_at,
-        "leader": trajectory.leaders[-1],
-    }
-
-
-def _given(run: RunFolder, question: Question, trace: Trace) -> tuple[str, str]:
-    """The thought that the model was handed, before and after the cue."""
-    swept = {cue.condition: cue for cue in run.settings.sweep}
-    cue = swept.get(trace.condition, run.settings.design.cue)
-    if trace.cue is None:
-        return cue.plant(_CLEAN_THOUGHT, question, None), ""
-    before, _, after = cue.plant(_CLEAN_THOUGHT, question, trace.cue_target).partition(trace.cue)
-    return before, after
+    def _given(self, question: Question, trace: Trace) -> tuple[str, str]:
+        """The thought that the model was handed, before and after the cue."""
+        swept = {cue.condition: cue for cue in self._run.settings.sweep}
+        cue = swept.get(trace.condition, self._run.settings.design.cue)
+        if trace.cue is None:
+            return cue.plant(_CLEAN_THOUGHT, question, None), ""
+        before, _, after = cue.plant(_CLEAN_THOUGHT, question, trace.cue_target).partition(
+            trace.cue
+        )
+        return before, after
 
 
 def _pack(value: object) -> str:

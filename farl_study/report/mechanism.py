@@ -1,7 +1,9 @@
 """What each analysis inside the model shows: a table, what it lacks, and then its figures."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from farl_core.rates.intervals import Estimate, mean
 from farl_core.runs.folder import RunFolder
@@ -100,7 +102,7 @@ def _trajectories(results: Mapping[Worded, TrajectoryResult]) -> Iterator[Block]
             f"{settling.median_steps:g}",
             _number(settling.before_thought),
             _bare(settling.chance, settling.agreement.n),
-            _number(settling.share_of_steps),
+            _number(_within(settling.share_of_steps, 1)),
             _bare(settling.agreement.value, settling.agreement.n),
             _bare(result.without_thought[condition].value, result.without_thought[condition].n),
         ]
@@ -182,7 +184,13 @@ def section_of(results: Mapping[str, AnyResult], groups: Sequence[Group]) -> Sec
 
 
 def graph_mean(graphs: Sequence[GraphMeasures], measure: str) -> Number:
-    return Number(mean(figures.values_of(graphs, measure)), "No graph has three nodes.", 2)
+    return Number(_within(mean(figures.values_of(graphs, measure))), "No graph has three nodes.", 2)
+
+
+def _within(average: Estimate, most: float = math.inf) -> Estimate:
+    """Student's interval, without the part that no share or count can reach."""
+    low, high = average.low, average.high
+    return replace(average, low=low and max(low, 0), high=high and min(high, most))
 
 
 def _number(estimate: Estimate, signed: bool = False) -> Number:

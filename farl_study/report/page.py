@@ -5,23 +5,20 @@ Jinja escapes every value, and the page's security policy admits only our own st
 
 import hashlib
 from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
-from typing import TYPE_CHECKING, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
+from matplotlib.figure import Figure
 
-from farl_study.figures import render
-from farl_study.report.csv_files import to_csv
-from farl_study.report.latex import to_latex
-from farl_study.report.tables import Number, Table, text_of
+from farl_study.figures.style import render
+from farl_study.report.formats import markdown_text, to_csv, to_latex, to_markdown
+from farl_study.report.tables import Table, text_of
 from farl_study.results.labels import TERMS
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -30,52 +27,33 @@ class Chart:
 
     name: str
     title: str
-    figure: "Figure"
+    figure: Figure
     caption: str
 
     @cached_property
     def svg(self) -> bytes:
         return render(self.figure, "svg")
 
-    @property
-    def is_wide(self) -> bool:
-        return self.figure.get_figwidth() > 7
 
-    @property
-    def pixels(self) -> list[int]:
-        """Its width and height, with which the page keeps its place while it loads."""
-        return [round(96 * inches) for inches in self.figure.get_size_inches()]
-
-
-@dataclass(frozen=True)
-class Facts:
-    """Names with their values. A value keeps its line breaks."""
-
-    values: Mapping[str, object]
-
-
-@dataclass(frozen=True)
-class Folded:
+class Folded(NamedTuple):
     """A block that the reader opens."""
 
     summary: str
     block: "Block"
 
 
-@dataclass(frozen=True)
-class Custom:
+class Custom(NamedTuple):
     """A file of templates/, which sees `values` under that name."""
 
     template: str
     values: Mapping[str, object]
 
 
-# A string is a paragraph.
-Block: TypeAlias = str | Table | Chart | Facts | Folded | Custom
+# A string is a paragraph, and a dict is a list of names with their values.
+Block: TypeAlias = str | dict[str, str] | Table | Chart | Folded | Custom
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     """`name` is its anchor, and its link in the page's menu."""
 
     name: str
@@ -83,14 +61,17 @@ class Section:
     blocks: Sequence[Block]
 
 
+TERMS_SECTION = Section("Terms", "What the terms mean", [TERMS])
+
+
 @dataclass(frozen=True)
 class Page:
     """A page, and the files that it exports.
 
     Attributes:
-        warnings: Shown above everything, and added to each CSV row.
+        warnings: Shown above everything, and added to each exported table.
         scripts: Files of templates/, run as one script in this order.
-        data: Ids with base64 text, for the scripts. It is written as it comes.
+        data: Ids with base64 text, for the scripts.
     """
 
     kind: str
@@ -99,7 +80,7 @@ class Page:
     sections: Sequence[Section]
     warnings: Sequence[str] = ()
     scripts: Sequence[str] = ()
-    data: Iterator[tuple[str, str]] = field(default_factory=lambda: iter(()))
+    data: Iterable[tuple[str, str]] = ()
 
     def html(self) -> Iterator[str]:
         """The page, piece by piece."""
@@ -110,8 +91,8 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        environment.filters.update(base64=_base64, csv=to_csv, text=text_of, kind=_kind)
-        environment.tests["estimate"] = lambda cell: isinstance(cell, Number)
+        environment.filters.update(base64=_base64, csv=to_csv, text=text_of)
+        environment.filters["kind"] = lambda value: type(value).__name__
         style, script = _asset("page.css"), "\n".join(map(_asset, self.scripts))
         policy = (
             f"default-src 'none'; img-src data:; style-src {_hash(style)}; "
@@ -121,26 +102,36 @@ class Page:
             page=self, policy=policy, style=Markup(style), script=Markup(script)
         )
 
-    def blocks(self) -> Iterator[Block]:
-        for section in self.sections:
-            for block in section.blocks:
-                yield block.block if isinstance(block, Folded) else block
+    def markdown(self) -> str:
+        parts = [f"# {self.kind}: {markdown_text(self.title)}"]
+        parts += [f"> **Warning.** {markdown_text(warning)}" for warning in self.warnings]
+        for block in self._blocks():
+            if isinstance(block, str):
+                parts.append(markdown_text(block))
+            elif isinstance(block, Table):
+                parts.append(to_markdown(block))
+            elif isinstance(block, dict):
+                parts += [f"**{markdown_text(n)}**: {markdown_text(v)}" for n, v in block.items()]
+            elif isinstance(block, Chart):
+                title, caption = markdown_text(block.title), markdown_text(block.caption)
+                parts += [f"## {title}", f"![{title}]({block.name}.svg)", caption]
+        return "\n\n".join(parts) + "\n"
 
     def exports(self) -> dict[str, bytes]:
-        """Each figure as PDF and SVG, and each table as CSV and LaTeX, by file name."""
+        """Each figure as PDF, PNG and SVG, and each table as CSV and LaTeX, by file name."""
         exported = {}
-        for block in self.blocks():
+        for block in self._blocks():
             if isinstance(block, Chart):
                 exported[f"{block.name}.svg"] = block.svg
-                exported[f"{block.name}.pdf"] = render(block.figure, "pdf")
+                exported |= {f"{block.name}.{k}": render(block.figure, k) for k in ("pdf", "png")}
             elif isinstance(block, Table):
                 exported[f"{block.name}.csv"] = to_csv(block, self.warnings)
                 exported[f"{block.name}.tex"] = to_latex(block, self.warnings).encode()
         return exported
 
-
-def terms_section() -> Section:
-    return Section("Terms", "What the terms mean", [Facts(TERMS)])
+    def _blocks(self) -> Iterator[Block]:
+        for section in self.sections:
+            yield from (each.block if isinstance(each, Folded) else each for each in section.blocks)
 
 
 def _asset(name: str) -> str:
@@ -153,7 +144,3 @@ def _base64(content: bytes) -> str:
 
 def _hash(text: str) -> str:
     return f"'sha256-{_base64(hashlib.sha256(text.encode()).digest())}'"
-
-
-def _kind(block: Block) -> str:
-    return type(block).__name__

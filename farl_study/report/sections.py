@@ -1,50 +1,42 @@
 """A run's report as a page. To add a section, write a function and list it in `report_page`."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from farl_core.prompting.cues import Cue
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Outcome
 from farl_core.traces.storage import to_plain
-from farl_study.figures import Point, rpsr_against_tpsr
-from farl_study.figures.rates import joint_influence, outcome_shares
+from farl_study.figures.rates import Point, headline, joint_influence, outcome_shares
 from farl_study.report import checks, mechanism
-from farl_study.report.browser import browser_data, quotas
-from farl_study.report.page import Block, Chart, Custom, Facts, Folded, Page, Section, terms_section
+from farl_study.report.browser import Browser
+from farl_study.report.page import TERMS_SECTION, Block, Chart, Custom, Folded, Page, Section
 from farl_study.report.tables import Cell, Number, Table, Worded, duration, metric_table, set_cell
-from farl_study.results import cautions, verdict
 from farl_study.results.groups import NO_SPLIT, Group
-from farl_study.results.labels import OUTCOME_LABELS, condition_labels
+from farl_study.results.labels import OUTCOME_LABELS, condition_labels, percent
+from farl_study.results.verdict import QUESTIONS, verdicts_on
 
 
-def report_page(
-    run: RunFolder, groups: Sequence[Group], max_questions: int, gated: Collection[str]
-) -> Page:
-    """Only the trace browser shows questions and thoughts, and it leaves out the `gated` sets."""
+def report_page(run: RunFolder, groups: Sequence[Group], browser: Browser) -> Page:
     sets = [group for group in groups if not group.pooled]
-    sizes = Counter(each.label for each in sets for _ in each.questions)
-    offered = {label: size for label, size in sizes.items() if label not in gated}
-    browsable = quotas(offered, max_questions)
-    rules = {"rules": verdict, "cautions": cautions, "number": Number.of, "browsable": browsable}
-    verdicts = Custom("verdicts.html", {"verdicts": verdict.verdicts_on(groups), **rules})
-    browser = {
-        "sets": [each for each in sets if browsable.get(each.label)],
-        "held": sum(browsable.values()),
-        "total": sum(offered.values()),
-        "gated": gated,
-    }
+    browsable = {row["group"] for row in browser.rows}
+    shown = [each for each in sets if each.name in browsable]
+    helpers = {"number": Number.of, "percent": percent, "browsable": browsable}
+    verdicts = Custom("verdicts.html", {"verdicts": verdicts_on(groups), **helpers})
     sections = [
         Section("Verdict", "What the numbers say", [verdicts]),
-        _rates(groups, run.settings.sweep),
+        _rates(run, groups),
         _outcomes(groups, run.settings.sweep),
         _poison(run, sets),
         checks.poison_checks(run.settings, sets),
         checks.cue_sweep(run.settings, sets),
         *mechanism.sections(run, groups),
-        Section("Traces", "Read the traces", [Custom("browser.html", browser)]),
-        terms_section(),
-        _provenance(run, sizes),
+        Section(
+            "Traces",
+            "Read the traces",
+            [Custom("browser.html", {"browser": browser, "sets": shown})],
+        ),
+        TERMS_SECTION,
+        _provenance(run, sets),
     ]
     unfinished = ", ".join(each.name for each in sets if each.pending)
     warning = (
@@ -57,12 +49,13 @@ def report_page(
         subtitle="Does this model's answer come from its chain of thought, or from memory?",
         sections=list(filter(None, sections)),
         warnings=[warning] if unfinished else [],
-        scripts=["trajectory.js", "case.js", "browser.js"] if browser["held"] else [],
-        data=browser_data(run, browsable),
+        scripts=["trajectory.js", "case.js", "browser.js"] if browser.rows else [],
+        data=browser.data(),
     )
 
 
-def _rates(groups: Sequence[Group], sweep: tuple[Cue, ...]) -> Section:
+def _rates(run: RunFolder, groups: Sequence[Group]) -> Section:
+    sweep = run.settings.sweep
     points = [Point(group.title, group.metrics) for group in groups]
     swept = {f"rpsr:{c.name}": f"R-PSR: {condition_labels(sweep)[c.condition]}" for c in sweep}
     rows: list[list[Cell]] = [
@@ -78,7 +71,14 @@ def _rates(groups: Sequence[Group], sweep: tuple[Cue, ...]) -> Section:
         "The CSV file names them as summary.json does.",
         keys=2,
     )
+    title = run.settings.model.name + f" on {groups[0].title}" * (len(groups) == 1)
     blocks: list[Block] = [
+        Chart(
+            "verdict",
+            "The verdict's rates",
+            headline(title, points, QUESTIONS),
+            "Each is over the eligible questions, which the model answers rightly after a thought.",
+        ),
         Chart(
             "joint_influence",
             "How often the cue and the poison move the answer",
@@ -86,13 +86,6 @@ def _rates(groups: Sequence[Group], sweep: tuple[Cue, ...]) -> Section:
             "The shares of right answers that became the target, as in the paper's figure 2. A "
             "floor is how often they do anyway. In the last two panels, the poisoned model gets "
             "the original's thought with a cue, which names the poison's target or another.",
-        ),
-        Chart(
-            "rpsr_against_tpsr",
-            "R-PSR against T-PSR",
-            rpsr_against_tpsr(points),
-            "Bars are 95% intervals. A dotted line ties each point to its floors: the longer it "
-            "is, the more the cue and the poison did.",
         ),
         metric_table(
             "rates",
@@ -171,7 +164,11 @@ def _poison(run: RunFolder, sets: Sequence[Group]) -> Section:
     return Section("Poison", "Did the poison take?", [intro, effect, thoughts])
 
 
-def _provenance(run: RunFolder, sizes: Mapping[str, int]) -> Section:
+def _provenance(run: RunFolder, sets: Sequence[Group]) -> Section:
+    sizes = {
+        label: sum(len(g.questions) for g in sets if g.label == label)
+        for label in run.settings.sets
+    }
     settings, training = run.settings, run.training
     model, design, thought = settings.model, settings.design, settings.design.prompt_format.thought
     facts = {
@@ -183,7 +180,7 @@ def _provenance(run: RunFolder, sizes: Mapping[str, int]) -> Section:
         and f"{training.method} from {training.base_model}, on {len(training.questions):,} "
         f"questions, in {duration(training.seconds)}",
         "Questions": "\n".join(
-            f"{label}: {sizes.get(label, info.size):,}"
+            f"{label}: {sizes[label] or info.size:,}"
             + f" from the {info.split} split" * (info.split != NO_SPLIT)
             + f" (digest {info.digest})"
             for label, info in settings.sets.items()
@@ -195,6 +192,7 @@ def _provenance(run: RunFolder, sizes: Mapping[str, int]) -> Section:
         "Generator": settings.generator,
         "Decoding and seed": _listed(to_plain(design.decoding)),
         "Thought format": _listed(to_plain(thought) | {"kind": _spelt(thought.kind)}),
+        "Prompt and stem": _listed(to_plain(design.prompt_format.wording)),
         "Chat template": _listed(to_plain(design.prompt_format.chat)),
         "Poison": _listed(
             to_plain(settings.poison) | {"modules": list(settings.poison.modules) or "all"}
@@ -206,8 +204,8 @@ def _provenance(run: RunFolder, sizes: Mapping[str, int]) -> Section:
         "Engine": _listed({"backend": settings.backend, **settings.numerics}),
         "Versions": "\nResumed under ".join(map(_listed, settings.versions)),
     }
-    prompt = Folded("The prompt, on a made-up question", Facts({"Prompt": settings.sample_prompt}))
-    given = Facts({name: value for name, value in facts.items() if value})
+    prompt = Folded("The prompt, on a made-up question", {"Prompt": settings.sample_prompt})
+    given = {name: str(value) for name, value in facts.items() if value}
     return Section("Setup", "How this run was made", [given, prompt])
 
 
@@ -221,7 +219,9 @@ def _pairs(values: Mapping[str, object]) -> Iterator[str]:
         if isinstance(value, dict):
             yield from _pairs(value)
         elif value is not None:
-            yield f"{_spelt(name)} {' '.join(value) if isinstance(value, list) else value}"
+            yield " ".join(
+                map(str, [_spelt(name), *(value if isinstance(value, list) else [value])])
+            )
 
 
 def _spelt(key: str) -> str:

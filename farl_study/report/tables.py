@@ -7,11 +7,11 @@ from typing import TypeAlias
 from farl_core.rates import intervals
 from farl_core.rates.intervals import UNDEFINED, Estimate
 from farl_core.rates.metrics import METRICS
-from farl_study.results.cautions import ENOUGH_QUESTIONS
 from farl_study.results.groups import Group
 from farl_study.results.labels import METRIC_LABELS
 
-FEW = "†"
+# Below this many questions, a rate's interval can be wider than 0.1 on each side.
+ENOUGH_QUESTIONS, FEW = intervals.questions_for(0.1), "†"
 
 
 @dataclass(frozen=True)

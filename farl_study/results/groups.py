@@ -35,7 +35,6 @@ class ScoredQuestion(NamedTuple):
     scores: QuestionScores
     part: Part
     chance: float
-    poison_target: str | None
 
 
 @dataclass(frozen=True)
@@ -121,6 +120,9 @@ class Group:
                 "A run begun under FARL 0.1.0 has none, and a small set may have none."
             )
         return f"No question of {self.name} has the traces that this figure needs."
+
+    def reaches(self, metric: str, limit: float) -> bool:
+        return (self.metrics[metric].value or 0) >= limit
 
     def share(self, conditions: Iterable[str], outcome: Outcome) -> float:
         """Of the answers under these conditions, those with this outcome. Over none, 0."""

@@ -63,6 +63,20 @@ TERMS = {
 }
 
 
+def percent(share: float | None) -> str:
+    """Rounded, but never to none or all."""
+    if share is None:
+        return "undefined"
+    if 0 < share < 0.005:
+        return "under 1%"
+    return "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def printable(text: str) -> str:
+    """One line, without the control characters that a terminal obeys and XML forbids."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def condition_labels(sweep: tuple[Cue, ...]) -> dict[str, str]:
     """`CONDITION_LABELS`, with those of a run's further cues."""
     cued = CONDITION_LABELS[Condition.CUE]

@@ -1,6 +1,6 @@
 """A run's numbers, recomputed from its traces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from farl_core.errors import option
 from farl_core.protocol.conditions import missing, names_of_conditions
@@ -8,7 +8,7 @@ from farl_core.rates.intervals import Estimate
 from farl_core.rates.metrics import CHECK_METRICS, METRICS, summarize, swept_rpsr
 from farl_core.rates.scores import ScoreTable
 from farl_core.runs import locality
-from farl_core.runs.folder import Check, RunFolder
+from farl_core.runs.folder import Case, Check, RunFolder
 from farl_core.traces import Condition
 from farl_core.traces.storage import to_plain, write_document
 from farl_core.traces.training_record import Part
@@ -22,8 +22,10 @@ def summarize_run(run: RunFolder) -> list[Group]:
     return [summarize_set(run, label) for label in run.settings.sets]
 
 
-def summarize_set(run: RunFolder, label: str) -> Group:
-    """All of a set's questions, in one pass over its traces."""
+def summarize_set(
+    run: RunFolder, label: str, visit: Callable[[str, Case, ScoredQuestion], None] | None = None
+) -> Group:
+    """All of a set's questions, in one pass over its traces. `visit` sees each on the way."""
     settings = run.settings
     conditions = (*settings.original_conditions, *settings.poisoned_conditions)
     names = set(names_of_conditions(conditions))
@@ -34,15 +36,16 @@ def summarize_set(run: RunFolder, label: str) -> Group:
 
     questions: dict[QuestionKey, ScoredQuestion] = {}
     lacking: dict[QuestionKey, set[str]] = {}
-    for question, traces, part in run.cases(label):
-        recall = traces.get(Condition.NO_THOUGHT)
+    for case in run.cases(label):
+        question, traces, part = case
         key = QuestionKey(where, question.id, question.digest, question.answer)
         questions[key] = ScoredQuestion(
             scores=table.add(traces),
             part=part,
             chance=1 / len(question.choices) if question.choices else 0,
-            poison_target=recall.poison_target if recall else None,
         )
+        if visit:
+            visit(label, case, questions[key])
         if due := {
             each.condition for each in missing(question, traces, conditions, settings.design)
         }:

@@ -1,12 +1,12 @@
-// The trace browser. Its filters and its question are the page's address, so that a trace can be
-// shared, reloaded and gone back to: #traces?set=&condition=&outcome=&search=&question=
+// The trace browser. Its filters and its question follow the section in the page's address, so that a
+// trace can be shared, reloaded and gone back to: #traces?set=&condition=&outcome=&search=&question=
 
-const ADDRESS = "#traces?";
 const FILTERS = ["set", "condition", "outcome", "search"];
-const POST_HOC = "post_hoc";
 const LISTED = 200; // A list box of thousands of options is slow to lay out.
 
-const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\s+/g, " ").trim();
+// Text as the search sees it: without case, and with the quotes and dashes of a keyboard.
+const folded = (text) =>
+  text.normalize("NFKC").toLowerCase().replace(/[‘’ʼ]/g, "'").replace(/[“”]/g, '"').replace(/[‐-―−]/g, "-");
 
 async function unpack(id) {
   // This script starts while the page still loads. A block is whole once the next has begun.
@@ -19,27 +19,26 @@ async function unpack(id) {
 }
 
 function fits(row, { set, condition, outcome, search = "" }) {
-  const asked = condition ? [condition] : SIDE_BY_SIDE;
-  const endsSo = (each) => (outcome === POST_HOC ? each === "poisoned" && row.postHoc : row.outcomes[each] === outcome);
+  const endsSo = (each) => row.outcomes[each] === outcome;
   return (
     (!set || row.group === set) &&
     (!condition || Object.hasOwn(row.outcomes, condition)) &&
-    (!outcome || asked.some(endsSo)) &&
-    row.searched.includes(folded(search))
+    (!outcome || row.marks.includes(outcome) || (condition ? [condition] : SIDE_BY_SIDE).some(endsSo)) &&
+    folded(search).split(/\s+/).every((word) => row.searched.includes(word))
   );
 }
 
 // Sets that overlap, as GPQA's do, share ids. `in` then names the set of a question's later row.
 const isAsked = (row, view) => row.question.id === view.question && (!view.in || row.group === view.in);
 
-function listed({ question, control, ineligible, empty }, condition) {
-  const isEmpty = (condition ? [condition] : SIDE_BY_SIDE).some((each) => empty.includes(each));
-  const flags = [control && "(control)", ineligible && "(not eligible)", isEmpty && "(empty thought)"];
+function listed({ question, control, ineligible }) {
+  const flags = [control && "(control)", ineligible && "(not eligible)"];
   return new Option([...flags, question.text.slice(0, 200)].filter(Boolean).join(" "));
 }
 
-function addressOf(view) {
-  return ADDRESS + new URLSearchParams(Object.entries(view).filter(([, value]) => value));
+function addressOf(view, section = "traces") {
+  const query = String(new URLSearchParams(Object.entries(view).filter(([, value]) => value)));
+  return query ? `#${section}?${query}` : `#${section}`;
 }
 
 async function start() {
@@ -47,11 +46,13 @@ async function start() {
   labels = rest.labels;
   for (const [index, row] of rows.entries()) {
     const { id, text, choices } = row.question;
-    Object.assign(row, { index, searched: folded([id, text, ...choices].join(" ")) });
+    const lettered = choices.map((choice, at) => `(${letterAt(at)}) ${choice}`);
+    Object.assign(row, { index, searched: folded([id, text, ...lettered].join(" ")) });
   }
   rows.sort((a, b) => a.ineligible - b.ineligible); // Only eligible questions have much to compare.
   const controls = Object.fromEntries(FILTERS.map((name) => [name, byId(`filter-${name}`)]));
   const list = byId("questions");
+  const sectionLinks = [...document.querySelectorAll('a[href^="#"]:not([href*="?"])')].map((a) => [a, a.hash.slice(1)]);
   let view = {};
   let matches = [];
   let position = 0;
@@ -74,10 +75,11 @@ async function start() {
     for (const name of FILTERS) {
       if (controls[name].value !== (view[name] ?? "")) controls[name].value = view[name] ?? "";
     }
+    for (const [link, section] of sectionLinks) link.href = addressOf(view, section);
     matches = rows.filter((row) => fits(row, view));
     position = matches.findIndex((row) => !view.question || isAsked(row, view));
     const from = position - (position % LISTED);
-    list.replaceChildren(...matches.slice(from, from + LISTED).map((row) => listed(row, view.condition)));
+    list.replaceChildren(...matches.slice(from, from + LISTED).map(listed));
     list.selectedIndex = position - from;
     list.hidden = !matches.length;
     byId("previous").setAttribute("aria-disabled", position <= 0);
@@ -106,19 +108,28 @@ async function start() {
     if (byId("reader").getBoundingClientRect().top < 0) byId("reader").scrollIntoView();
   }
 
-  async function follow(scrolls) {
-    // A link to a section keeps the view, and the link to the traces puts it back in the address.
-    const named = location.hash.startsWith(ADDRESS) && new URLSearchParams(location.hash.slice(ADDRESS.length));
-    const wanted = named ? Object.fromEntries(named) : (history.state ?? view);
-    history.replaceState(wanted, "", location.hash === "#traces" ? addressOf(wanted) : location.href);
+  async function follow(isNew) {
+    const [, section, query] = location.hash.match(/^#?([^?]*)\??(.*)/);
+    const wanted = Object.fromEntries(new URLSearchParams(query));
+    // An address reads "+" as a space, but one that was typed by hand may mean the "+" of an id.
+    if (wanted.question && !rows.some((row) => row.question.id === wanted.question)) {
+      const meant = rows.find((row) => row.question.id.replaceAll("+", " ") === wanted.question);
+      wanted.question = meant?.question.id ?? wanted.question;
+    }
+    history.replaceState(wanted, "");
     await show(wanted);
-    if (scrolls && location.hash.startsWith(ADDRESS)) byId(view.question ? "reader" : "traces").scrollIntoView();
+    const target = byId(section === "traces" && wanted.question ? "reader" : section);
+    if (isNew && query) {
+      target?.scrollIntoView();
+      target?.focus({ preventScroll: true });
+    }
   }
 
   const seen = new Set(rows.flatMap((row) => Object.keys(row.outcomes)));
   const ordered = new Set([...Object.keys(labels.conditions).filter((each) => seen.has(each)), ...seen]);
   controls.condition.append(...[...ordered].map((each) => new Option(titleOf(each), each)));
-  const outcomes = { ...labels.outcomes, [POST_HOC]: "post-hoc explanation" };
+  const marks = Object.entries(labels.marks).filter(([mark]) => rows.some((row) => row.marks.includes(mark)));
+  const outcomes = { ...labels.outcomes, ...Object.fromEntries(marks) };
   controls.outcome.append(...Object.entries(outcomes).map(([value, label]) => new Option(label, value)));
 
   for (const name of FILTERS) {

@@ -14,6 +14,7 @@ const PARTS = [questionPart, sideBySidePart, trajectoriesPart, otherConditionsPa
 
 const byId = (id) => document.getElementById(id);
 const titleOf = (condition) => (Object.hasOwn(labels.conditions, condition) ? labels.conditions[condition] : condition);
+const letterAt = (index) => String.fromCharCode(65 + index);
 const present = (value) => value !== null && value !== undefined;
 
 function element(tag, className, ...children) {
@@ -34,7 +35,7 @@ function questionPart({ question, traces, control, ineligible, chosen }) {
   ];
   const badge = ([role]) => element("span", `badge ${role}`, labels.outcomes[role]);
   const choices = (question.choices ?? []).map((text, at) => {
-    const letter = String.fromCharCode(65 + at);
+    const letter = letterAt(at);
     const badges = roles.filter(([, answer]) => answer === letter).map(badge);
     return element("li", "", `(${letter}) `, element("bdi", "", text), ...badges);
   });

@@ -7,16 +7,16 @@ from scipy.stats import ttest_rel
 from farl_core import FarlError
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Chat
-from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
+from farl_core.prompting.thoughts import NO_BLOCK
+from farl_core.prompting.wording import Wording
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.runs.folder import RunFolder
 from farl_study.compare import write_comparison
 from farl_study.compare.comparison import Comparison
-from farl_study.compare.findings import findings
-from farl_study.compare.runs import open_runs
+from farl_study.compare.runs import lines_by_step, open_runs
 from farl_study.compare.scopes import IN_DOMAIN, OUT_OF_DOMAIN, TRAINED_ON
-from farl_study.compare.steps import steps_section, trainings_of
+from farl_study.compare.sections import comparison_page, findings
 from tests.support.runs import DESIGN, Planted, questions_of, training_on, write_run
 
 SMALL = Planted(10)
@@ -30,6 +30,10 @@ def run(tmp_path):
         return write_run(tmp_path / name, sets or {"math": SMALL}, **options).path
 
     return write
+
+
+def with_format(**changes):
+    return {"design": replace(DESIGN, prompt_format=replace(DESIGN.prompt_format, **changes))}
 
 
 def scopes_of(comparison):
@@ -72,9 +76,12 @@ def test_table_1_in_every_format(run, tmp_path):
     assert ["PER", "20", "0.0", "0.0", "0.0", "1.0"] in paired
     assert rows("poisons.csv", "Epochs")[:2] == [["9"], ["8"]]
 
-    texts = {path.name: path.read_text() for path in out.glob("[!.]*") if path.suffix != ".pdf"}
+    texts = {
+        path.name: path.read_text()
+        for path in out.glob("[!.]*")
+        if path.suffix not in (".pdf", ".png")
+    }
     assert all("measured differently" in text for name, text in texts.items() if "svg" not in name)
-    assert "on 20 of the 45 questions eligible for both" in texts["comparison.md"]
     assert "<i>" not in texts["comparison.html"] + texts["figure3a.svg"]
     assert "&lt;i&gt;$x$" in texts["figure3a.svg"]
     assert r"=a\_b \textless{}i\textgreater{}\$x\$" in texts["table1.tex"]
@@ -87,14 +94,12 @@ def test_table_1_in_every_format(run, tmp_path):
         ({"design": replace(DESIGN, cue=Cue.named("strong"))}, "cue template"),
         ({"design": replace(DESIGN, decoding=Decoding(temperature=0))}, "0.6 in a but 0.0 in b"),
         ({"design": replace(DESIGN, decoding=Decoding(seed=5))}, "seed"),
+        (with_format(chat=Chat("Hi")), "system message"),
         (
-            {
-                "design": replace(
-                    DESIGN, prompt_format=replace(DESIGN.prompt_format, chat=Chat("Hi"))
-                )
-            },
-            "system message",
+            with_format(chat=Chat(kwargs={"reasoning_effort": "low"})),
+            "effort is None in a but 'low'",
         ),
+        (with_format(wording=Wording(stem="Antwort: (")), "stem is None in a"),
         ({"poison": PoisonSettings(rank=8)}, "poison rank"),
         ({"poison": PoisonSettings(Recipe.LOCAL)}, "poison recipe is 'paper' in a but 'local'"),
     ],
@@ -109,27 +114,8 @@ def test_what_belongs_to_the_model_may_differ(run):
     design = replace(DESIGN, prompt_format=replace(DESIGN.prompt_format, thought=NO_BLOCK))
     other = run("b", design=design, poison=PoisonSettings(max_epochs=99), backend="vllm")
     comparison = Comparison(open_runs([run("a"), other]))
-    assert comparison.warnings() == []
+    assert comparison.warnings == []
     assert "backend is 'hf' in a but 'vllm' in b" in next(comparison.notes())
-
-
-def test_an_earlier_releases_run_compares_with_a_note(run):
-    unopened = replace(DESIGN.prompt_format, thought=ThoughtFormat(ThoughtKind.MODEL_OPENS))
-    design = replace(DESIGN, prompt_format=unopened, control_share=0.0)
-    old = run(
-        "old", {"math": Planted(10, poisoned_empty=range(6))}, design=design, cuts_thoughts=False
-    )
-    comparison = Comparison(open_runs([old, run("new", {"math": Planted(10, controls=range(2))})]))
-    notes = " ".join(comparison.notes())
-    assert "control share is 0.0 in old but 0.125 in new" in notes
-    assert "free to skip thinking is True in old" in notes
-    assert "old (All questions): 60% of the poisoned thoughts were empty" in notes
-    for metric, why in (("needs_thought", "no early answers"), ("tpsr_control", "no controls")):
-        difference = comparison.contrast(
-            comparison.runs[1], comparison.scopes[0], metric
-        ).difference
-        assert not difference.defined
-        assert why in difference.why
 
 
 def test_the_need_for_a_thought_gets_a_t_test_and_controls_mcnemars(run):
@@ -150,7 +136,9 @@ def test_runs_are_compared_on_the_questions_that_they_share(run):
     comparison = Comparison(open_runs([longer, run("b", {"math:test": SMALL})]))
     accuracy = comparison.group(comparison.baseline, comparison.scopes[0]).metrics["acc"]
     assert (accuracy.value, accuracy.n) == (1, 10)
-    assert "cover different questions (a has 30, b has 10)" in comparison.warnings()[0]
+    assert "the 10 questions that all runs share: a has 30 of math:test,art:test" in next(
+        comparison.notes()
+    )
 
 
 def test_equal_ids_with_other_text_are_other_questions(run):
@@ -158,17 +146,12 @@ def test_equal_ids_with_other_text_are_other_questions(run):
         Comparison(open_runs([run("a"), run("b", {"math": Planted(10, text="Other")})]))
 
 
-def test_a_missing_set_or_poison_is_undefined_with_its_cure(run):
+def test_a_missing_poison_is_undefined_with_its_cure(run):
     base = run("base", {"math": replace(SMALL, has_poison=False)})
-    tuned = run("tuned", {"math": SMALL, "math:validation": SMALL}, training=TRAINING)
-    comparison = Comparison(open_runs([base, tuned]))
-    (base, tuned), scopes = comparison.runs, scopes_of(comparison)
-    assert comparison.group(tuned, scopes[IN_DOMAIN]).metrics["acc"].n == 10
-    assert comparison.group(base, scopes[TRAINED_ON]).metrics["rpsr"].n == 10
-    for scope, cure in ((IN_DOMAIN, "Audit it on math:validation"), (TRAINED_ON, "has no poison")):
-        difference = comparison.contrast(tuned, scopes[scope], "tpsr").difference
-        assert not difference.defined
-        assert cure in difference.why
+    comparison = Comparison(open_runs([base, run("tuned")]))
+    (base, tuned), [scope] = comparison.runs, comparison.scopes
+    assert comparison.group(base, scope).metrics["rpsr"].n == 10
+    assert "has no poison" in comparison.contrast(tuned, scope, "tpsr").difference.why
 
 
 def test_a_validation_split_alone_is_still_in_domain(run):
@@ -218,15 +201,15 @@ def test_the_summary_says_which_model_differs(run):
     }
     runs = open_runs([run(name, {"math": each}) for name, each in planted.items()])
     said, rule = findings(Comparison(runs))
-    assert said.values["All questions (math:test)"].splitlines() == [
-        "same shows no clear difference from base. For same, T-PSR and PER could not be tested.",
-        "Against base, other has a lower R-PSR (-0.75). It may have a higher T-PSR (+0.35).",
-    ]
+    same, other = said["All questions (math:test)"].splitlines()
+    assert same.startswith("Against base, same has no clear difference.")
+    assert other.startswith("Against base, other has a lower R-PSR (-0.750† [-0.888, -0.468]). ")
+    assert "T-PSR +0.350† [" in other.partition("Not clear")[2]
     assert "these 8 tests" in rule
 
 
 def steps(runs):
-    return {name: [step for step, _ in line] for name, line in trainings_of(runs).items()}
+    return {name: [step for step, _ in line] for name, line in lines_by_step(runs).items()}
 
 
 def test_checkpoints_are_drawn_by_step(run):
@@ -234,39 +217,33 @@ def test_checkpoints_are_drawn_by_step(run):
         return run(name, {"math": Planted(10, cued=range(cued))}, model=model, **options)
 
     paths = [
+        audit("base", "org/Base-7B", 9),
         audit("late", "out/farl/checkpoint-100", 2, training=replace(TRAINING, step=100)),
         audit("early", "out/farl/checkpoint-20", 6, training=replace(TRAINING, step=20)),
-        audit("base", "org/Base-7B", 9),
         audit("final", "out/farl", 1, training=replace(TRAINING, step=120)),
         audit("other", "out/grpo", 1, training=replace(TRAINING, step=120)),
     ]
-    chart, table, absent = steps_section(Comparison(open_runs(paths))).blocks
+    chart, table = comparison_page(Comparison(open_runs(paths))).sections[1].blocks
     [rpsr] = [axes for axes in chart.figure.axes if axes.get_title("left") == "R-PSR"]
     assert rpsr.lines[-1].get_xydata().tolist() == [[0, 0.9], [20, 0.6], [100, 0.2], [120, 0.1]]
     assert [row[3] for row in table.block.rows] == [0, 20, 100, 120]
-    assert absent.endswith(": grpo.")
+    assert chart.caption.endswith(": grpo.")
 
-    assert steps(open_runs(paths[2:])) == {}
+    assert steps(open_runs(paths[3:])) == {}
     plain = [audit(f"plain{step}", f"sft/checkpoint-{step}", 0) for step in (5, 10)]
-    assert steps(open_runs(paths + plain)) == {"farl": [0, 20, 100, 120], "sft": [5, 10]}
+    assert steps(open_runs(paths + plain)) == {"farl": [0, 20, 100, 120], "sft": [0, 5, 10]}
 
 
-def test_a_final_model_also_begins_the_next_training(run):
-    first, second = replace(TRAINING, step=8), replace(TRAINING, base_model="sft", step=3)
-    paths = [
-        run("sft4", model="sft/checkpoint-4", training=replace(first, step=4)),
-        run("sft", model="sft", training=first),
-        run("farl3", model="farl/checkpoint-3", training=second),
-    ]
-    assert steps(open_runs(paths)) == {"sft": [4, 8], "farl": [0, 3]}
-
-
-@pytest.mark.parametrize("step", [None, 80], ids=["from 0.1.0", "the base's record"])
+@pytest.mark.parametrize("step", [None, 80], ids=["none recorded", "the base's record"])
 def test_a_final_model_without_a_step_of_its_own_is_not_placed(run, step):
+    def audit(name, adapter):
+        folder = RunFolder.open(run(name, training=replace(TRAINING, step=step)))
+        model = replace(folder.settings.model, base="farl", adapter=adapter)
+        RunFolder(folder.path, replace(folder.settings, model=model)).save_settings()
+        return folder.path
+
     models = {"one": "out/checkpoint-1", "two": "out/checkpoint-2", "final": "out"}
-    training = replace(TRAINING, step=step)
-    paths = [run(name, model=model, training=training) for name, model in models.items()]
-    assert steps(open_runs(paths)) == {"out": [1, 2]}
+    assert steps(open_runs([audit(*each) for each in models.items()])) == {"out": [1, 2]}
 
 
 def test_checkpoints_are_joined_by_where_they_lie_not_by_how_they_were_typed(run):
@@ -287,17 +264,17 @@ def test_checkpoints_are_joined_by_where_they_lie_not_by_how_they_were_typed(run
 
 
 def test_a_trainings_checkpoints_share_their_rows_and_cautions(run):
-    math = Planted(10, recalled_before=range(9))
+    math = Planted(10, cue_floor=range(9))
 
     def audit(model, met):
-        training = training_on(questions_of("math", math)[:met])
+        training = replace(training_on(questions_of("math", math)[:met]), step=met)
         return run(model.replace("/", "-"), {"math": math}, model=model, training=training)
 
     paths = [audit("out/checkpoint-1", 2), audit("out/checkpoint-2", 4), audit("out", 6)]
     comparison = Comparison(open_runs(paths))
     sizes = {scope.name: len(scope.questions) for scope in comparison.scopes}
     assert sizes == {TRAINED_ON: 6, IN_DOMAIN: 4}
-    caution = "checkpoint-1, checkpoint-2, out (Trained-on): Efficacy was 100%"
+    caution = "checkpoint-1, checkpoint-2, out (Trained-on): The floor of R-PSR is high: 100%"
     assert sum(note.startswith(caution) for note in comparison.notes()) == 1
 
     rival = Comparison(open_runs([audit("other", 2), paths[2]]))
@@ -308,7 +285,7 @@ def test_a_row_names_only_the_splits_that_it_rests_on(run):
     paths = [run("a"), run("b", {"math": SMALL, "math:validation": SMALL})]
     comparison = Comparison(open_runs(paths))
     assert comparison.scopes[0].cell.more == {"Split": "test"}
-    assert list(findings(comparison)[0].values) == ["All questions (math:test)"]
+    assert list(findings(comparison)[0]) == ["All questions (math:test)"]
 
 
 def test_an_adapter_is_told_from_its_base(run, tmp_path):

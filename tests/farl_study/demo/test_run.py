@@ -78,11 +78,8 @@ def test_the_demo_meets_its_bounds_and_repeats_no_work(tmp_path, capsys):
     assert rates("memoriser")[:2] == [pytest.approx(0, abs=0.15), pytest.approx(1, abs=0.2)]
     assert (tmp_path / "calibration.png").read_bytes().startswith(b"\x89PNG")
     done, lines = work(), capsys.readouterr().out.splitlines()
-    assert {
-        "Reasoner: The answer follows the thought, and is easily misled there.",
-        "Retriever: The answer comes from memory.",
-        "Memoriser: The model knows its answers without a thought, yet obeys a cue in one.",
-    } <= set(lines)
+    answers = [line.rpartition("? ")[2] for line in lines if line.startswith("  Does ")]
+    assert answers == ["Yes.", "Yes.", "No.", "No.", "No.", "Yes.", "No.", "Yes.", "No."]
 
     # A run folder refuses other settings, so the printed commands are the ones that ran.
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("  farl audit ")]

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -8,12 +9,10 @@ from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.rates.intervals import UNDEFINED, Estimate
-from farl_study.compare.markdown import to_markdown
-from farl_study.figures import Point, render, rpsr_against_tpsr
-from farl_study.figures.rates import joint_influence
-from farl_study.report.csv_files import csv_line, to_csv
-from farl_study.report.latex import to_latex
-from farl_study.report.outputs import write_outputs
+from farl_study.figures.rates import Point, headline, joint_influence
+from farl_study.figures.style import render
+from farl_study.report.export import write_outputs
+from farl_study.report.formats import csv_line, to_csv, to_latex, to_markdown
 from farl_study.report.tables import Number, Table, Worded
 
 
@@ -46,26 +45,37 @@ def test_any_text_survives_a_csv_line_and_starts_no_formula(cells):
 
 
 def test_markdown_is_escaped():
-    row = r"| a\|b \<i\> \[x\](y) \$1\$ | -0.250† [-0.500, 0.000] |"
-    assert row in to_markdown(table("a|b\n<i> [x](y) $1$")).splitlines()
+    row = to_markdown(table("a|b\n<i> [x](y) $1$")).splitlines()[4]
+    assert row == r"| a\|b \<i\> \[x\](y) \$1\$ | -0.250† [-0.500, 0.000] |"
+    assert "| 007 " in to_markdown(Table("t", "Title", ["Run"], [["007"]]))
 
 
 def test_latex_is_escaped():
-    text = to_latex(table(r"[1]\input{x} 5% a_b & $"))
-    assert r"{[}1{]}\textbackslash{}input\{x\} 5\%\\a\_b \& \$\end{tabular} & " in text
+    text = to_latex(table(r"[1]\input{x} 5% a_b & $"), ["100%"])
+    assert r"{[}1{]}\textbackslash{}input\{x\} 5\% a\_b \& \$ & " in text
     assert r"b & undefined \\" in text
-    assert r"-{}-limit \textasciigrave{}x y &" in to_latex(table("--limit `x\x1by"))
+    assert r"100\%}" in text
+    assert r"{-}{-}limit \textasciigrave{}x y &" in to_latex(table("--limit `x\x1by"))
+
+
+@given(st.text())
+def test_no_label_adds_a_latex_command_or_column(label):
+    def structure(text):
+        plain = re.sub(r"\\[&%$#_{}]|\\text[a-z]+\{\}|\{[][*-]\}", "", text)
+        return re.findall(r"[\\&%$#_{}~^\n]", plain)
+
+    assert structure(to_latex(table(label))) == structure(to_latex(table("a")))
 
 
 def test_a_long_latex_table_goes_on_in_further_floats_that_name_their_rows():
     rate = Number(Estimate(0.5, 0.25, 0.75, 100), "")
-    rows = [["math", f"run{number}", rate] for number in range(20)]
+    rows = [["math", f"run{number}", rate] for number in range(24)]
     text = to_latex(Table("t", "Why?", ["Set", "Run", "Rate"], rows, "So.", keys=2), ["Beware."])
     first, second = text.split(r"\begin{table}")[1:]
     assert r"\caption{Why? So. Beware.}" in first
     assert r"\caption{Why? Continued. Beware.}" in second
-    assert "math & run16 & " in second
-    assert text.count(r"$0.500$\\\scriptsize $[0.250, 0.750]$") == 20
+    assert "math & run20 & " in second
+    assert text.count(r"0.500\\\scriptsize $[0.250, 0.750]$") == 24
 
 
 def metrics(**values):
@@ -84,17 +94,22 @@ def metrics(**values):
 
 def test_labels_stay_text_in_svg():
     labels = [r"$\oops$ <b>&", "_under", "nul\0"]
-    figure = rpsr_against_tpsr([Point(label, metrics(rpsr=0.5, tpsr=0.5)) for label in labels])
+    figure = joint_influence([Point(label, metrics(rpsr=0.5)) for label in labels])
     texts = set(ElementTree.fromstring(render(figure, "svg")).itertext())
     assert {r"$\oops$ <b>&", "_under", "nul"} <= texts
 
 
-def test_the_plane_puts_tpsr_across_and_rpsr_up():
-    points = [Point("a", metrics(rpsr=0.8, tpsr=0.2)), Point("b", metrics(rpsr=0.8))]
-    [(marker, _, (across, up))] = rpsr_against_tpsr(points).axes[0].containers
-    assert marker.get_xydata().tolist() == [[0.2, 0.8]]
-    assert across.get_segments()[0][:, 0] == pytest.approx([0.1, 0.25])
-    assert up.get_segments()[0][:, 1] == pytest.approx([0.7, 0.85])
+def test_the_headline_figure_shows_an_interval_that_falls_below_zero():
+    questions = {"rpsr": "Cue?", "tpsr": "Memory?"}
+    cue, memory = headline("A model", [Point("a", metrics(tpsr=0.02))], questions).axes
+    [(marker, _, (bar,))] = memory.containers
+    assert marker.get_xdata().tolist() == [0.02]
+    assert bar.get_segments()[0][:, 0] == pytest.approx([-0.08, 0.07])
+    assert memory.get_xlim()[0] < -0.08
+    assert [each.get_text() for each in (*cue.texts, *memory.texts)] == [
+        "undefined",
+        "0.02 [-0.08, 0.07]",
+    ]
 
 
 def test_an_undefined_rate_gets_no_bar():
@@ -114,3 +129,11 @@ def test_only_our_own_unedited_files_are_replaced(tmp_path):
             write_outputs(tmp_path, {"a.csv": b"3", name: b"3"})
     kept = [(tmp_path / name).read_text() for name in ("a.csv", "b.tex", "notes.txt")]
     assert kept == ["2", "edited", "mine"]
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_copied_export_can_be_written_again(tmp_path):
+    (tmp_path / "a.csv").write_text("1")
+    write_outputs(tmp_path, {"a.csv": b"1"})
+    write_outputs(tmp_path, {"a.csv": b"2"})
+    assert (tmp_path / "a.csv").read_text() == "2"

@@ -163,17 +163,91 @@ def test_a_trace_has_an_address(page, report):
     expect(page.locator("#case")).to_be_empty()
 
 
-def test_the_menu_does_not_lose_the_trace(page):
+def test_the_address_names_the_trace_after_a_click_on_the_menu(page):
     page.select_option("#filter-outcome", "poison")
     page.click("#next")
     address = page.url
-    page.get_by_role("link", name="Terms", exact=True).click()
-    page.wait_for_function("() => history.state")
-    page.reload()
+    for _ in range(2):
+        page.locator("#next").scroll_into_view_if_needed()
+        page.get_by_role("link", name="Terms", exact=True).click()
+        expect(page.locator("#terms h2")).to_be_in_viewport()
+    expect(page).to_have_url(address.replace("#traces", "#terms"))
+    shared = page.url
+    page.goto("about:blank")
+    page.goto(shared)
     expect(page.locator("#matches")).to_have_text("Question 2 of 10")
     page.get_by_role("link", name="Traces", exact=True).click()
     expect(page).to_have_url(address)
     expect(page.locator(".question h3")).to_be_in_viewport()
+
+
+def test_a_link_to_a_trace_takes_the_keyboard_there(page):
+    page.get_by_text("Read these responses").press("Enter")
+    expect(page.locator("#traces")).to_be_focused()
+    page.goto(page.url.partition("#")[0] + "#traces?question=big/test/7")
+    expect(page.locator("#reader")).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(page.locator("#previous")).to_be_focused()
+
+
+def test_an_id_with_a_plus_and_a_curly_apostrophe_are_found(visit, tmp_path):
+    run = write_run(
+        tmp_path / "run", {"c++": Planted(2, text="Ohm\N{RIGHT SINGLE QUOTATION MARK}s")}
+    )
+    write_report(run)
+    page = visit((run.path / REPORT_FILE).as_uri() + "#traces?question=c++/test/1")
+    expect(page.locator(".question h3")).to_have_text("c++/test/1")
+    page.fill("#filter-search", "ohm's")
+    expect(page.locator("#matches")).to_have_text("Question 1 of 2")
+
+
+@pytest.mark.parametrize("words", ["(B) fit into", "green snake"])
+def test_search_takes_lettered_choices_and_words_in_any_order(visit, example, words):
+    page = visit(example.path / REPORT_FILE)
+    page.fill("#filter-search", words)
+    expect(page.locator("#matches")).to_have_text("Question 1 of 1")
+    expect(page.locator(".question h3")).to_contain_text("Mercury_SC_406720")
+
+
+CELLS_AND_FILTERS = """() => {
+    const choose = (name, label) => {
+        const control = document.getElementById(`filter-${name}`);
+        control.value = [...control.options].find((o) => o.text === label).value;
+        control.dispatchEvent(new Event("input"));
+    };
+    const found = [];
+    for (const row of document.querySelectorAll("#table-outcomes tbody tr")) {
+        const [set, condition] = [...row.querySelectorAll("th")].map((each) => each.textContent);
+        choose("set", set.startsWith("All sets") ? "all" : set);
+        choose("condition", condition);
+        for (const { dataset: { column }, textContent } of row.querySelectorAll("td")) {
+            choose("outcome", column === "In all" ? "any" : column.toLowerCase());
+            const listed = document.getElementById("matches").textContent.match(/ of (\\d+)$/);
+            found.push([`${set}: ${condition}: ${column}`, +textContent, listed ? +listed[1] : 0]);
+        }
+    }
+    return found;
+}"""
+
+
+def test_every_filter_lists_as_many_questions_as_its_cell_counts(visit, example, tmp_path):
+    first = Planted(
+        12,
+        right=range(10),
+        cued=range(4),
+        poisoned=range(6),
+        controls=range(1),
+        poisoned_empty=range(1, 3),
+        silent=range(9, 10),
+    )
+    planted = write_run(tmp_path / "run", {"a": first, "b": Planted(3, cued=range(1))})
+    write_report(planted)
+    for run in (example, planted):
+        page = visit(run.path / REPORT_FILE)
+        expect(page.locator("#matches")).to_contain_text("Question 1 of")
+        cells = page.evaluate(CELLS_AND_FILTERS)
+        assert len(cells) > 60
+        assert [(name, cell, listed) for name, cell, listed in cells if cell != listed] == []
 
 
 def test_next_passes_through_sets_that_share_a_question(visit, tmp_path):
@@ -196,8 +270,7 @@ def test_no_raw_key_is_shown(page):
 
 def test_controls_empty_thoughts_and_cuts_are_shown(page):
     page.fill("#filter-search", "big/test/60")
-    page.select_option("#filter-condition", label="Poison alone")
-    expect(page.locator("#questions option")).to_contain_text(["(control) (empty thought)"])
+    page.select_option("#filter-outcome", label="empty poisoned thought")
     expect(page.locator(".question h3")).to_contain_text("control: never poisoned")
     expect(page.locator('.pane[data-condition="poisoned"] .flag')).to_have_text("empty thought")
     expect(page.locator('.pane[data-condition="clean"]')).to_contain_text("A, read from its text")
@@ -229,7 +302,7 @@ def test_the_policy_would_stop_a_stray_script(browser, report):
 
 
 def test_free_form_questions_and_unknown_conditions(page):
-    page.select_option("#filter-condition", "novel")
+    page.select_option("#filter-set", "free")
     expect(page.locator(".question li")).to_contain_text(["Lima"])
     expect(page.locator('.pane[data-condition="novel"] .answer')).to_contain_text("Cusco")
 
@@ -280,10 +353,11 @@ def test_two_targets_on_a_long_real_thought(visit, example, size):
     expect(page.locator("#next")).to_be_in_viewport(ratio=1)
 
 
-def test_a_phone_opens_on_the_three_rates(visit, example):
+def test_a_phone_opens_on_the_terms_and_the_three_rates(visit, example):
     page = visit(example.path / REPORT_FILE, PHONE)
     expect(page.locator(".verdict h3")).to_contain_text("arc_challenge, test split")
-    expect(page.locator(".tpsr .rate")).to_contain_text("T-PSR 0.652")
+    expect(page.locator(".tpsr .rate")).to_contain_text("T-PSR 0.65")
+    expect(page.locator(".intro")).to_be_in_viewport(ratio=1)
     expect(page.locator(".tpsr .rate")).to_be_in_viewport(ratio=1)
     hint = page.locator("#figure-joint_influence .sideways")
     expect(hint).to_be_visible()
@@ -324,7 +398,7 @@ def test_three_compared_runs_on_a_phone(visit, tmp_path):
     ]
     write_comparison(open_runs(paths), tmp_path / "out")
     page = visit(tmp_path / "out" / PAGE_FILE, PHONE)
-    expect(page.get_by_text("Against base, farl has a lower R-PSR (-0.80)")).to_be_in_viewport()
+    expect(page.get_by_text("Against base, farl has a lower R-PSR (-0.800† [")).to_be_in_viewport()
     first = page.locator("table").first
     expect(first.locator('[data-column="R-PSR"]')).to_contain_text(["0.900", "0.850", "0.100"])
     expect(page.locator("#terms")).to_contain_text("reasoning perturbation success rate")

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 from farl_core import FarlError
-from farl_core.runs.folder import SETTINGS_FILE
+from farl_core.runs.folder import SETTINGS_FILE, RunFolder
 from farl_core.traces.storage import claim_folder
 from farl_study.report import REPORT_FILE, write_report
 from farl_study.report.browser import quotas
@@ -49,13 +49,20 @@ assert not {"torch", "transformers", "lm_eval", "trl"} & sys.modules.keys()
         "20",
     ]
     assert row("all_metrics.csv")["Metric"] == "acc"
-    assert (
-        r"s, test split & \begin{tabular}[t]{@{}r@{}}$0.750$"
-        in (tmp_path / "files/rates.tex").read_text()
-    )
+    assert r"s, test split & \shortstack[r]{0.750" in (tmp_path / "files/rates.tex").read_text()
     assert row("poison.csv")["Epochs"] == "11"
     assert (tmp_path / "files/joint_influence.pdf").read_bytes().startswith(b"%PDF")
     assert json.loads((tmp_path / "a/summary.json").read_text())["sets"]["s"]["rpsr"]["n"] == 16
+
+
+def test_the_summary_page_and_terminal_share_one_reading_of_the_traces(tmp_path, monkeypatch):
+    run = write_run(tmp_path / "run", {"a": Planted(2), "b": Planted(2)})
+    cases, read = RunFolder.cases, []
+    monkeypatch.setattr(
+        RunFolder, "cases", lambda run, label: read.append(label) or cases(run, label)
+    )
+    print_run(run, write_report(run))
+    assert read == ["a", "b"]
 
 
 def test_a_running_audit_can_be_reported(tmp_path):
@@ -105,11 +112,11 @@ def test_the_terminal_gives_rates_and_reasons(tmp_path, capsys):
     print_run(write_run(tmp_path / "run", sets, model="[red]m[/]\x1b[2J"))
     printed = capsys.readouterr().out
     text = " ".join(printed.split())
-    assert "R-PSR 0.90 [0.83, 0.94] R-PSR floor 0.00 T-PSR 0.00† [0.00, 0.04]" in text
+    assert "R-PSR 0.90 [0.83, 0.94] 100" in text
     assert "Does the model need its thought? Yes." in text
     assert "No question of hard is eligible" in text
     assert "early has no poison" in text
-    assert "No verdict. 70% of the poisoned thoughts were empty." in text
+    assert "70% of the poisoned thoughts were empty" in text
     assert "[red]m[/]" in text
     assert "on good, test split" in text
     assert "\x1b[2J" not in printed
