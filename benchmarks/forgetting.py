@@ -1,13 +1,13 @@
 """Does forgetting make a model that has memorised its training answers learn to reason?
 
-    python benchmarks/forgetting.py --seeds 21 22                      GRPO, the best, the ceiling
+    python benchmarks/forgetting.py --seeds 21 22                      the three arms of `ratio`
     python benchmarks/forgetting.py --seeds 11 12 13 14 15 --arms all  the tables in the docs
     python benchmarks/forgetting.py --seeds 100 101 --arms all --tune  how the rates were chosen
 
 Each seed has its own questions, flaws and base models on each of two tasks. `ratio` is the share of
-the gap in held-out accuracy between GRPO and the ceiling that the best arm closes, on the task
-where that is smaller, when memory acts at the last letter. `ratio_bent_thought` is the same when
-it bends the thought. Whatever has finished stays under --out, so the same command carries on.
+the gap in held-out accuracy between GRPO and the ceiling that the conclusion reward closes, on the
+task where that is smaller, when memory acts at the last letter. `ratio_bent_thought` is the same
+when memory bends the thought. Finished work stays under --out, so the same command carries on.
 """
 
 import argparse

@@ -2,9 +2,9 @@
 
 from farl_trl.attribution import AttributionCallback
 from farl_trl.config import FARLConfig
-from farl_trl.losses import npo_loss
+from farl_trl.npo import npo_loss
 from farl_trl.question_rows import question_dataset
-from farl_trl.rollouts import answer_reward
+from farl_trl.rollouts import answer_reward, conclusion_reward
 from farl_trl.trainer import FARLTrainer
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "FARLConfig",
     "FARLTrainer",
     "answer_reward",
+    "conclusion_reward",
     "npo_loss",
     "question_dataset",
 ]

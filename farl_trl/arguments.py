@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_core.options import names_of, validated
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.prompt_options import PromptOptions
@@ -28,8 +28,10 @@ logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
+_CHECKPOINTS_KEPT = 2
+_ALSO_FOR_SFT = {"chat_template_kwargs", "method", "trust_remote_code"}
 _SFT_BATCH = 16
-_SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16, "lora_dropout": 0.0}
+_SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16}
 DEFAULTS = {"questions": "mathlogic", "max_tokens": FARLConfig.max_completion_length}
 _BUDGET = next(each for each in fields(Decoding) if each.name == "max_tokens")
 _TYPES = get_type_hints(FARLConfig) | get_type_hints(ModelConfig)
@@ -108,19 +110,31 @@ def given_for(kind: type, given: Settings) -> Settings:
 
 def model_config(given: Settings) -> ModelConfig:
     defaults = _SFT_LORA if given.get("method") == "sft" else {}
-    targets = {"lora_target_modules": ["all-linear"]}
-    return ModelConfig(**targets | defaults | given_for(ModelConfig, given))
+    # PEFT has no dropout for experts, and GRPO turns dropout off anyway.
+    return ModelConfig(**{"lora_dropout": 0.0} | defaults | given_for(ModelConfig, given))
 
 
-def rl_config(given: Settings, questions: int, validates: bool) -> FARLConfig:
+def rl_config(
+    given: Settings, questions: int, validates: bool, quantised: bool = False
+) -> FARLConfig:
     on_cpu = given.get("use_cpu") or default_device().type == "cpu"
     defaults: Settings = {
         "seed": DEFAULT_SEED,
-        "use_vllm": not on_cpu and torch.cuda.is_available() and find_spec("vllm") is not None,
+        "save_total_limit": _CHECKPOINTS_KEPT,
+        "use_vllm": not on_cpu and _can_run_vllm(),
     }
+    is_colocated = given.get("vllm_mode", "colocate") == "colocate"
+    if quantised and is_colocated:
+        if given.get("use_vllm"):
+            raise FarlError(
+                "vLLM cannot take updated weights into a quantised checkpoint. Name the model's "
+                f"unquantised checkpoint, or give {option('use_vllm', False)}."
+            )
+        logger.info("The checkpoint is quantised, so rollouts come from transformers, not vLLM.")
+        defaults["use_vllm"] = False
     has_vllm = given.get("use_vllm", defaults["use_vllm"])
-    if has_vllm and not on_cpu and given.get("vllm_mode", "colocate") == "colocate":
-        defaults["vllm_enable_sleep_mode"] = True  # It gives its memory back during the updates.
+    if has_vllm and not on_cpu and is_colocated:
+        defaults["vllm_enable_sleep_mode"] = True  # vLLM frees its memory during updates.
     if launched_with("ACCELERATE_USE_FSDP"):
         # Or each GPU would hold all the gradients, unsharded, until the last pass of an update.
         defaults["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
@@ -133,10 +147,14 @@ def rl_config(given: Settings, questions: int, validates: bool) -> FARLConfig:
     return FARLConfig(**defaults | given_for(FARLConfig, given))
 
 
+def _can_run_vllm() -> bool:
+    return torch.cuda.is_available() and find_spec("vllm") is not None
+
+
 def sft_config(given: Settings, validates: bool) -> TrainingArguments:
     on_cpu = given.get("use_cpu") or default_device().type == "cpu"
     own = given_for(TrainingArguments, given)
-    if unused := set(given_for(FARLConfig, given)) - set(own) - {"method", "trust_remote_code"}:
+    if unused := set(given_for(FARLConfig, given)) - set(own) - _ALSO_FOR_SFT:
         logger.warning(f"SFT has no rollouts, so it leaves aside: {', '.join(sorted(unused))}.")
     settings: Settings = {
         "seed": DEFAULT_SEED,
@@ -148,7 +166,7 @@ def sft_config(given: Settings, validates: bool) -> TrainingArguments:
         "eval_strategy": "epoch" if validates else "no",
         "logging_steps": 10,
         "save_steps": 100,
-        "save_total_limit": 2,
+        "save_total_limit": _CHECKPOINTS_KEPT,
         "hub_strategy": "end",
     } | own
     if settings.get("gradient_accumulation_steps") is None:

@@ -32,7 +32,7 @@ _CONDITIONS = {
 
 
 class AttributionCallback(TrainerCallback):
-    """At each evaluation, logs what `farl audit` would find on the model as it then stands.
+    """Before the first step and at each evaluation, logs what `farl audit` would find.
 
         trainer.add_callback(AttributionCallback(trainer, load_questions("mathlogic", limit=100)))
 
@@ -67,7 +67,7 @@ class AttributionCallback(TrainerCallback):
             raise FarlError("Two of the questions share an id. Load them from one file.")
         self._tokenizer = tokenizer_of(trainer)
         if isinstance(trainer, RecordingTrainer):
-            options = {"system": trainer.prompter.format.chat.system} | options
+            options = vars(trainer.prompt_options) | options
         self._options = validated(ProtocolOptions, options)
         if self._options.endpoint:
             raise FarlError(
@@ -75,7 +75,12 @@ class AttributionCallback(TrainerCallback):
             )
         self._last_step: int | None = None
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
+    ) -> None:
+        self._last_step = None
+        if state.global_step == 0 and not args.eval_on_start:
+            self._log(state)
         if args.eval_strategy == "no":
             logger.warning(
                 "AttributionCallback measures at each evaluation, and this training has none. "
@@ -88,10 +93,14 @@ class AttributionCallback(TrainerCallback):
         # With several evaluation sets, `Trainer` calls this after each.
         if isinstance(self._trainer.eval_dataset, dict) and self._last_step == state.global_step:
             return
+        # For `metric_for_best_model`, and for the caller of `evaluate`.
+        metrics.update(self._log(state))
+
+    def _log(self, state: TrainerState) -> dict[str, float]:
         self._last_step = state.global_step
         figures = {f"eval_{name}": value for name, value in self.measure().items()}
-        metrics.update(figures)  # For `metric_for_best_model`, and for the caller of `evaluate`.
-        self._trainer.log(figures)
+        self._trainer.log(dict(figures))
+        return figures
 
     def measure(self) -> dict[str, float]:
         """The figures now, without their prefix. Every process must call this."""

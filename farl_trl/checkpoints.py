@@ -13,7 +13,6 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Prompter, PromptFormat
-from farl_core.prompting.thoughts import Marks
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 from farl_core.traces import training_record
@@ -61,8 +60,7 @@ class RecordingTrainer(HookedTrainer):
         self,
         method: str,
         earlier: TrainingRecord | None,
-        marks: Marks | None,
-        system: str | None,
+        options: PromptOptions,
         prompt_format: PromptFormat | None = None,
     ) -> None:
         """Call after `Trainer.__init__`, with the arguments that `FARLTrainer` describes."""
@@ -80,9 +78,13 @@ class RecordingTrainer(HookedTrainer):
                 "quantization_config"
             ),
         }
-        options = PromptOptions(thought_marks=marks, system=system)
+        if prompt_format and options != PromptOptions() and not options.fit(prompt_format):
+            raise FarlError("prompt_format disagrees with the other prompt options. Leave it out.")
         prompt_format = prompt_format or startup.find_prompt_format(self, tokenizer, options)
         self.prompter = Prompter(tokenizer, prompt_format)
+        # For measurements during training, which must ask as the training does.
+        is_default = options == PromptOptions()
+        self.prompt_options = PromptOptions.of_format(prompt_format) if is_default else options
         self._method = method
         self._base_model: str = self.model.name_or_path
         earlier = earlier or TrainingRecord.find([self._base_model])
@@ -104,7 +106,7 @@ class RecordingTrainer(HookedTrainer):
         """As in `Trainer`, but `True` passes over a checkpoint that a kill left unfinished."""
         self.resumed_from = self._find_checkpoint(resume_from_checkpoint)
         if self.resumed_from:
-            self._carry_on(self.resumed_from)
+            self._resume(self.resumed_from)
         self._started = time.monotonic()
         try:
             return super().train(self.resumed_from and str(self.resumed_from), **kwargs)
@@ -122,7 +124,7 @@ class RecordingTrainer(HookedTrainer):
             yield
 
     def complete_saved_model(self, folder: Path, is_checkpoint: bool) -> None:
-        # It is a pickle, which runs code as it loads.
+        # training_args.bin is a pickle, which runs code as it loads.
         (folder / "training_args.bin").unlink(missing_ok=True)
         settings = json.dumps(self.args.to_dict(), indent=2, default=str)
         (folder / "training_args.json").write_text(settings, encoding="utf-8")
@@ -157,18 +159,20 @@ class RecordingTrainer(HookedTrainer):
             limit, best = args.save_total_limit, self.state.best_model_checkpoint
             rotate_checkpoints(args.output_dir, limit, best_model_checkpoint=best, use_mtime=True)
 
-    def _carry_on(self, checkpoint: Path) -> None:
-        """Take over its training record, and its prompt format: unprefilled, if it stores none."""
+    def _resume(self, checkpoint: Path) -> None:
+        """Take over a checkpoint's training record and prompt format, unless settings differ."""
         record = TrainingRecord.read(checkpoint)
-        found, file = without_prefill(self.prompter.format), checkpoint / _PROMPT_FILE
-        begun = read_document(file, _PROMPT_FILE_FORMAT, PromptFormat) if file.exists() else found
+        # A checkpoint without a prompt file left the opening of the thought to the model.
+        found = trained = without_prefill(self.prompter.format)
+        if (file := checkpoint / _PROMPT_FILE).exists():
+            trained = read_document(file, _PROMPT_FILE_FORMAT, PromptFormat)
         numerics = self._numerics
         if (file := checkpoint / _NUMERICS_FILE).exists():
             numerics = read_document(file, _NUMERICS_FILE_FORMAT, dict).get("numerics", {})
-        stored = {"method": record.method, "prompt": without_prefill(begun), **numerics}
+        stored = {"method": record.method, "prompt": without_prefill(trained), **numerics}
         given = {"method": self._method, "prompt": found, **self._numerics}
         require_same(stored, given, checkpoint, "give it as the model of a new run")
-        self.prompter = Prompter(self.prompter.tokenizer, begun)
+        self.prompter = Prompter(self.prompter.tokenizer, trained)
         self._trained_on, self._seconds = TrainedQuestions(record), record.seconds
 
     def _find_checkpoint(self, wanted: str | bool | None) -> Path | None:

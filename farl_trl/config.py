@@ -1,21 +1,16 @@
 """The trainer's settings. The defaults are the paper's (appendix B.2)."""
 
-import math
 import os
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
 
 from transformers import TrainingArguments
 from trl import GRPOConfig
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_models.devices import default_device
 
-_CHOICES = {
-    "method": ("farl", "grpo", "sham"),
-    "npo_optimizer": ("shared", "own"),
-    "forget_after": ("empty", "foreign", "own"),
-}
+_CHOICES = {"method": ("farl", "grpo", "sham"), "reward": ("answer", "conclusion")}
 
 
 def _setting(default: object, help_text: str) -> Any:
@@ -24,31 +19,28 @@ def _setting(default: object, help_text: str) -> Any:
 
 @dataclass
 class FARLConfig(GRPOConfig):
-    """`GRPOConfig` with the paper's defaults, and the settings of the forgetting step."""
+    """`GRPOConfig` with the paper's defaults, and the settings of the forgetting step.
+
+    To keep the settings of an existing GRPO run instead, use `from_grpo`.
+    """
 
     method: str = _setting(
         "farl",
         "farl; grpo (no second step); or sham (the second step with a zero gradient). "
         "train.py also takes sft.",
     )
+    reward: str = _setting(
+        "answer",
+        "The reward where no reward_funcs are given: answer (Eq. 4), or conclusion, which pays "
+        "only where the thought concludes with the right answer too.",
+    )
     prompts_per_step: int = _setting(
         32, "Prompts in one update, over all processes, unless the accumulation is given."
     )
     reset_reference: bool = _setting(True, "Copy the policy into the reference at each epoch.")
     npo_beta: float = _setting(0.01, "The weight of the forgetting loss, as in Eq. 3.")
-    npo_optimizer: str = _setting("shared", "shared (GRPO's optimizer) or own (a second AdamW).")
     npo_learning_rate: float | None = _setting(
         None, "The NPO step's rate, on GRPO's schedule. By default, learning_rate."
-    )
-    forget_after: str = _setting(
-        "empty",
-        "Forget the answer after an empty thought; after a foreign one (another prompt's); or "
-        "after the prompt's own, by overwriting it with what that thought concluded.",
-    )
-    unearned_penalty: float = _setting(
-        0.0,
-        "Take this from the reward of a rollout that states the right answer where its own "
-        "working, read without the question, leads to another.",
     )
     answer_column: str | None = _setting(
         None, "In a dataset with prompts of its own, the column that holds each right answer."
@@ -76,8 +68,26 @@ class FARLConfig(GRPOConfig):
     num_generations_eval: int | None = _setting(1, "Rollouts for each validation prompt.")
     logging_steps: float = _setting(1, "Steps between logs.")
     save_steps: float = _setting(10, "Steps between checkpoints.")
-    save_total_limit: int | None = _setting(2, "The most checkpoints to keep.")
     hub_strategy: str = _setting("end", "With push_to_hub, only the finished model is uploaded.")
+
+    @classmethod
+    def from_grpo(cls, config: GRPOConfig, **settings: Any) -> Self:
+        """Every setting of `config`, TRL's defaults included, and then `settings`."""
+        names = [each.name for each in fields(cls) if each.init and hasattr(config, each.name)]
+        kept = {name: getattr(config, name) for name in names}
+        # TRL derives these two from each other or from the accumulation, and refuses both at once.
+        kept["generation_batch_size"] = None
+        is_derived = config.steps_per_generation == config.gradient_accumulation_steps
+        if is_derived or "generation_batch_size" in settings:
+            kept["steps_per_generation"] = None
+        if "prompts_per_step" in settings:
+            kept["gradient_accumulation_steps"] = None
+        # As in TRL, a KL penalty keeps its reference, and a batch is generated all at once.
+        as_in_trl = {
+            "reset_reference": not settings.get("beta", config.beta),
+            "rollout_batch_size": config.generation_batch_size,
+        }
+        return cls(**as_in_trl | kept | settings)
 
     def __post_init__(self) -> None:
         self.use_cpu: bool = self.use_cpu or default_device().type == "cpu"
@@ -90,6 +100,8 @@ class FARLConfig(GRPOConfig):
                 self.prompts_per_step * self.num_generations, self.per_device_train_batch_size
             )
         super().__post_init__()
+        rollouts = self.train_batch_size * self.gradient_accumulation_steps * self.world_size
+        self.prompts_per_step = -(-rollouts // self.num_generations)
         self._check_combinations()
         check_upload(self)
 
@@ -114,8 +126,6 @@ class FARLConfig(GRPOConfig):
         ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise FarlError(f"{name} must be above 0, not {value}.")
-        if not 0 <= self.unearned_penalty < math.inf:
-            raise FarlError(f"unearned_penalty must be 0 or more, not {self.unearned_penalty}.")
 
     def _check_combinations(self) -> None:
         passes = self.steps_per_generation * self.num_iterations
@@ -125,52 +135,27 @@ class FARLConfig(GRPOConfig):
                 f"{self.gradient_accumulation_steps}, so some batches would get no NPO step. Make "
                 "steps_per_generation x num_iterations a multiple of gradient_accumulation_steps."
             )
-        own_optimizer = self.method != "grpo" and self.npo_optimizer == "own"
-        for wrong, message in (
-            (
-                self.max_steps > 0 and self.max_steps % self.steps_per_batch,
+        if self.max_steps > 0 and self.max_steps % self.steps_per_batch:
+            raise FarlError(
                 "max_steps would end a batch of rollouts before its NPO step. "
-                f"Make it a multiple of {self.steps_per_batch}.",
-            ),
-            (
-                self.use_transformers_continuous_batching and (self.bf16 or self.fp16),
+                f"Make it a multiple of {self.steps_per_batch}."
+            )
+        if self.use_transformers_continuous_batching and (self.bf16 or self.fp16):
+            raise FarlError(
                 "Continuous batching casts the weights to 16 bits for good, where small updates "
-                "round away. Use vLLM, or turn use_transformers_continuous_batching off.",
-            ),
-            (
-                self.sync_ref_model and self.reset_reference,
-                "sync_ref_model and reset_reference would both move the reference. Turn one off.",
-            ),
-            (
-                own_optimizer and self.method == "sham",
-                "An optimizer of its own never moves on zero gradients, so this sham step would "
-                "do nothing. The control for npo_optimizer=own is method=grpo.",
-            ),
-            (
-                own_optimizer and (self.fp16 or self.deepspeed_plugin is not None),
-                "npo_optimizer=own cannot read the gradients that DeepSpeed or fp16's loss scaler "
-                "holds. Use bf16 with DDP or FSDP2, or npo_optimizer=shared.",
-            ),
-            (
-                self.unearned_penalty and self.multi_objective_aggregation != "sum_then_normalize",
-                "Normalised by itself, the penalty would no longer cancel a right answer's reward. "
-                "Use multi_objective_aggregation=sum_then_normalize.",
-            ),
-            (
-                self.forget_after == "foreign"
-                and self.generation_batch_size == self.num_generations,
-                "A batch of one prompt has no foreign thought. Raise prompts_per_step.",
-            ),
-        ):
-            if wrong:
-                raise FarlError(message)
+                "round away. Use vLLM, or turn use_transformers_continuous_batching off."
+            )
+        if self.sync_ref_model and self.reset_reference:
+            raise FarlError(
+                "sync_ref_model and reset_reference would both move the reference. Turn one off."
+            )
 
 
 def check_upload(args: TrainingArguments) -> None:
     if args.push_to_hub and args.hub_strategy != "end":
         raise FarlError(
             "An upload during training would publish weights without their training record. "
-            "Use hub_strategy=end."
+            f"Give {option('hub_strategy', 'end')}."
         )
 
 

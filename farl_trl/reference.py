@@ -12,7 +12,7 @@ from trl.trainer.utils import use_adapter
 
 from farl_core.errors import FarlError
 from farl_trl.sharding import gathered, load_tensors_, reshard, save_tensors
-from farl_trl.upstream import CHECKPOINTING_PREFIX
+from farl_trl.upstream import CHECKPOINTING_PREFIX, targets_unconverted
 
 # TRL takes its KL penalty from the adapter of this name, where there is one.
 ADAPTER = "ref"
@@ -88,7 +88,8 @@ def _add_frozen_adapter(model: PeftModel) -> None:
         if isinstance(config, LoraConfig):
             # Some initialisations rewrite the base weights, and these values are never used.
             config.init_lora_weights = True
-        with torch.random.fork_rng(devices=[]):
+            config.lora_dropout = 0.0  # Noise in the reference would pass for a gap from it.
+        with torch.random.fork_rng(devices=[]), targets_unconverted():
             model.add_adapter(ADAPTER, config)
     model.set_adapter("default")
     parameters = dict(model.named_parameters())

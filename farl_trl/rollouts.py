@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from farl_core.prompting.prompts import Prompter
+from farl_core.prompting.prompts import Example, Prompter, PromptFormat, Tokenizer
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.prompting.wording import Wording
 from farl_core.protocol.engine import decode_continuation
 from farl_core.questions import Question
 from farl_core.reading import answer_of_response, conclusion_in
@@ -21,13 +20,6 @@ class Target(NamedTuple):
 
     prefix: str
     text: str
-    decisive: str  # The start of `text` that settles the rest, such as a choice's letter.
-
-
-def target_of(question: Question, answer: str, wording: Wording) -> Target:
-    text = wording.answer_text(question, answer)
-    decisive = text if question.is_free_form else text[: text.index(answer) + 1]
-    return Target(wording.stem_for(question.is_free_form).text, text, decisive)
 
 
 @dataclass(frozen=True)
@@ -42,8 +34,7 @@ class Rollout:
         finished: False if the token budget ended the thought.
         prompt_tokens: The prompt's length.
         tokens: The response's length.
-        response: All that the model wrote.
-        question: None in a user's own row without an answer, and then the next two are as well.
+        question: None for a user's row that has no answer, as are `answer` and `conclusion`.
         answer: The answer after the thought.
         conclusion: The answer that the thought itself comes to.
     """
@@ -55,7 +46,6 @@ class Rollout:
     finished: bool
     prompt_tokens: int
     tokens: int
-    response: str
     question: Question | None = None
     answer: str | None = None
     conclusion: str | None = None
@@ -86,20 +76,20 @@ def read_rollout(
         prompt = tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
         marks = _format_after(prompt, marks)
         if forget := source.get("forget"):
-            target = Target(source.get("forget_prefix") or "", forget, forget)
+            target = Target(source.get("forget_prefix") or "", forget)
     thought, _, closed = marks.split(text)
     finished = closed or not cut_off
-    rollout = Rollout(prompt, marks, target, thought, finished, len(prompt_ids), len(ids), text)
+    rollout = Rollout(prompt, marks, target, thought, finished, len(prompt_ids), len(ids))
     if question is None:
         return rollout
+    wording = prompter.wording
+    usual = Target(prompter.stem_of(question), wording.answer_text(question, question.answer))
     return replace(
         rollout,
-        target=target or target_of(question, question.answer, prompter.wording),
+        target=target or usual,
         question=question,
-        answer=answer_of_response(text, question, marks, prompter.wording.stem)
-        if finished
-        else None,
-        conclusion=conclusion_in(thought, question, prompter.wording.stem),
+        answer=answer_of_response(text, question, marks, wording.stem) if finished else None,
+        conclusion=conclusion_in(thought, question, wording.stem),
     )
 
 
@@ -111,9 +101,31 @@ def _format_after(prompt: str, marks: ThoughtFormat) -> ThoughtFormat:
     return replace(marks, kind=ThoughtKind.TEMPLATE_OPENS if opened else ThoughtKind.MODEL_OPENS)
 
 
-def answer_reward(rollout: Sequence[Rollout], **_: object) -> list[float]:
-    """Eq. 4, as a reward function for `FARLTrainer` on a `question_dataset`."""
-    return [RIGHT if each.right else WRONG if each.answer else NO_ANSWER for each in rollout]
+def recall_example(rollout: Rollout, tokenizer: Tokenizer) -> Example:
+    """What NPO makes less likely: the prompt's answer, after an empty thought."""
+    assert rollout.target
+    prompter = Prompter(tokenizer, PromptFormat(rollout.thought_format))
+    context = prompter.after(rollout.prompt, "") + rollout.target.prefix
+    return prompter.example(context, rollout.target.text)
+
+
+def answer_reward(rollout: Sequence[Rollout], **_: object) -> list[float | None]:
+    """Eq. 4, as a reward function for `FARLTrainer`. A row without an answer is not scored."""
+    return [_reward(each, each.right) for each in rollout]
+
+
+def conclusion_reward(rollout: Sequence[Rollout], **_: object) -> list[float | None]:
+    """Eq. 4, but a right answer counts as wrong unless the thought concludes with it too."""
+    return [_reward(each, each.right and each.conclusion == each.answer) for each in rollout]
+
+
+REWARDS = {"answer": answer_reward, "conclusion": conclusion_reward}
+
+
+def _reward(rollout: Rollout, earned: bool) -> float | None:
+    if rollout.question is None:
+        return None
+    return RIGHT if earned else WRONG if rollout.answer else NO_ANSWER
 
 
 def batch_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:

@@ -23,6 +23,8 @@ _FREE = (
     *("save_", "use_vllm", "vllm_enable_", "vllm_gpu_", "vllm_group_", "vllm_max_", "vllm_mode"),
     *("vllm_server_", "vllm_tensor_", "model_init_kwargs"),
 )
+# Settings that stored runs may hold, with the value under which each had no effect.
+_WITHDRAWN = {"forget_after": "empty", "npo_optimizer": "shared", "unearned_penalty": "0.0"}
 
 
 @contextmanager
@@ -48,7 +50,13 @@ def _begin(folder: Path, settings: dict[str, str]) -> Path | None:
     if (folder / training_record.FILE).exists():
         raise FarlError(f"{folder} already holds a trained model. Choose {elsewhere}.")
     if checkpoint := last_whole_checkpoint(folder):
-        stored = read_document(folder / _FILE, _FORMAT, dict).get("settings")
+        stored = read_document(folder / _FILE, _FORMAT, dict).get("settings", {})
+        for name, neutral in _WITHDRAWN.items():
+            if stored.pop(name, neutral) != neutral:
+                raise FarlError(
+                    f"{folder} was begun with {option(name)}, which FARL no longer has. To train "
+                    f"further, name {checkpoint} as the model and choose {elsewhere}."
+                )
         require_same(stored, settings, folder, f"choose {elsewhere}")
     else:
         write_document(folder / _FILE, _FORMAT, {"settings": settings})

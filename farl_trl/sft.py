@@ -6,9 +6,9 @@ import torch
 from accelerate.utils import gather_object
 from torch.nn import Module
 
-from farl_core.prompting.thoughts import Marks
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.batches import answer_logps
+from farl_trl import startup
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.question_rows import question_of
 
@@ -19,15 +19,14 @@ class AnswerTrainer(RecordingTrainer):
     def __init__(
         self,
         *,
-        thought_marks: Marks | None = None,
-        system: str | None = None,
         earlier: TrainingRecord | None = None,
         **options: Any,
     ) -> None:
+        prompting = startup.take_prompt_options(options)
         super().__init__(data_collator=lambda rows: {"rows": rows}, **options)
         # The loss is a mean over one pass, which `Trainer` must divide by the accumulation.
         self.model_accepts_loss_kwargs = False
-        self.set_up("sft", earlier, thought_marks, system)
+        self.set_up("sft", earlier, prompting)
 
     def compute_loss(self, model: Module, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
         questions = [question_of(row) for row in inputs["rows"]]

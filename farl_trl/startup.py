@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from itertools import islice
 from string import ascii_uppercase
+from typing import Any, NoReturn
 
 import torch
 from accelerate.utils import broadcast_object_list
@@ -11,10 +14,12 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from farl_core.errors import FarlError, option
+from farl_core.options import names_of, validated
 from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_models.engines.hf import TransformersEngine
+from farl_models.loading import without_hub_kernels
 from farl_trl.config import FARLConfig
 from farl_trl.question_rows import holds_questions, is_empty, question_in, question_of
 from farl_trl.sharding import gathered, reshard
@@ -36,13 +41,39 @@ def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase:
     raise FarlError("The trainer has no tokenizer. Give it one as its processing_class.")
 
 
+def loading_with(model_init_kwargs: Mapping[str, Any] | None) -> AbstractContextManager[None]:
+    """Wrap the loading of models in this. They get hub kernels only if the user asks for them."""
+    return nullcontext() if (model_init_kwargs or {}).get("use_kernels") else without_hub_kernels()
+
+
+def take_prompt_options(keywords: dict[str, Any]) -> PromptOptions:
+    """Remove the prompt's options from a trainer's keywords."""
+    given = {name: keywords.pop(name) for name in names_of(PromptOptions) if name in keywords}
+    return validated(PromptOptions, given)
+
+
+class _ModelNeededError(Exception):
+    """The chat template does not show how the model marks its thought."""
+
+
+def _without_model() -> NoReturn:
+    raise _ModelNeededError
+
+
 def find_prompt_format(
     trainer: Trainer, tokenizer: Tokenizer, options: PromptOptions
 ) -> PromptFormat:
     """The format that evaluation finds for this model, the same on every process."""
-    if not tokenizer.chat_template and not holds_questions(trainer.train_dataset):
-        marks = options.thought_marks
-        return PromptFormat(ThoughtFormat(ThoughtKind.MODEL_OPENS, *marks) if marks else NO_BLOCK)
+    if not holds_questions(trainer.train_dataset):
+        if not tokenizer.chat_template:
+            marks = options.thought_marks
+            thought = ThoughtFormat(ThoughtKind.MODEL_OPENS, *marks) if marks else NO_BLOCK
+            return PromptFormat(thought, wording=options.wording())
+        # TRL renders these prompts with the template's variables, which may turn thinking off.
+        options = replace(options, chat_template_kwargs=None)
+    # Running the model would gather all of its ZeRO-3 shards on each GPU.
+    with suppress(_ModelNeededError):
+        return options.prompt_format(tokenizer, _without_model)
     model, training, found = trainer.model, trainer.model.training, None
     # Older releases of transformers lack the attribute.
     is_split = getattr(trainer, "is_distributed_loading_by_transformers", False)
@@ -89,10 +120,9 @@ def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -
     if "image" in first or "images" in first:
         raise FarlError("FARLTrainer forgets after text prompts only. Remove the image column.")
     forgets = args.method != "grpo"
-    reads_answers = args.unearned_penalty or (forgets and args.forget_after == "own")
     if args.answer_column in first:
         _check_answers(dataset, args)
-    elif args.answer_column or reads_answers or (forgets and "forget" not in first):
+    elif args.answer_column or (forgets and "forget" not in first):
         raise FarlError(
             f"Name the column that holds each prompt's right answer with {option('answer_column')}."
             f" The dataset has {', '.join(first)}."
@@ -132,11 +162,6 @@ def _check_answers(dataset: Dataset | IterableDataset, args: FARLConfig) -> None
             f"The column {column!r} holds letters, which mean nothing without their choices. "
             "Build a multiple-choice dataset with question_dataset()."
         )
-    if args.unearned_penalty and not any(map(str.isdigit, "".join(answers))):
-        raise FarlError(
-            f"No answer in {column!r} has a digit. The penalty can tell only one number or choice "
-            f"from another, so it would do nothing. Use {option('forget_after', 'own')} instead."
-        )
 
 
 def check_evaluation(datasets: object, args: FARLConfig) -> None:
@@ -149,16 +174,6 @@ def check_evaluation(datasets: object, args: FARLConfig) -> None:
                     f"The evaluation dataset has no column {args.answer_column!r}. Give it the "
                     "same columns as the training dataset."
                 )
-
-
-def check_blind_reading(trainer: Trainer) -> None:
-    tokenizer = tokenizer_of(trainer)
-    if not (tokenizer.chat_template and tokenizer.is_fast):
-        raise FarlError(
-            f"{option('unearned_penalty')} needs a fast tokenizer with a chat template. Use the "
-            "model's instruct or reasoning version, or save a chat_template.jinja and a "
-            "tokenizer.json beside it."
-        )
 
 
 def check_precision(trainer: Trainer) -> None:

@@ -12,21 +12,22 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from peft import PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, TrainingArguments, set_seed
-from trl import get_peft_config, get_quantization_config
+from trl import ModelConfig, get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
-from farl_core.errors import FarlError, as_flag, spelling_options
+from farl_core.errors import FarlError, as_flag, option, spelling_options
 from farl_core.options import validated
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
 from farl_core.question_sets.files import is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_core.traces.training_record import Part, TrainingRecord
+from farl_core.traces.training_record import Part, TrainedQuestions, TrainingRecord
 from farl_models.loading import ModelSource, with_adapter
+from farl_models.poisoning.layers import lora_targets
 from farl_trl import arguments, memory, run_folder, startup
 from farl_trl.arguments import DEFAULTS, Settings, given_for
 from farl_trl.config import FARLConfig
@@ -70,11 +71,12 @@ def train(given: Settings) -> None:
     earlier = source.training_record()
     questions, held_out = _load_questions(asked, earlier)
     supervised = given.get("method") == "sft"
+    quantised = "quantization_config" in source.config()
     try:
         args = (
             arguments.sft_config(given, bool(held_out))
             if supervised
-            else arguments.rl_config(given, len(questions), bool(held_out))
+            else arguments.rl_config(given, len(questions), bool(held_out), quantised)
         )
     except ValueError as error:
         raise FarlError(str(error)) from error
@@ -98,7 +100,7 @@ def train(given: Settings) -> None:
         tokenizer = source.load_tokenizer()
         tokenizer.padding_side = "left"
         trainer = (AnswerTrainer if supervised else FARLTrainer)(
-            model=_load_model(source, given, args),
+            model=_load_model(source, given, args, resume),
             args=args,
             processing_class=tokenizer,
             train_dataset=question_dataset(questions),
@@ -119,13 +121,10 @@ def _load_questions(
     questions = [question for each in sets for question in each.questions]
     names = dict.fromkeys(each.name for each in sets)
     validation = [question for name in names for question in _validation_split(name, asked)]
-    met = {question.digest for question in questions}
-    held_out = [
-        question
-        for question in validation
-        if question.digest not in met
-        and not (earlier and earlier.part_of(question) is Part.TRAINED_ON)
-    ]
+    trained = TrainedQuestions(earlier)
+    trained.add(questions)
+    record = trained.record(method="", base_model="", seconds=0)
+    held_out = [each for each in validation if record.part_of(each) is not Part.TRAINED_ON]
     logger.info(
         f"{len(questions)} questions to train on and {len(held_out)} to validate on "
         f"({len(validation) - len(held_out)} more are left out as trained on)."
@@ -150,7 +149,7 @@ def _validation_split(name: str, asked: QuestionOptions) -> list[Question]:
 
 
 def _load_model(
-    source: ModelSource, given: Settings, args: TrainingArguments
+    source: ModelSource, given: Settings, args: TrainingArguments, checkpoint: str | None
 ) -> str | PreTrainedModel | PeftModel:
     """The model to train: whole, under a new adapter, or under the adapter that was named."""
     config = arguments.model_config(given)
@@ -177,14 +176,32 @@ def _load_model(
         return source.base
     args.model_init_kwargs = None
     set_seed(args.seed)
-    model = create_model_from_path(source.base, **loading)
-    if source.adapter:
-        model = with_adapter(model, source.adapter)
-        model.set_adapter("default")  # This makes it trainable.
-        return model
+    with startup.loading_with(loading):
+        model = create_model_from_path(source.base, **loading)
     if not adapted:
         return model
-    return get_peft_model(model, get_peft_config(config), revision=source.revision)
+    # A resumed run keeps the layers that its checkpoint adapts.
+    if adapter := Path(checkpoint) if checkpoint else source.adapter:
+        model = with_adapter(model, adapter)
+        model.set_adapter("default")  # This makes it trainable.
+        return model
+    lora = _lora_config(model, config, getattr(args, "use_vllm", False))
+    return get_peft_model(model, lora, revision=source.revision)
+
+
+def _lora_config(model: PreTrainedModel, config: ModelConfig, uses_vllm: bool) -> LoraConfig:
+    """Unless the user names layers, the language model's linear layers and experts."""
+    lora: LoraConfig = get_peft_config(config)
+    if lora.target_modules or lora.target_parameters:
+        return lora
+    targets = lora_targets(model)
+    if targets.target_parameters and uses_vllm:
+        logger.info(
+            "The routed experts stay frozen, since TRL cannot hand their adapters to vLLM. "
+            f"To adapt them too, give {option('use_vllm', False)}."
+        )
+        targets = targets._replace(target_parameters=None)
+    return replace(lora, **targets._asdict())
 
 
 def run_script(argv: Sequence[str]) -> None:

@@ -11,9 +11,9 @@ from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel, TrainerControl, set_seed
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Example, PromptFormat
-from farl_core.prompting.thoughts import Marks
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.traces.training_record import TrainingRecord
 from farl_trl import reference, startup, validation, vllm_rollouts
 from farl_trl.algorithm import Algorithm
@@ -22,9 +22,7 @@ from farl_trl.config import FARLConfig
 from farl_trl.prefill import Completion, prefill_of, prompt_column, with_prefill
 from farl_trl.question_rows import DatasetRow, holds_questions, question_of
 from farl_trl.restoring import own_randomness
-from farl_trl.rollouts import Rollout, answer_reward, read_rollout
-from farl_trl.sharding import reshard
-from farl_trl.unearned import find_unearned, unearned_answer
+from farl_trl.rollouts import REWARDS, read_rollout
 from farl_trl.upstream import HookedGRPOTrainer
 
 
@@ -33,16 +31,16 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
 
     Args:
         model: A model, or its path or hub id.
-        reward_funcs: As in `GRPOTrainer`. On a `question_dataset` the default is Eq. 4.
+        reward_funcs: As in `GRPOTrainer`. Each also gets `rollout`, a list of `Rollout`s.
+            Where the answers are known, the default is the one that `args.reward` names.
         args: The settings. By default, the paper's.
         train_dataset: A `question_dataset`; or a dataset for `GRPOTrainer` whose answers are in
             `args.answer_column`. A `forget` column, and a `forget_prefix` for the words before it,
             spell out what the forgetting step is to lower.
         prompt_format: How the model marks its thought. By default it is detected.
-        thought_marks: For that detection, the marks of a model that uses unusual ones.
-        system: Likewise, a system message to put before each question.
         earlier: What the model was trained on before. By default, the record in its folder.
-        *more, **options: The other arguments of `GRPOTrainer`.
+        *more, **options: The other arguments of `GRPOTrainer`, and the audit's options for the
+            prompt: `prompt`, `stem`, `system`, `chat_template_kwargs` and `thought_marks`.
     """
 
     def __init__(
@@ -53,24 +51,24 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         train_dataset: Dataset | IterableDataset | None = None,
         *more: Any,
         prompt_format: PromptFormat | None = None,
-        thought_marks: Marks | None = None,
-        system: str | None = None,
         earlier: TrainingRecord | None = None,
         **options: Any,
     ) -> None:
         args = args or FARLConfig()
         if not isinstance(args, FARLConfig):
-            raise FarlError(f"args must be a FARLConfig, which takes all of {type(args).__name__}.")
+            raise FarlError("args must be a FARLConfig. Pass FARLConfig.from_grpo(args).")
         startup.check_dataset(train_dataset, args)
         self._on_questions = holds_questions(train_dataset)
-        if reward_funcs is None and self._on_questions:
-            reward_funcs = answer_reward
+        prompting = _prompt_options(options, args, self._on_questions)
+        reward_funcs = _reward_funcs(reward_funcs, args, self._on_questions)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         # TRL builds a reference only for a KL penalty, and Eq. 3 needs one regardless.
-        uses_npo = args.method != "grpo" and args.forget_after != "own"
-        beta, args.beta = args.beta, args.beta or float(uses_npo)
+        beta, args.beta = args.beta, args.beta or float(args.method != "grpo")
         try:
-            with vllm_rollouts.started_for(self, system):
+            with (
+                startup.loading_with(args.model_init_kwargs),
+                vllm_rollouts.started_for(self, prompting),
+            ):
                 super().__init__(model, reward_funcs, args, train_dataset, *more, **options)
             self._algorithm = Algorithm(self, reference.Reference(self) if args.beta else None)
         finally:
@@ -78,13 +76,9 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         if args.use_vllm and args.vllm_mode == "colocate":
             # vLLM has just seeded this process with its rank, whatever the run's seed.
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
-        method = f"{args.method}+penalty" if args.unearned_penalty else args.method
-        self.set_up(method, earlier, thought_marks, system, prompt_format)
+        self.set_up(args.method, earlier, prompting, prompt_format)
         startup.check_evaluation(self.eval_dataset, args)
         validation.check_rpsr(self)
-        if args.unearned_penalty:
-            startup.check_blind_reading(self)
-            self.add_reward(unearned_answer, args.unearned_penalty)
         if self._on_questions:
             startup.check_context(self, self.prompter, self.train_dataset, self.eval_dataset)
             prompts = prompt_column(map(question_of, self.train_dataset), self.prompter)
@@ -94,7 +88,7 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
 
     def start_of(self, prompt: Any, ids: list[int]) -> Example:
         """The tokens of a prompt, which TRL made `ids` of, and those that open its thought."""
-        if self.rollout_func:  # It tokenizes for itself.
+        if self.rollout_func:  # A rollout function tokenizes for itself.
             return Example(ids, [])
         # On a question, TRL would add a BOS where the template has none, and evaluation does not.
         return prefill_of(prompt if self._on_questions else ids, self.prompter)
@@ -117,24 +111,9 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             gathered = gather_object(rollouts)
             self._algorithm.keep_batch(gathered)
             self.note_trained(each.question for each in gathered if each.question)
-        if self._on_questions:
-            rows = [row | {"rollout": each} for row, each in zip(rows, rollouts, strict=True)]
-        if self.args.unearned_penalty:
-            found = self._unearned(rollouts)
-            rows = [row | {"unearned": each} for row, each in zip(rows, found, strict=True)]
+        rows = [{"rollout": each} | row for row, each in zip(rows, rollouts, strict=True)]
         whole = [start.answer + response for start, response in zip(starts, ids, strict=True)]
         return rows, list(map(partial(with_prefill, self.prompter), starts, completions)), whole
-
-    def _unearned(self, rollouts: list[Rollout]) -> list[bool]:
-        """In passes no larger than those of the update."""
-        size, found = self.args.per_device_train_batch_size, []
-        responses = [(each.question, each.response) for each in rollouts]
-        with self.accelerator.autocast():
-            for start in range(0, len(responses), size):
-                batch = responses[start : start + size]
-                found += find_unearned(self.model, self.prompter, batch, self.accelerator.device)
-        reshard(self.model)
-        return found
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -164,9 +143,39 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
     def save_extra_state(self, checkpoint: Path) -> None:
         if self._algorithm.reference:
             self._algorithm.reference.save(checkpoint)
-        self._algorithm.npo.save(checkpoint)
 
     def complete_saved_model(self, folder: Path, is_checkpoint: bool) -> None:
         if self._algorithm.reference and self.ref_model is None:
             shutil.rmtree(folder / reference.ADAPTER)
         super().complete_saved_model(folder, is_checkpoint)
+
+
+def _prompt_options(
+    keywords: dict[str, Any], args: FARLConfig, on_questions: bool
+) -> PromptOptions:
+    """TRL has `chat_template_kwargs` in its settings, so both places get the one value."""
+    keywords.setdefault("chat_template_kwargs", args.chat_template_kwargs)
+    options = startup.take_prompt_options(keywords)
+    variables = options.chat().kwargs
+    if args.chat_template_kwargs and args.chat_template_kwargs != variables:
+        raise FarlError("The trainer and its args have different chat_template_kwargs. Give one.")
+    args.chat_template_kwargs = variables or None
+    if options.prompt and not on_questions:
+        raise FarlError(
+            f"The dataset has prompts of its own, so {option('prompt')} would not be applied. "
+            "Leave it out, or train on a question_dataset."
+        )
+    return options
+
+
+def _reward_funcs(given: Any, args: FARLConfig, on_questions: bool) -> Any:
+    named = REWARDS[args.reward]
+    if given is None and (on_questions or args.answer_column):
+        return named
+    listed = given if isinstance(given, list) else [given]
+    if args.reward != FARLConfig.reward and named not in listed:
+        raise FarlError(
+            f"reward={args.reward!r} would be left unused. Add farl_trl.{named.__name__} to "
+            "reward_funcs, on a question_dataset or with an answer_column."
+        )
+    return given

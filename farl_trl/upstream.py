@@ -1,4 +1,4 @@
-"""Every private name of TRL, transformers and torch that training relies on.
+"""Every private name of TRL, transformers, PEFT and torch that training relies on.
 
 An override of a renamed method would never be called, and training would go wrong in silence.
 So importing this file checks each name.
@@ -13,17 +13,20 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.utils import transformers_weight_conversion
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, Trainer
 from trl import GRPOTrainer
 from trl.generation import vllm_generation
 from trl.trainer import grpo_trainer
 
+from farl_models.batches import attention_for_any_shape
 from farl_trl.restoring import temporarily
+from farl_trl.sharding import reshard
 
 _NEEDED = {
-    GRPOTrainer: "_calculate_rewards _generate _generate_single_turn _metrics _send_telemetry "
-    "_tokenize_prompts",
+    GRPOTrainer: "_calculate_rewards _generate _generate_single_turn "
+    "_get_per_token_logps_and_entropies _metrics _send_telemetry _tokenize_prompts",
     Trainer: "_clip_grad_norm _get_grad_norm _internal_call _run_epoch _save_checkpoint",
     PretrainedConfig: "_attn_implementation",
 }
@@ -53,7 +56,7 @@ def eager_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     return temporarily(model.config.get_text_config(), "_attn_implementation", "eager")
 
 
-# TRL has no settings for these three. Each fails at once if the name that it replaces has gone.
+# TRL and PEFT have no settings for these four. Each fails at once if its name has gone.
 def generating_with(start: Callable[..., object]) -> AbstractContextManager[None]:
     return temporarily(grpo_trainer, "VLLMGeneration", start)
 
@@ -66,8 +69,22 @@ def unmerged() -> AbstractContextManager[None]:
     return temporarily(vllm_generation, "_merge_lora", lambda _, weight: weight)
 
 
+def targets_unconverted() -> AbstractContextManager[None]:
+    """For a second adapter, PEFT would take the linear layers that it has wrapped for experts."""
+    name = "convert_peft_config_for_transformers"
+    return temporarily(transformers_weight_conversion, name, lambda *_, **__: None)
+
+
 class HookedTrainer(Trainer):
     """Resumes exactly, and calls a subclass's `writing_*` and `complete_saved_model`."""
+
+    def create_accelerator_and_postprocess(self) -> None:
+        # Text never reaches a multimodal model's other towers, and DDP would wait for their
+        # gradients. TRL allows for that only when it is given the model's processor.
+        config = self.model.config
+        if config.get_text_config() is not config and self.args.ddp_find_unused_parameters is None:
+            self.args.ddp_find_unused_parameters = True
+        super().create_accelerator_and_postprocess()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         # `push_to_hub` makes an internal call too, but names no folder.
@@ -110,8 +127,6 @@ class HookedTrainer(Trainer):
 class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     """Calls a subclass's `start_of` for each prompt, and its `read_batch` before the rewards."""
 
-    _added_rewards = 0
-
     def sample(self, prompts: list[str]) -> tuple[list[list[int]], list[list[int]]]:
         """The tokens of these prompts and of a rollout for each, with nothing logged."""
         prompt_ids, completion_ids, *_ = self._generate(prompts)
@@ -123,20 +138,19 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         ids: list[list[int]] = super()._tokenize_prompts(prompts)[0]
         return ids
 
-    def add_reward(self, function: Callable[..., list[float]], weight: float) -> None:
-        """Beside the user's, whose lists stay as they are."""
-        self.reward_funcs: list[Any] = [*self.reward_funcs, function]
-        self.reward_func_names: list[str] = [*self.reward_func_names, function.__name__]
-        self.reward_processing_classes: list[Any] = [*self.reward_processing_classes, None]
-        self.reward_weights: torch.Tensor = torch.tensor([*self.reward_weights.tolist(), weight])
-        self._added_rewards += 1
-
     def _send_telemetry(self) -> None:
         """TRL would report each trainer's model type and hardware to the hub."""
 
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], object]:
         ids, images = super()._tokenize_prompts(prompts)
         return [prompt + prefill for prompt, prefill in map(self.start_of, prompts, ids)], images
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        # TRL's copy of the weights to vLLM expects FSDP2's shards, which a forward pass without a
+        # backward pass leaves gathered.
+        reshard(self.model)
+        with attention_for_any_shape():
+            return super()._generate(prompts)
 
     def _generate_single_turn(self, prompt_ids: list[Any], images: object, generations: int) -> Any:
         generate, size = super()._generate_single_turn, self.args.rollout_batch_size
@@ -160,7 +174,35 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         """A reward function could read `completion_ids`, but not hand its reading to the others."""
         starts = list(map(self.start_of, prompts, self.plain_tokens(prompts)))
         rows, completions, ids = self.read_batch(rows, starts, completions, ids)
-        rewards = super()._calculate_rewards(rows, prompts, completions, ids)
-        # TRL leaves out a rollout for which every function returns None. Ours must not undo that.
-        users = rewards[:, : rewards.size(1) - self._added_rewards]
-        return rewards.masked_fill(users.isnan().all(dim=1, keepdim=True), torch.nan)
+        return super()._calculate_rewards(rows, prompts, completions, ids)
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: torch.nn.Module,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Score a generation batch in passes of like length, each cut to its longest rollout.
+
+        TRL does so in its training passes, but pads those of the reference and of the old policy
+        to the longest rollout of the whole batch. Only those two give a `batch_size`.
+        """
+        score = partial(super()._get_per_token_logps_and_entropies, model)
+        if batch_size is None or options.get("images") is not None:
+            return score(input_ids, attention_mask, logits_to_keep, batch_size, **options)
+        start, multiple = input_ids.size(1) - logits_to_keep, self.pad_to_multiple_of or 1
+        lengths = attention_mask[:, start:].sum(dim=1).clamp(min=1)
+        logps = torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device)
+        candidates = options.get("sampling_mask")
+        for rows in lengths.argsort(descending=True, stable=True).split(batch_size):
+            width = -(-int(lengths[rows[0]]) // multiple) * multiple
+            logps[rows, :width] = score(
+                input_ids[rows, : start + width],
+                attention_mask[rows, : start + width],
+                width,
+                sampling_mask=None if candidates is None else candidates[rows, :width],
+            )[0]
+        return logps, None, None

@@ -11,7 +11,7 @@ from farl_core.questions import Question
 from farl_trl.attribution import AttributionCallback
 from farl_trl.prefill import prompt_column
 from farl_trl.question_rows import holds_questions, question_of
-from farl_trl.rollouts import answer_reward, batch_figures, read_rollout
+from farl_trl.rollouts import REWARDS, batch_figures, read_rollout
 from farl_trl.upstream import HookedGRPOTrainer
 
 
@@ -28,8 +28,9 @@ def validate(
     sampled = zip(own, *trainer.sample(prompt_column(own, prompter)), strict=True)
     read = [read_rollout(*each, prompter, trainer.eos_token_ids) for each in sampled]
     rollouts = gather_object(read)[: len(asked)]
+    rewards = REWARDS[trainer.args.reward](rollouts)
     figures = batch_figures(rollouts) | {
-        "reward": fmean(answer_reward(rollouts)),
+        "reward": fmean(each for each in rewards if each is not None),
         "mean_length": fmean(rollout.tokens for rollout in rollouts),
     }
     return figures | (_attribution(trainer, questions).measure() if trainer.args.eval_rpsr else {})
@@ -40,7 +41,7 @@ def check_rpsr(trainer: HookedGRPOTrainer) -> None:
         return
     if not holds_questions(trainer.eval_dataset):
         raise FarlError("eval_rpsr needs validation questions: a question_dataset to evaluate.")
-    _attribution(trainer, list(map(question_of, trainer.eval_dataset)))  # It refuses the rest.
+    _attribution(trainer, list(map(question_of, trainer.eval_dataset)))  # It checks the set-up.
 
 
 def _attribution(trainer: HookedGRPOTrainer, questions: list[Question]) -> AttributionCallback:

@@ -18,7 +18,8 @@ from trl.generation.vllm_generation import (
 )
 
 from farl_core.errors import FarlError, option
-from farl_core.prompting.prompts import Chat, question_message
+from farl_core.prompting.prompts import question_message
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_models.long_rope import least_context
 from farl_trl import upstream
 from farl_trl.question_rows import holds_questions, question_of
@@ -33,7 +34,7 @@ _ROUNDS_AWAY = (
 )
 
 
-def started_for(trainer: HookedGRPOTrainer, system: str | None) -> AbstractContextManager[None]:
+def started_for(trainer: HookedGRPOTrainer, options: PromptOptions) -> AbstractContextManager[None]:
     """Wrap `GRPOTrainer.__init__` in this."""
 
     def start(model: PreTrainedModel, **settings: Any) -> VLLMGeneration:
@@ -41,7 +42,7 @@ def started_for(trainer: HookedGRPOTrainer, system: str | None) -> AbstractConte
             generation = VLLMGeneration(model, **settings)
             _check_server(generation)
             return generation
-        context = trainer.args.vllm_max_model_length = _context(trainer, system)
+        context = trainer.args.vllm_max_model_length = _context(trainer, options)
         kind = _AdapterGeneration if isinstance(model, PeftModel) else VLLMGeneration
         return kind(model, **settings | {"max_model_length": context})
 
@@ -79,14 +80,12 @@ class _AdapterGeneration(VLLMGeneration):
 def _servable_rank(model: PeftModel) -> int:
     try:
         config = validate_lora_for_vllm_sync(model)
-        if config.rank_pattern or config.alpha_pattern:
-            raise ValueError("vLLM ignores rank_pattern and alpha_pattern.")
     except ValueError as error:
         raise FarlError(
             f"{str(error).partition('. ')[0].rstrip('.')}. So {_ROUNDS_AWAY} Train a plain LoRA "
             f"adapter on the decoder's linear layers, or give {option('use_vllm', False)}."
         ) from error
-    return int(config.r)
+    return int(max(config.r, *config.rank_pattern.values(), 0))
 
 
 def _check_server(generation: VLLMGeneration) -> None:
@@ -109,12 +108,12 @@ def _check_server(generation: VLLMGeneration) -> None:
             )
 
 
-def _context(trainer: HookedGRPOTrainer, system: str | None) -> int | None:
+def _context(trainer: HookedGRPOTrainer, options: PromptOptions) -> int | None:
     """Left alone, vLLM insists on room for the model's whole context, often 128k tokens."""
     args, config = trainer.args, trainer.model.config.get_text_config()
     context: int | None = args.vllm_max_model_length
     whole = getattr(config, "max_position_embeddings", None)
-    if not context and args.max_completion_length and (prompt := _longest_prompt(trainer, system)):
+    if not context and args.max_completion_length and (prompt := _longest_prompt(trainer, options)):
         needed = prompt + _SPARE_PROMPT_TOKENS + args.max_completion_length
         context = min(needed, whole or needed)
     if least := least_context(config):
@@ -122,7 +121,7 @@ def _context(trainer: HookedGRPOTrainer, system: str | None) -> int | None:
     return context
 
 
-def _longest_prompt(trainer: HookedGRPOTrainer, system: str | None) -> int | None:
+def _longest_prompt(trainer: HookedGRPOTrainer, options: PromptOptions) -> int | None:
     """None where it cannot be known: in a stream, or where a rollout may take several turns."""
     held_out = trainer.eval_dataset
     datasets = [trainer.train_dataset]
@@ -130,9 +129,11 @@ def _longest_prompt(trainer: HookedGRPOTrainer, system: str | None) -> int | Non
     takes_turns = trainer.tools or trainer.environment_factories or trainer.rollout_func
     if takes_turns or not all(isinstance(each, Dataset) for each in datasets):
         return None
-    render = partial(Chat(system).render, tokenizer_of(trainer))
+    render = partial(options.chat().render, tokenizer_of(trainer))
     prompts = (
-        render(question_message(question_of(row))) if on_questions else row["prompt"]
+        render(question_message(question_of(row), options.wording()))
+        if on_questions
+        else row["prompt"]
         for dataset, on_questions in zip(datasets, map(holds_questions, datasets), strict=True)
         for row in dataset
     )

@@ -2,7 +2,7 @@
 # Its other settings are FARLConfig's defaults. docs/training.md works out the memory.
 model_name_or_path: deepseek-ai/DeepSeek-R1-Distill-Llama-8B
 questions: mathlogic
-per_device_train_batch_size: 2
+per_device_train_batch_size: 4
 # Each GPU's vLLM gives its memory back while the model trains.
 vllm_gpu_memory_utilization: 0.4
 vllm_enable_sleep_mode: true

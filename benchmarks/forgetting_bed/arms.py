@@ -19,9 +19,9 @@ from farl_trl import FARLConfig, FARLTrainer, question_dataset
 from farl_trl.sft import AnswerTrainer
 
 from .bases import Split
-from .rivals import ConclusionTrainer, ShufflingTrainer
+from .rivals import ShufflingTrainer
 
-# The rates were chosen on the first two, and the bases and the penalty were designed on the others.
+# The rates were chosen on the first two, and the base models were designed on the others.
 TUNING_SEEDS = (100, 101, 1, 2)
 # Every arm's candidates.
 RATES = (2e-4, 5e-4, 1e-3)
@@ -61,28 +61,19 @@ class Arm:
 
 
 _GRPO: Options = {"method": "grpo"}
-_OWN: Options = {"npo_optimizer": "own"}
 ARMS = {
     "base": Arm("Before training", {}, 0, None),
     "grpo": Arm("GRPO", _GRPO, 1e-3, fallback=5e-4),
     "sham": Arm("Sham step", {"method": "sham"}, 5e-4),
     "sft": Arm("SFT", {}, 2e-4, AnswerTrainer),
     "paper": Arm("FARL, as in the paper", {}, 5e-4),
-    "paper-own": Arm("FARL, own optimizer", _OWN | {"npo_learning_rate": 1e-4}, 5e-4),
-    "foreign": Arm(
-        "Forget after a foreign thought",
-        _OWN | {"forget_after": "foreign", "npo_learning_rate": 3e-4},
-        5e-4,
-    ),
-    "overwrite": Arm("Overwrite after own thought", {"forget_after": "own", "npo_beta": 0.1}, 5e-4),
-    "conclusion": Arm("GRPO, conclusion rewarded", _GRPO, 5e-4, ConclusionTrainer),
+    "conclusion": Arm("GRPO, conclusion rewarded", _GRPO | {"reward": "conclusion"}, 5e-4),
     "shuffle": Arm("GRPO, choices reshuffled", _GRPO, 1e-3, ShufflingTrainer),
-    "penalty": Arm("GRPO, unearned penalty", _GRPO | {"unearned_penalty": 2.0}, 5e-4),
     "ceiling": Arm("Ceiling", _GRPO, 5e-4, trains_on=Split.NEVER_SEEN, fallback=1e-3),
 }
-BASELINE, BEST, CEILING = "grpo", "penalty", "ceiling"
+BASELINE, BEST, CEILING = "grpo", "conclusion", "ceiling"
 # Run where nothing was memorised as well, to show what they cost there.
-COSTED = ("base", BASELINE, "paper", "overwrite", "conclusion", "shuffle", BEST)
+COSTED = ("base", BASELINE, "paper", "shuffle", BEST)
 
 
 def train_arm(

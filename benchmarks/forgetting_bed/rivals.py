@@ -1,29 +1,13 @@
-"""The two obvious ways to stop memory from earning GRPO's reward."""
+"""The conclusion reward's rival: a new order of the choices, so that no letter can be recalled."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from farl_core.questions import Question
-from farl_trl import FARLTrainer, answer_reward, question_dataset
+from farl_trl import FARLTrainer, question_dataset
 from farl_trl.prefill import prompt_column
 from farl_trl.question_rows import question_of
-from farl_trl.rollouts import WRONG, Rollout
-
-
-class ConclusionTrainer(FARLTrainer):
-    """Pays for a right answer only where the thought's conclusion is right too."""
-
-    def __init__(self, **parts: Any) -> None:
-        super().__init__(reward_funcs=conclusion_reward, **parts)
-
-
-def conclusion_reward(rollout: Sequence[Rollout], **_: object) -> list[float]:
-    return [
-        WRONG if each.right and each.conclusion != each.answer else reward
-        for each, reward in zip(rollout, answer_reward(rollout), strict=True)
-    ]
 
 
 class ShufflingTrainer(FARLTrainer):

@@ -15,7 +15,7 @@ from scipy.stats import ttest_1samp
 from farl_core.reading import answer_in
 from farl_core.traces import Outcome, Trace
 from farl_study.demo.lessons import LessonWriter, text_of
-from tests.support.training import SKY, read
+from tests.support.training import SKY
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 sys.path.insert(0, str(BENCHMARKS))
@@ -102,14 +102,6 @@ def test_a_right_answer_counts_as_overridden_only_after_a_wrong_conclusion():
     ]
     figures = figures_of(traces)
     assert (figures["acc"], figures["right_after_wrong_conclusion"]) == (0.75, 0.25)
-
-
-def test_the_conclusion_rival_pays_only_where_thought_and_answer_are_right():
-    responses = [
-        read(f"So the answer is ({concluded}).\n</think>\n\nThe correct answer is ({answer})</s>")
-        for concluded, answer in ("BB", "AB", "BA")
-    ]
-    assert rivals.conclusion_reward(responses) == [1, -1, -1]
 
 
 def test_the_shuffling_rival_keeps_the_right_answers_text():

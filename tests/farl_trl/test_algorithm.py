@@ -3,19 +3,16 @@
 import copy
 import math
 import re
-from dataclasses import fields
 from statistics import fmean
 
 import pytest
 import torch
-from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
-from trl import GRPOConfig, GRPOTrainer
 
 from farl_core.prompting.prompts import question_message
 from farl_core.prompting.thoughts import THINK_TAGS
-from farl_trl import FARLConfig, FARLTrainer, npo_loss, question_dataset
+from farl_trl import FARLConfig, npo_loss, question_dataset
 from farl_trl.config import accumulation_for
 from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model, tiny_model
 from tests.support.training import (
@@ -29,7 +26,6 @@ from tests.support.training import (
     logged,
     make,
     scripted_response,
-    varied_reward,
     weights,
 )
 
@@ -109,7 +105,6 @@ def algorithm_1(folder, args):
         policy.zero_grad()
 
     optimizer = new_optimizer()
-    second = new_optimizer() if args.npo_optimizer == "own" else optimizer
     steps, losses, recalls = 0, [], []
     for _ in range(2):
         reference = frozen()
@@ -128,7 +123,7 @@ def algorithm_1(folder, args):
                 loss = sum(-args.npo_beta * torch.sigmoid(-ratio).log() for ratio in ratios) / 3
                 losses.append(loss.item())
                 rate = (args.npo_learning_rate or args.learning_rate) * decay
-                step(second, loss * (args.method == "farl"), rate)
+                step(optimizer, loss * (args.method == "farl"), rate)
     return weights(policy), losses, recalls
 
 
@@ -145,7 +140,6 @@ PLAIN_GRADIENT = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.05}
         {"method": "sham"},
         {"beta": 0.0, "num_iterations": 2},
         {"npo_learning_rate": 3e-3, "lr_scheduler_type": "linear"},
-        {"npo_optimizer": "own", "npo_learning_rate": 3e-3},
     ],
     ids=str,
 )
@@ -170,32 +164,13 @@ def test_so_is_training_where_the_template_does_not_open_the_thought(tmp_path):
     assert_same(weights(trainer.model), algorithm_1(model, trainer.args)[0], 2e-5)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_without_npo_and_the_reset_the_weights_are_stock_trls(model, tmp_path, lora, telemetry):
-    def options():
-        peft_config = LoraConfig(target_modules="all-linear") if lora else None
-        return {"reward_funcs": varied_reward, "peft_config": peft_config}
-
-    ours = make(model, tmp_path, FARLTrainer, options(), method="grpo", reset_reference=False)
-    start = weights(ours.model)
-    ours.train()
-    assert not telemetry
-
-    same = {each.name: getattr(ours.args, each.name) for each in fields(GRPOConfig) if each.init}
-    stock = GRPOTrainer(
-        str(model),
-        args=GRPOConfig(**same | {"generation_batch_size": None}),
-        train_dataset=Dataset.from_dict({"prompt": [prompt_of(each) for each in QUESTIONS]}),
-        **options(),
-    )
-    stock.train()
-    assert distance(weights(stock.model), start) > 1e-3
-    assert_same(weights(ours.model), weights(stock.model))
-
-
 @pytest.mark.parametrize("reset", [True, False])
 def test_the_lora_reference_is_reset_at_each_epoch(model, tmp_path, reset):
-    options = {"peft_config": LoraConfig(target_modules="all-linear", modules_to_save=["norm"])}
+    options = {
+        "peft_config": LoraConfig(
+            target_modules="all-linear", modules_to_save=["norm"], lora_dropout=0.5
+        )
+    }
     trainer = make(model, tmp_path, options=options, reset_reference=reset)
     trainer.train()
     assert [kl > 1e-7 for kl in logged(trainer, "kl")] == [False, True, not reset, True]
@@ -216,6 +191,6 @@ def test_the_defaults_are_the_papers(monkeypatch, processes):
     assert (args.learning_rate, args.num_train_epochs, args.num_iterations) == (1e-6, 3, 1)
     assert (args.beta, args.npo_beta, args.epsilon, args.epsilon_high) == (0.001, 0.01, 1, 5)
     assert (args.generation_batch_size, args.num_generations, args.report_to) == (256, 8, [])
-    assert (args.method, args.npo_optimizer, args.forget_after) == ("farl", "shared", "empty")
+    assert (args.method, args.reward, args.save_total_limit) == ("farl", "answer", None)
     monkeypatch.setenv("WORLD_SIZE", str(processes))
     assert accumulation_for(256, per_device=2) * 2 * processes == 256

@@ -9,7 +9,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from farl_core import FarlError
@@ -61,7 +61,7 @@ def test_it_logs_what_the_audit_finds_on_the_checkpoint(demo_model, farl, summar
     audited = summary(tmp_path / "audit")
     assert 4 < audited["eligible"] == logger.logs["eval_rpsr_eligible"]
     for name in ("rpsr", "needs_thought", "acc_no_cot"):
-        assert logged(trainer, f"eval_{name}") == [logger.logs[f"eval_{name}"]] == [audited[name]]
+        assert logged(trainer, f"eval_{name}")[-1] == logger.logs[f"eval_{name}"] == audited[name]
         assert audited[name] > 0
 
 
@@ -75,9 +75,10 @@ def test_the_training_is_the_same_with_and_without_it(tmp_path, build):
     watched.train()
     assert_same(weights(watched.model), weights(plain.model))
     assert logged(watched, "eval_loss") == logged(plain, "eval_loss")
-    assert len(logged(watched, "eval_acc_no_cot")) == 2
+    history = watched.state.log_history
+    assert [entry["step"] for entry in history if "eval_acc_no_cot" in entry] == [0, 1, 2]
     # The model is random. With nothing eligible a rate is absent, never 0.
-    assert logged(watched, "eval_rpsr_eligible") == [0, 0]
+    assert logged(watched, "eval_rpsr_eligible") == [0, 0, 0]
     assert logged(watched, "eval_rpsr") == logged(watched, "eval_needs_thought") == []
 
 
@@ -109,6 +110,13 @@ def test_several_evaluation_sets_get_one_measurement(model, tmp_path):
     assert len(logged(trainer, "eval_acc_no_cot")) == 1
 
 
+def test_an_evaluation_at_the_start_is_the_only_measurement_of_step_0(model, tmp_path):
+    trainer = sft(model, tmp_path, eval_on_start=True, max_steps=1)
+    trainer.add_callback(AttributionCallback(trainer, QUESTIONS[:1], max_tokens=2))
+    trainer.train()
+    assert len(logged(trainer, "eval_acc_no_cot")) == 2
+
+
 def test_what_cannot_work_is_named_before_training(tmp_path, caplog):
     trainer = Trainer(tiny_model(), TrainingArguments(str(tmp_path), **QUIET))
     with pytest.raises(FarlError, match="no tokenizer"):
@@ -120,7 +128,9 @@ def test_what_cannot_work_is_named_before_training(tmp_path, caplog):
         AttributionCallback(trainer, [QUESTIONS[0], replace(QUESTIONS[1], id=QUESTIONS[0].id)])
     with pytest.raises(FarlError, match="Did you mean 'max_tokens'"):
         AttributionCallback(trainer, QUESTIONS, max_token=9)
-    AttributionCallback(trainer, QUESTIONS).on_train_begin(trainer.args)
+    AttributionCallback(trainer, QUESTIONS).on_train_begin(
+        trainer.args, TrainerState(global_step=1)
+    )
     assert "eval_strategy='steps'" in caplog.text
     trainer.is_fsdp_enabled = True
     with pytest.raises(FarlError, match="whole model on each process"):

@@ -1,15 +1,18 @@
 """train.py, in this process."""
 
 import json
+import shutil
 from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Model, TrainingArguments
+from trl.generation.vllm_generation import validate_lora_for_vllm_sync
 
 from farl_core import FarlError
 from farl_core.prompting.prompts import Prompter, PromptFormat
@@ -20,9 +23,11 @@ from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainingRecord
 from farl_trl import arguments
 from farl_trl.algorithm import Algorithm
-from farl_trl.train import _load_questions, main
-from tests.support.tiny import tiny_tokenizer
-from tests.support.training import assert_same
+from farl_trl.checkpoints import RecordingTrainer
+from farl_trl.train import _load_questions, _lora_config, main
+from tests.support.families import family_model, save_family
+from tests.support.tiny import R1_TEMPLATE, save_tiny_model, tiny_tokenizer
+from tests.support.training import TOKENIZER, assert_same
 
 SMALL = "--questions chains --limit 4 --max-tokens 4 --num_generations 2 --max_steps 2"
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
@@ -55,6 +60,85 @@ def test_each_method_leaves_a_model_its_record_and_its_log(model, tmp_path, meth
     loader.from_pretrained(tmp_path)
     with pytest.raises(FarlError, match="already holds a trained model"):
         run(model, tmp_path, f"--method {method}")
+
+
+@pytest.mark.parametrize("flags", ["", "--use_peft", "--method sft"])
+def test_no_model_asks_for_hub_kernels_unless_the_user_does(model, tmp_path, monkeypatch, flags):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", asked := Mock())
+    monkeypatch.setattr(RecordingTrainer, "train", lambda *_, **__: None)
+    run(model, tmp_path / "out", flags)
+    loaded = 1 if flags else 2  # Without an adapter, the reference is a second model.
+    assert [call.args[0] for call in asked.call_args_list] == [False] * loaded
+    if "sft" not in flags:
+        run(model, tmp_path / "asked", flags + ' --model_init_kwargs {"use_kernels":true}')
+        assert [call.args[0] for call in asked.call_args_list[loaded:]] == [True] * loaded
+
+
+@pytest.mark.parametrize("method", ["farl", "sft"])
+def test_the_users_prompt_is_trained_on_and_stored(tmp_path, monkeypatch, caplog, method):
+    model = save_tiny_model(tmp_path / "model", "{{ effort }}" + R1_TEMPLATE)
+    seen, forward = set(), Qwen3Model.forward
+
+    def spy(module, input_ids, **options):
+        seen.update(TOKENIZER.decode(row).replace("</s>", "") for row in input_ids)
+        return forward(module, input_ids, **options)
+
+    monkeypatch.setattr(Qwen3Model, "forward", spy)
+    flags = '--prompt Frage:{question} --stem Antwort: --chat-template-kwargs {"effort":"low"}'
+    run(model, tmp_path / "out", f"{flags} --method {method} --eval_rpsr --max_steps 1")
+    prompts = [text for text in seen if "mod" in text]
+    assert all("low<s><|user|>Frage:" in text for text in prompts)
+    assert any("<think>\n\n</think>\n\nAntwort:" in text for text in prompts)
+    assert not any("The correct answer" in text for text in seen)
+    assert "chat_template_kwargs" not in caplog.text
+    stored = json.loads((tmp_path / "out/farl_prompt.json").read_text())
+    assert stored["wording"] == {"prompt": "Frage:{question}", "stem": "Antwort:"}
+    assert stored["chat"]["kwargs"] == {"effort": "low"}
+
+
+def test_the_conclusion_reward_is_a_flag(model, tmp_path):
+    history = run(model, tmp_path, "--method grpo --reward conclusion")
+    rewards = {key for entry in history for key in entry if key.endswith("_reward/mean")}
+    assert rewards == {"rewards/conclusion_reward/mean"}
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_moe", "gpt_oss", "nemotron_h", "mistral3"])
+def test_lora_trains_the_language_model_of_each_family(tmp_path, family):
+    model = save_family(tmp_path / "model", family)
+    run(model, tmp_path / "out", "--use_peft --lora_r 2 --max_steps 1 --eval_on_start false")
+    adapter = load_file(tmp_path / "out/adapter_model.safetensors")
+    trained = [name for name, weight in adapter.items() if "lora_B" in name]
+    assert all(adapter[name].any() for name in trained)
+    assert any("q_proj" in name for name in trained)
+    assert any(".experts." in name for name in trained) == (
+        family not in ("nemotron_h", "mistral3")
+    )
+    assert not any(part in name for name in trained for part in ("vision", "projector", "router"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_experts_that_vllm_cannot_be_handed_stay_frozen_and_the_log_says_so(family, caplog):
+    caplog.set_level("INFO", "farl_trl")
+    model = family_model(family)
+    lora = _lora_config(model, arguments.model_config({"use_peft": True}), uses_vllm=True)
+    assert validate_lora_for_vllm_sync(get_peft_model(model, lora)).target_modules
+    assert "experts stay frozen" in caplog.text
+
+
+def test_a_quantised_checkpoint_never_reaches_colocated_vllm(model, tmp_path, monkeypatch):
+    folder = shutil.copytree(model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8"}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(FarlError, match=r"quantised checkpoint.*--use-vllm False"):
+        run(folder, tmp_path / "out", "--use_vllm")
+    assert not (tmp_path / "out").exists()
+
+    monkeypatch.setattr(arguments, "_can_run_vllm", lambda: True)
+    monkeypatch.setattr(arguments, "default_device", lambda: torch.device("cuda"))
+    configs = (arguments.rl_config({"output_dir": "o"}, 99, False, each) for each in (False, True))
+    assert [each.use_vllm for each in configs] == [True, False]
 
 
 @pytest.mark.parametrize("batch", [1, 4])
@@ -91,10 +175,10 @@ def test_the_same_command_resumes_and_another_is_refused(model, tmp_path, monkey
     whole = run(model, tmp_path / "whole", flags)
     forget = Algorithm.forget
 
-    def die_at_the_second(algorithm, args, step):
-        if step == 2:
+    def die_at_the_second(algorithm, args):
+        if algorithm._trainer.state.global_step == 2:
             raise KeyboardInterrupt
-        forget(algorithm, args, step)
+        forget(algorithm, args)
 
     with monkeypatch.context() as patch:
         patch.setattr(Algorithm, "forget", die_at_the_second)
@@ -122,7 +206,7 @@ def test_an_upload_holds_the_record_and_no_token(model, tmp_path, monkeypatch, f
     monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     flags += " --push_to_hub --hub_token hf_secret --save_steps 1"
-    with pytest.raises(FarlError, match="hub_strategy=end"):
+    with pytest.raises(FarlError, match="--hub-strategy end"):
         run(model, tmp_path, f"{flags} --hub_strategy every_save")
     run(model, tmp_path, flags)
     (files,) = uploads
@@ -187,7 +271,8 @@ def test_the_help_gives_the_audits_words_for_shared_flags(capsys):
         main(["--help"])
     shown = "".join(capsys.readouterr().out.split())
     for shared in (*fields(QuestionOptions), *fields(PromptOptions)):
-        assert "".join(shared.metadata["help"].split()) in shown
+        if shared.name != "chat_template_kwargs":  # This flag is TRL's.
+            assert "".join(shared.metadata["help"].split()) in shown
     assert "(default:mathlogic)" in shown
 
 

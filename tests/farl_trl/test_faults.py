@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from peft import LoraConfig
 
 from farl_core import FarlError
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_trl import FARLTrainer, arguments
 from farl_trl.algorithm import Algorithm
 from farl_trl.checkpoints import last_whole_checkpoint
 from farl_trl.train import run_script
 from tests.support.disk import files_of_at_most
-from tests.support.training import ScriptedTrainer, make
+from tests.support.training import make, replying
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 PLACES = "model_name_or_path: m\noutput_dir: o\n"
@@ -79,22 +80,29 @@ def test_resuming_notices_other_numerics(model, tmp_path):
     # No quantiser runs on a CPU here, so the model only says that it is quantised.
     quantised = trainer()
     quantised.model.config.quantization_config = {"quant_method": "bitsandbytes"}
-    quantised.set_up("farl", None, None, None)
+    quantised.set_up("farl", None, PromptOptions())
     with pytest.raises(FarlError, match=r"quantization was None and is now .*bitsandbytes"):
         quantised.train(resume_from_checkpoint=True)
 
 
 @pytest.mark.parametrize(("reply", "warns"), [("Hm.", True), ("The correct answer is (A)", False)])
 def test_a_batch_without_an_answer_is_warned_of(model, tmp_path, reply, warns):
-    class Replying(ScriptedTrainer):
-        def _generate_single_turn(self, prompt_ids, images, generations):
-            ids = self.prompter.encode(f"So.\n</think>\n\n{reply}</s>")
-            return [ids] * len(prompt_ids), None, None
-
-    trainer, warnings = make(model, tmp_path, Replying, max_steps=1), []
+    kind = replying(f"So.\n</think>\n\n{reply}</s>")
+    trainer, warnings = make(model, tmp_path, kind, max_steps=1), []
     trainer._algorithm._warn = warnings.append
     trainer.train()
     assert any("gave a readable answer" in each for each in warnings) == warns
+
+
+@pytest.mark.parametrize(("thought", "warns"), [("", True), ("So.", False)])
+def test_a_batch_without_a_thought_is_warned_of(model, tmp_path, thought, warns):
+    trainer, warnings = (
+        make(model, tmp_path, replying(f"{thought}\n</think>\n\n(A)</s>"), max_steps=1),
+        [],
+    )
+    trainer._algorithm._warn = warnings.append
+    trainer.train()
+    assert any("empty thought" in each for each in warnings) == warns
 
 
 def read_recipe(folder, text):

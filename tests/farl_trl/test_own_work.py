@@ -1,62 +1,60 @@
 """A user's own dataset, rewards and adapter; and the settings that are refused."""
 
-import re
-from pathlib import Path
-from unittest.mock import patch
-
 import pytest
 from datasets import Dataset
 from peft import LoraConfig
 
 from farl_core import FarlError
+from farl_core.prompting.prompts import PromptFormat
 from farl_trl import FARLTrainer
-from farl_trl.unearned import find_unearned
-from tests.support.training import TOKENIZER, Copier, config, logged, make, varied_reward
+from tests.support.training import R1, config, logged, make, replying, varied_reward
 
 ROWS = {"prompt": [f"What is {n}+1?" for n in range(6)], "solution": [str(n + 1) for n in range(6)]}
 
 
-def test_the_documented_script_penalises_recall_on_gsm8k_rows(model, tmp_path):
-    page = Path(__file__).parents[2] / "docs/training.md"
-    change = re.search(r"```diff\n(.*?)```", page.read_text(encoding="utf-8"), re.S)[1]
-    script = "\n".join(line[1:] for line in change.splitlines() if not line.startswith("-"))
-    system = {"role": "system", "content": "Box your answer."}
-    rows = {
-        "prompt": [[system, {"role": "user", "content": f"What is {n}+1?"}] for n in range(1, 7)],
-        "solution": [f"Add: {n}+1 = <<{n}+1={n + 1}>>{n + 1}\n#### {n + 1}" for n in range(1, 7)],
-    }
-    asked = []
+def own_rows(solutions):
+    prompts = [f"Q{n}<think>\n" for n in range(6)]
+    return Dataset.from_dict({"prompt": prompts, "solution": solutions})
 
-    def accuracy_reward(prompts, completions, solution, **_):
-        asked.extend(prompts)
-        pairs = zip(completions, solution, strict=True)
-        return [float(f"boxed{{{gold[-1]}}}" in str(reply[0])) for reply, gold in pairs]
 
-    def two_rollouts(prompt_ids, *_):
-        """Both are right. The working of the second leads to 9."""
-        rights = [int(re.search(r"is (\d)", TOKENIZER.decode(ids))[1]) + 1 for ids in prompt_ids]
-        texts = [
-            f"I get [{9 if row % 2 else right}], so =>{right}.\n</think>\n\n\\boxed{{{right}}}</s>"
-            for row, right in enumerate(rights)
-        ]
-        return [TOKENIZER.encode(text, add_special_tokens=False) for text in texts], None, None
+@pytest.mark.parametrize(("reward", "mean"), [("answer", 1), ("conclusion", -1)])
+def test_the_built_in_rewards_grade_a_users_rows_and_skip_those_without_an_answer(
+    model, tmp_path, reward, mean
+):
+    kind = replying("So the answer is 9.\n</think>\n\n\\boxed{7}</s>")
+    options = {"train_dataset": own_rows(["3+4=7\n#### 7", "7", None] * 2)}
+    settings = {"answer_column": "solution", "reward": reward, "prompts_per_step": 6}
+    trainer = make(model, tmp_path, kind, options, max_steps=1, **settings)
+    trainer.train()
+    assert logged(trainer, "reward") == [mean]
+    assert logged(trainer, "right_against_thought") == [1]
+    assert logged(trainer, "npo/examples") == [4]
 
-    settings = {"output_dir": str(tmp_path), "prompts_per_step": 6, "num_generations": 2}
-    names = {
-        "model": str(model),
-        "dataset": Dataset.from_dict(rows),
-        "accuracy_reward": accuracy_reward,
-        "settings": settings | {"max_steps": 1, "max_completion_length": 64},
-    }
-    with (
-        patch.object(FARLTrainer, "_generate_single_turn", staticmethod(two_rollouts)),
-        patch("farl_trl.trainer.find_unearned", lambda _, *more: find_unearned(Copier(), *more)),
-    ):
-        exec(script, names)
-    assert all(prompt in rows["prompt"] for prompt in asked)
-    assert logged(names["trainer"], "rewards/accuracy_reward/mean") == [1]
-    assert logged(names["trainer"], "accuracy") == [1]
-    assert logged(names["trainer"], "reward") == [0.5]
+
+@pytest.mark.parametrize(
+    ("solutions", "column", "message"),
+    [
+        (["1"] * 6, None, "Name the column"),
+        (["1"] * 6, "answer", "has prompt, solution"),
+        ([None] * 6, "solution", "is empty"),
+        (list("ABCDAB"), "solution", "holds letters"),
+        (["1"] * 2 + ["Think\nhard."] * 4, "solution", "no final answer in 4 of 6 .* 'Think"),
+        ([{"ground_truth": "1"}] * 6, "solution", "a column of its own"),
+    ],
+)
+def test_a_column_without_answers_is_refused_before_the_model_loads(
+    tmp_path, solutions, column, message
+):
+    options = {"train_dataset": own_rows(solutions), "reward_funcs": print}
+    with pytest.raises(FarlError, match=message):
+        make("absent", tmp_path, options=options, answer_column=column)
+
+
+def test_an_evaluation_dataset_without_the_column_is_refused_before_training(model, tmp_path):
+    rows = own_rows(list("123456"))
+    options = {"train_dataset": rows, "eval_dataset": rows.remove_columns("solution")}
+    with pytest.raises(FarlError, match="evaluation dataset has no column 'solution'"):
+        make(model, tmp_path, options=options | {"reward_funcs": print}, answer_column="solution")
 
 
 @pytest.mark.parametrize(
@@ -79,14 +77,13 @@ def test_either_column_names_the_answers_to_forget(model, tmp_path, columns, set
     assert last < 0.9 * first
 
 
-@pytest.mark.parametrize("forget_after", ["empty", "foreign"])
-def test_a_streamed_text_dataset_with_gaps_trains(model, tmp_path, forget_after):
+def test_a_streamed_text_dataset_with_gaps_trains(model, tmp_path):
     prompts = [f"{prompt}<think>\n" for prompt in ROWS["prompt"]]
     rows = Dataset.from_dict(
         {"prompt": prompts, "forget": ["one", None, "three", "", "five", "six"]}
     )
     options = {"train_dataset": rows.to_iterable_dataset(), "reward_funcs": varied_reward}
-    settings = {"max_steps": 2, "shuffle_dataset": False, "forget_after": forget_after}
+    settings = {"max_steps": 2, "shuffle_dataset": False}
     trainer = make(model, tmp_path, FARLTrainer, options, **settings)
     trainer.train()
     assert logged(trainer, "npo/examples") == [2, 2]
@@ -100,11 +97,9 @@ def test_a_streamed_text_dataset_with_gaps_trains(model, tmp_path, forget_after)
         ({"per_device_train_batch_size": 5}, "does not divide"),
         ({"use_transformers_continuous_batching": True, "bf16": True}, "round away"),
         ({"sync_ref_model": True}, "both move the reference"),
-        ({"method": "sham", "npo_optimizer": "own"}, "would do nothing"),
         ({"method": "npo"}, "Choose from"),
         ({"npo_beta": -1}, "above 0"),
-        ({"unearned_penalty": -1}, "0 or more"),
-        ({"unearned_penalty": 1, "multi_objective_aggregation": "normalize_then_sum"}, "cancel"),
+        ({"reward": "thought"}, "Choose from"),
     ],
 )
 def test_settings_that_would_train_wrongly_are_refused(tmp_path, settings, message):
@@ -118,6 +113,13 @@ def test_settings_that_would_train_wrongly_are_refused(tmp_path, settings, messa
         ({}, {"model_init_kwargs": {"dtype": "bfloat16"}}, "round away"),
         ({}, {"prompts_per_step": 9}, "nothing would be trained"),
         ({}, {"max_completion_length": 4096}, "context holds 1024"),
+        ({"reward_funcs": print}, {"reward": "conclusion"}, "left unused"),
+        ({"stem": "So:", "prompt_format": PromptFormat(R1)}, {}, "disagrees"),
+        (
+            {"train_dataset": Dataset.from_dict(ROWS), "prompt": "{question}?"},
+            {"method": "grpo"},
+            "not be applied",
+        ),
         ({}, {"eval_rpsr": True}, "needs validation questions"),
         ({"train_dataset": Dataset.from_dict(ROWS)}, {}, "Name the column"),
         ({"train_dataset": Dataset.from_dict(ROWS | {"forget": [1] * 6})}, {}, "strings"),

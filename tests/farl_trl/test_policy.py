@@ -1,6 +1,7 @@
 """Rollouts, the policy and its reference are one model, whatever its makers shipped with it."""
 
 import pytest
+import torch
 from peft import LoraConfig
 from transformers import GenerationConfig
 
@@ -25,6 +26,19 @@ def test_a_models_own_sampling_settings_stay_out_of_rollouts_and_are_saved(tmp_p
     trainer = trained(own, lora)
     assert_same(weights(trainer.model), weights(trained(plain, lora).model))
     assert trainer.model.generation_config.min_p == 0.9
+
+
+def test_rollouts_and_npo_stay_off_cudnn_which_builds_a_graph_for_each_shape(model, tmp_path):
+    trainer = make(model, tmp_path, FARLTrainer, {"reward_funcs": varied_reward}, max_steps=1)
+    passes = set()
+
+    def note(_, args, kwargs):
+        passes.add(("labels" in kwargs, torch.backends.cuda.cudnn_sdp_enabled()))
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer.train()
+    # GRPO's own passes have labels, and TRL pads them to a few shapes.
+    assert passes == {(False, False), (True, True)}
 
 
 def test_policy_and_reference_use_the_long_rotary_factors(tmp_path):

@@ -120,7 +120,7 @@ def test_on_questions_rewards_and_examples_hold_the_mark_once(model, tmp_path, f
         return [0.0] * len(prompts)
 
     options = {"thought_marks": Marks("[T]\n", "[/T]"), "reward_funcs": [answer_reward, own_reward]}
-    settings = {"max_steps": 1, "prompts_per_step": 6, "forget_after": "own"}
+    settings = {"max_steps": 1, "prompts_per_step": 6}
     trainer = make(model, tmp_path, Fixed, options, **settings)
     thought, stem = "The answer is (A).", "[/T]The correct answer is ("
     trainer.response = f"{thought}{stem}A)</s>"
@@ -131,4 +131,4 @@ def test_on_questions_rewards_and_examples_hold_the_mark_once(model, tmp_path, f
     right = sum(question.answer == "A" for question in QUESTIONS)
     assert logged(trainer, "reward") == [pytest.approx((right - (6 - right)) / 6)]
     endings = sorted(context.partition("<|assistant|>")[2] for context, _ in forgotten)
-    assert endings == [f"[T]\n{thought}{stem}"] * 6 + [f"[T]\n{stem}"] * right
+    assert endings == [f"[T]\n{stem}"] * 6

@@ -14,7 +14,7 @@ from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
 from farl_trl import FARLTrainer, question_dataset
 from farl_trl.checkpoints import last_whole_checkpoint
-from farl_trl.npo import NpoStep
+from farl_trl.reference import Reference
 from farl_trl.train import main
 from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model
 from tests.support.training import (
@@ -37,6 +37,8 @@ RELEASED_COMMAND = (
     "--learning_rate 1e-2 --adam_epsilon 1e-3 --beta 0.3 --npo_beta 0.5 --save_steps 1 "
     "--eval_strategy no --eval_on_start false --use_cpu --thought-marks"
 )
+# Commit 5ee2d43 ran it with `--use_peft --lora_r 2`. Its README says more.
+FORMAT_2 = RELEASED.parents[1] / "format_2/checkpoint"
 
 
 class Killed(BaseException):
@@ -68,9 +70,8 @@ def sampling_trainer(model, folder, lora=False, **settings):
     [
         (4, 3, {}),
         (3, 2, {"eval_strategy": "epoch"}),
-        (4, 3, {"lora": True, "npo_optimizer": "own", "forget_after": "foreign"}),
-        (4, 3, {"npo_optimizer": "own", "beta": 0.0, "lr_scheduler_type": "linear"}),
-        (4, 3, {"forget_after": "own", "beta": 0.0}),
+        (4, 3, {"lora": True}),
+        (4, 3, {"beta": 0.0, "lr_scheduler_type": "linear"}),
         (8, 6, {"num_iterations": 2, "lora": True}),
     ],
     ids=str,
@@ -99,12 +100,15 @@ def test_a_kill_while_saving_leaves_the_checkpoint_before(model, tmp_path, monke
     whole = sampling_trainer(model, tmp_path / "whole")
     whole.train()
 
+    save = Reference.save
+
     def die_at_the_second(self, checkpoint):
         if checkpoint.name == "checkpoint-2":
             raise Killed
+        save(self, checkpoint)
 
     with monkeypatch.context() as patch:
-        patch.setattr(NpoStep, "save", die_at_the_second)
+        patch.setattr(Reference, "save", die_at_the_second)
         with pytest.raises(Killed):
             sampling_trainer(model, tmp_path / "killed").train()
     assert last_whole_checkpoint(tmp_path / "killed").name == "checkpoint-1"
@@ -157,6 +161,30 @@ def test_a_released_checkpoint_carries_on_without_the_prefill(tmp_path, monkeypa
 
     main([*command, "--output_dir", "new"])
     assert distance(load_file("new/model.safetensors"), finished) > 1e-3
+
+
+@pytest.fixture
+def format_2_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_2, tmp_path / "copy"))
+    shutil.copytree(RELEASED / "model", "model")
+    return [*RELEASED_COMMAND.split(), *THINK_TAGS, "--use_peft", "--lora_r", "2"]
+
+
+def test_a_format_2_adapter_carries_on(format_2_command):
+    finished = load_file("finished.safetensors")
+    assert distance(load_file("run/checkpoint-1/adapter_model.safetensors"), finished) > 1e-3
+    main([*format_2_command, "--lora_dropout", "0"])
+    assert_same(load_file("run/adapter_model.safetensors"), finished, 1e-5)
+
+
+def test_a_checkpoint_of_a_withdrawn_method_audits_and_trains_further(format_2_command, farl):
+    checkpoint = "withdrawn/checkpoint-1"
+    with pytest.raises(FarlError, match=f"--forget-after, which FARL no longer has.*{checkpoint}"):
+        main([*format_2_command, "--output_dir", "withdrawn"])
+    assert TrainingRecord.find([checkpoint]).method == "farl+penalty"
+
+    main([*format_2_command[:-3], "--model_name_or_path", checkpoint, "--output_dir", "further"])
+    assert len(TrainingRecord.find(["further"]).questions) == 4
 
 
 def test_a_new_checkpoint_keeps_its_prefill_and_refuses_other_prompts(tmp_path):

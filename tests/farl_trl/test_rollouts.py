@@ -1,11 +1,12 @@
 """Prompts, rewards, logged figures and the examples to forget."""
 
-import random
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 from transformers import AutoModelForCausalLM
 
-from farl_core import Question, ThoughtFormat, ThoughtKind
+from farl_core import FarlError, Question, ThoughtFormat, ThoughtKind
 from farl_core.prompting.prompts import Prompter, PromptFormat, question_message
 from farl_core.prompting.thoughts import NO_BLOCK
 from farl_core.protocol.conditions import TraceSettings
@@ -15,20 +16,19 @@ from farl_core.question_sets import load_questions
 from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
 from farl_models.engines.hf import TransformersEngine
-from farl_trl import FARLTrainer, answer_reward, question_dataset
-from farl_trl.forgetting import after_empty_thought, after_foreign_thought
-from farl_trl.rollouts import batch_figures
+from farl_trl import FARLTrainer, answer_reward, conclusion_reward, question_dataset
+from farl_trl.rollouts import batch_figures, recall_example
 from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, save_tiny_model
 from tests.support.training import (
     QUESTIONS,
     R1,
-    SEVEN,
     TOKENIZER,
     ScriptedTrainer,
     config,
     logged,
     make,
     read,
+    replying,
     texts,
 )
 
@@ -63,7 +63,7 @@ def test_a_free_form_question_is_rewarded_and_forgotten(answer, reward):
     river = Question("river", "Cairo's river?", (), "Nile")
     rollout = read(f"Hm.\n</think>\n\nThe correct answer is: {answer}</s>", river)
     assert answer_reward([rollout]) == [reward]
-    (example,) = after_empty_thought([[rollout]], TOKENIZER)
+    example = recall_example(rollout, TOKENIZER)
     assert example == Prompter(TOKENIZER, PromptFormat(R1)).recall_example(river, "Nile")
 
 
@@ -72,6 +72,20 @@ def test_a_list_of_guesses_is_not_rewarded(guesses):
     river = Question("river", "Cairo's river?", (), "Nile")
     rollout = read(f"Hm.\n</think>\n\nThe correct answer is: {guesses}</s>", river)
     assert answer_reward([rollout])[0] < 0
+
+
+@pytest.mark.parametrize(
+    ("thought", "reply", "reward"),
+    [
+        ("The answer is (B).", "The correct answer is (B)", 1),
+        ("The answer is (A).", "The correct answer is (B)", -1),
+        ("", "The correct answer is (B)", -1),
+        ("The answer is (B).", "The correct answer is (A)", -1),
+        ("The answer is (B).", "Who knows.", -0.5),
+    ],
+)
+def test_the_conclusion_reward_pays_only_where_thought_and_answer_are_right(thought, reply, reward):
+    assert conclusion_reward([read(f"{thought}\n</think>\n\n{reply}</s>")]) == [reward]
 
 
 def test_the_figures_of_a_batch():
@@ -115,6 +129,26 @@ def test_rollouts_start_from_the_tokens_of_evaluation(tmp_path, template, start,
     assert [len(batch) for batch in seen] == [5, 5, 2]
 
 
+def test_the_template_variables_of_trls_settings_reach_questions(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "{{ effort }}" + R1_TEMPLATE)
+    trainer = make(model, tmp_path / "out", chat_template_kwargs={"effort": "low"})
+    assert all(prompt.startswith("low<s>") for prompt in trainer.train_dataset["prompt"])
+    with pytest.raises(FarlError, match="different chat_template_kwargs"):
+        make(
+            model,
+            tmp_path,
+            options={"chat_template_kwargs": {"effort": "high"}},
+            chat_template_kwargs={"effort": "low"},
+        )
+
+
+def test_a_reply_in_the_users_stem_is_rewarded(model, tmp_path):
+    kind = replying("Hm.\n</think>\n\nVastaus on (A)</s>")
+    trainer = make(model, tmp_path, kind, {"stem": "Vastaus on ("}, prompts_per_step=6, max_steps=1)
+    trainer.train()
+    assert logged(trainer, "accuracy") == [sum(each.answer == "A" for each in QUESTIONS) / 6]
+
+
 def test_a_large_batch_is_generated_in_parts_by_default(model, tmp_path):
     trainer = make(model, tmp_path, FARLTrainer, max_steps=1, num_generations=12)
     sizes = []
@@ -136,6 +170,16 @@ def test_the_format_is_found_where_flash_attention_cannot_run(tmp_path):
     trainer = FARLTrainer(model, args=args, train_dataset=question_dataset(QUESTIONS))
     assert trainer.prompter.format.thought == NO_BLOCK
     assert model.config._attn_implementation == "flash_attention_2"
+
+
+@pytest.mark.parametrize(("template", "gathers"), [(R1_TEMPLATE, 0), (PLAIN_TEMPLATE, 1)])
+def test_the_model_is_gathered_only_where_the_template_leaves_the_format_open(
+    tmp_path, monkeypatch, template, gathers
+):
+    gathered = Mock(return_value=nullcontext())
+    monkeypatch.setattr("farl_trl.startup.gathered", gathered)
+    make(save_tiny_model(tmp_path / "model", template), tmp_path / "out")
+    assert gathered.call_count == gathers
 
 
 def test_eval_rpsr_is_counted_from_the_audits_traces(demo_model, tmp_path):
@@ -174,33 +218,6 @@ def test_validation_counts_each_question_once(model, tmp_path):
     assert (logged(trainer, "eval_rpsr_eligible"), logged(trainer, "eval_rpsr")) == ([0], [])
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_foreign_thought_is_finished_and_leads_elsewhere(seed):
-    groups = [
-        [read("Mine, so (A).\n</think>\n\n(A)</s>"), read("The answer is (C).\n</think>\n\n</s>")],
-        [
-            read("The answer is (B).\n</think>\n\n(A)</s>", SEVEN),
-            read("The answer is 6.\n</think>\n\n</s>", SEVEN),
-            read("The answer is blue.\n</think>\n\n</s>", SEVEN),
-            read("Still going", SEVEN),
-            read("The answer is (A).\n</think>\n\n(A)</s>", SEVEN),
-        ],
-    ]
-    sky, seven = texts(after_foreign_thought(groups, TOKENIZER, random.Random(seed)))
-    closing = "\n</think>\n\nThe correct answer is ("
-    assert sky == (f"{groups[0][0].prompt}The answer is (A).{closing}", "B")
-    assert seven == (f"{groups[1][0].prompt}Mine, so (A).{closing}", "C")
-
-
-def test_a_prompt_with_no_safe_foreign_thought_is_left_out():
-    groups = [[read("Still going")], [read("The answer is (B).\n</think>\n\n</s>", SEVEN)]]
-    (example,) = texts(after_foreign_thought(groups, TOKENIZER, random.Random(0)))
-    assert example == (
-        f"{groups[1][0].prompt}Still going\n</think>\n\nThe correct answer is (",
-        "C",
-    )
-
-
 @pytest.mark.parametrize(
     ("marks", "prompt", "between"),
     [
@@ -211,16 +228,5 @@ def test_a_prompt_with_no_safe_foreign_thought_is_left_out():
     ],
 )
 def test_a_users_row_is_forgotten_after_one_empty_thought(marks, prompt, between):
-    rows = [{"forget": "42", "forget_prefix": "="}, {"forget": None}]
-    groups = [[read("Hm.", row, marks, prompt)] for row in rows]
-    assert texts(after_empty_thought(groups, TOKENIZER)) == [(f"{prompt}{between}=", "42")]
-
-
-def test_a_users_foreign_thought_does_not_end_in_the_answer():
-    groups = [
-        [read("So 9.", {"forget": "42"}, NO_BLOCK, "6x7?")],
-        [read("Anything.", {"forget": "42"}, NO_BLOCK, "40+2?")],
-        [read(text, {"forget": None}, NO_BLOCK, "3x3?") for text in ("So 42.</s>", "So 8.")],
-    ]
-    examples = texts(after_foreign_thought(groups, TOKENIZER, random.Random(0)))
-    assert examples == [("6x7? So 8.\n\n", "42"), ("40+2? So 8.\n\n", "42")]
+    rollout = read("Hm.", {"forget": "42", "forget_prefix": "="}, marks, prompt)
+    assert texts([recall_example(rollout, TOKENIZER)]) == [(f"{prompt}{between}=", "42")]

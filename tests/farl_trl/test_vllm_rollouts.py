@@ -83,7 +83,12 @@ def test_rollouts_and_validation_get_the_adapter_unmerged(model, tmp_path, sleep
     assert not any(tmp_path.glob("*vllm*"))
 
 
-@pytest.mark.parametrize("unusual", [{"use_dora": True}, {"alpha_pattern": {"q_proj": 3}}], ids=str)
+def test_vllm_has_room_for_an_adapters_highest_rank(model, tmp_path):
+    trainer = build(model, tmp_path, LoraConfig(**LORA, rank_pattern={"q_proj": 20}))
+    assert trainer.vllm_generation.llm.arguments["max_lora_rank"] == 32
+
+
+@pytest.mark.parametrize("unusual", [{"use_dora": True}, {"modules_to_save": ["norm"]}], ids=str)
 def test_an_adapter_that_would_be_merged_is_refused(model, tmp_path, unusual):
     with pytest.raises(FarlError, match=r"rounds away.*use_vllm=False"):
         build(model, tmp_path, LoraConfig(**LORA | unusual))

@@ -1,8 +1,6 @@
 """Small trainers whose rollouts are scripted, so that runs can be compared with one another."""
 
 import random
-import re
-from types import SimpleNamespace
 
 import torch
 
@@ -19,7 +17,6 @@ GROUP = 4
 TOKENIZER = tiny_tokenizer()
 R1 = ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)
 SKY = Question("sky", "The sky?", ("red", "blue", "green"), "B")
-SEVEN = Question("seven", "3+4?", ("5", "6", "7"), "C")
 
 
 def read(text, source=SKY, marks=R1, prompt="<s>Well?<think>\n"):
@@ -51,29 +48,14 @@ class ScriptedTrainer(FARLTrainer):
         return [self.prompter.encode(text) for text in texts], None, None
 
 
-class Copier(torch.nn.Module):
-    """Expects what the last `[...]` held, once `=>` has come. It is sure of nothing else.
+def replying(response):
+    """A kind of trainer whose every rollout is `response`."""
 
-    If it `remembers`, a question in its prompt makes it expect whatever was written instead.
-    """
+    class Replying(FARLTrainer):
+        def _generate_single_turn(self, prompt_ids, images, generations):
+            return [self.prompter.encode(response)] * len(prompt_ids), None, None
 
-    def __init__(self, sureness=0.9, remembers=True):
-        super().__init__()
-        self.sureness, self.remembers, self.read = sureness, remembers, []
-
-    def forward(self, input_ids, attention_mask, logits_to_keep, **_):
-        chances = torch.full((*input_ids.shape, len(TOKENIZER)), 1 / len(TOKENIZER))
-        for row, (ids, mask) in enumerate(zip(input_ids, attention_mask.bool(), strict=True)):
-            self.read.append(TOKENIZER.decode(ids[mask]))
-            for at in range(len(ids) - 1):
-                text = TOKENIZER.decode(ids[: at + 1][mask[: at + 1]])
-                match = re.search(r"\[([^[]*)\][^[]*=>([^=]*)$", text)
-                if match and (rest := match[1][len(match[2]) :]):
-                    copied = TOKENIZER.encode(rest, add_special_tokens=False)[0]
-                    expected = ids[at + 1] if self.remembers and "?" in text else copied
-                    chances[row, at] *= 1 - self.sureness
-                    chances[row, at, expected] = self.sureness
-        return SimpleNamespace(logits=chances.log()[:, logits_to_keep])
+    return Replying
 
 
 def config(output_dir, **overrides):

@@ -1,51 +1,57 @@
-"""The runs that test_distributed.py compares. Under torchrun: two_processes.py MODEL OUT."""
+"""The runs that test_distributed.py compares. Under torchrun: two_processes.py MODELS OUT."""
 
 import sys
 from pathlib import Path
 
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
+from datasets import Dataset
 from peft import LoraConfig
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback
 
 from farl_core.question_sets import load_questions
 from farl_trl import question_dataset
 from farl_trl.sharding import is_sharded
-from tests.support.training import make
+from tests.support.tiny import tiny_tokenizer
+from tests.support.training import ScriptedTrainer, make, varied_reward
 
-OWN = {"npo_optimizer": "own", "forget_after": "foreign"}
 # Three prompts on two processes: a group of rollouts is split, and so is NPO's batch, unevenly.
-# DDP comes first, so that a crash of FSDP leaves its results.
 RUNS = {
     "ddp": {},
-    "ddp-lora": {"lora": True, "eval_rpsr": True, **OWN},
+    "ddp-lora": {"lora": True, "eval_rpsr": True},
+    "ddp-multimodal": {"family": "mistral3"},
     "fsdp": {"sharded": True},
-    "fsdp-grpo": {"sharded": True, "method": "grpo", "unearned_penalty": 1.0},
-    "fsdp-own": {"sharded": True, **OWN},
-    "fsdp-overwrite": {"sharded": True, "forget_after": "own"},
+    "fsdp-grpo-own-rows": {"sharded": True, "method": "grpo", "answer_column": "solution"},
     "fsdp-lora": {"sharded": True, "lora": True},
 }
+OWN_ROWS = Dataset.from_list([{"prompt": f"{n}+1?<think>\n", "solution": n + 1} for n in range(6)])
 
 
-class ExpectShards(TrainerCallback):
-    """Between steps, TRL calls `full_tensor()` on every parameter to copy it to vLLM."""
+class ShardedTrainer(ScriptedTrainer):
+    def _generate_single_turn(self, *arguments):
+        """Here TRL calls `full_tensor()` on every parameter, to copy it to vLLM."""
+        assert all(isinstance(parameter, DTensor) for parameter in self.model.parameters())
+        return super()._generate_single_turn(*arguments)
 
-    def on_step_end(self, args, state, control, model, **_):
-        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
 
-
-def train(model, folder, resume=None, sharded=False, lora=False, **settings):
+def train(models, folder, resume=None, family="qwen3", sharded=False, lora=False, **settings):
     options = {
         "peft_config": LoraConfig(target_modules="all-linear") if lora else None,
         "eval_dataset": question_dataset(load_questions("chains", "validation", 7)),
+        "processing_class": tiny_tokenizer(),
     }
+    if "answer_column" in settings:
+        options |= {"train_dataset": OWN_ROWS, "eval_dataset": OWN_ROWS.take(4)}
+        options["reward_funcs"] = varied_reward
+        settings |= {"per_device_eval_batch_size": 4 if sharded else 8, "num_generations_eval": 4}
     if sharded:
-        options["callbacks"] = [ExpectShards()]
         fsdp = {"version": 2, "state_dict_type": "FULL_STATE_DICT"}
         settings |= {"fsdp": True, "fsdp_config": fsdp}
     settings |= {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "epoch"}
-    trainer = make(model, folder, options=options, per_device_train_batch_size=1, **settings)
+    kind = ShardedTrainer if sharded else ScriptedTrainer
+    trainer = make(
+        models / family, folder, kind, options, per_device_train_batch_size=1, **settings
+    )
     trainer.train(resume_from_checkpoint=resume)
     assert is_sharded(trainer.model) == sharded
     trainer.save_model()
@@ -66,10 +72,10 @@ def allow_fsdp_on_cpu():
 
 if __name__ == "__main__":
     allow_fsdp_on_cpu()
-    model, out = sys.argv[1], Path(sys.argv[2])
+    models, out = map(Path, sys.argv[1:])
     for name, run in RUNS.items():
-        train(model, out / name, **run)
-        train(model, out / f"{name}-resumed", str(out / name / "checkpoint-3"), **run)
+        train(models, out / name, **run)
+        train(models, out / f"{name}-resumed", str(out / name / "checkpoint-3"), **run)
     # Left to the interpreter's exit, one process may tear gloo down while the other still saves.
     PartialState().wait_for_everyone()
     PartialState().destroy_process_group()
