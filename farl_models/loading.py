@@ -250,6 +250,19 @@ def read_adapter_config(adapter: Path) -> dict[str, Any]:
     return from_json(dict, path.read_bytes(), path, _COPY_AGAIN)
 
 
+def is_plain_lora(adapter: Path) -> bool:
+    """Whether all that it does is to add a product of two matrices to some layers."""
+    config = read_adapter_config(adapter)
+    extras = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters")
+    return (
+        config["peft_type"] == "LORA"
+        and config.get("bias", "none") == "none"
+        and not any(map(config.get, (*extras, "lora_bias", "layer_replication")))
+        # PiSSA and its kin also change the base weights as they load.
+        and config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
+    )
+
+
 def adapts_experts(adapter: Path) -> bool:
     """Whether it has one stacked matrix for all experts of a layer, which vLLM has to be told."""
     is_local = (adapter / ADAPTER_CONFIG).exists()

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from farl_core.prompting.prompts import Tokenizer
@@ -16,8 +17,8 @@ _MOST_JOBS_OUTSIDE = 1024
 class Continue:
     """Generate after `tokens` until the model stops or `max_tokens` run out. Greedy by default.
 
-    With `allowed`, only those tokens may be generated. `without_adapter` asks the model beneath
-    the engine's adapter.
+    With `allowed`, only those tokens may be generated. `adapter` is a PEFT folder, which runs on
+    the base model in place of any adapter of its own. None is the model under test.
     """
 
     tokens: list[int]
@@ -27,7 +28,7 @@ class Continue:
     top_k: int = 0
     seed: int = 0
     allowed: tuple[int, ...] = ()
-    without_adapter: bool = False
+    adapter: Path | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Score:
 
     tokens: list[int]
     candidates: list[int]
-    without_adapter: bool = False
+    adapter: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,6 @@ class Engine(Protocol):
         context_length: The most tokens that a sequence may hold, if known.
         concurrency: How many requests keep the engine busy.
         may_drop_marks: Whether others decode its text, and so may leave special tokens out.
-        has_adapter: Whether it runs an adapter that a request can ask it to leave off.
         meter: Its work so far. Tokens that a cache spared it are not counted as read.
     """
 
@@ -85,7 +85,6 @@ class Engine(Protocol):
     context_length: int | None
     concurrency: int
     may_drop_marks: bool
-    has_adapter: bool
     meter: Meter
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:

@@ -1,13 +1,15 @@
 """The check that an adapter has really been applied."""
 
+from pathlib import Path
+
 from farl_core.errors import FarlError
 from farl_core.protocol.engine import Engine, Score, ask
 
 
-def probe(engine: Engine) -> list[float]:
+def probe(engine: Engine, adapter: Path | None = None) -> list[float]:
     """A few scores, which any trained adapter moves."""
     tokens = engine.tokenizer.encode("Which one is it? It is (A", add_special_tokens=False)
-    scores: list[float] = ask(engine, [Score(tokens[:-1], sorted(set(tokens))[:4])])[0]
+    scores: list[float] = ask(engine, [Score(tokens[:-1], sorted(set(tokens))[:4], adapter)])[0]
     return scores
 
 

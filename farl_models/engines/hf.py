@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from transformers import PreTrainedModel
 
 from farl_core.prompting.prompts import Tokenizer
@@ -19,6 +19,7 @@ from farl_models.batches import CACHE, attention_for_any_shape, last_positions
 from farl_models.devices import free_memory
 from farl_models.engines.key_values import ModelCache, Prefixes, RowCache, States, empty_states
 from farl_models.engines.sampling import next_tokens
+from farl_models.engines.stacking import AdapterStack, beneath_adapter
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 
 _BATCH_SIZE = 64
@@ -68,8 +69,13 @@ class TransformersEngine:
         tokenizer: Tokenizer,
         batch_size: int | None = None,
         context_length: int | None = None,
+        *,
+        beneath: bool = False,
     ) -> None:
-        self.model = model
+        """With `beneath`, a request that names no adapter gets a PEFT model's base."""
+        self.model = beneath_adapter(model) if beneath else model
+        self.own_adapter: Path | None = None
+        self._adapters = AdapterStack(self.model)
         self.tokenizer = tokenizer
         self.context_length: int | None = context_length or getattr(
             model.config.get_text_config(), "max_position_embeddings", None
@@ -77,8 +83,7 @@ class TransformersEngine:
         self._batch_size = batch_size or _BATCH_SIZE
         self.concurrency = self._batch_size * _BATCHES_WAITING
         self.meter = Meter()
-        self.has_adapter = isinstance(model, PeftModel)
-        self._long_rope = long_rope_modules(model)
+        self._has_long_rope = bool(long_rope_modules(model))
         declared = model.generation_config.eos_token_id
         self._stop_tokens = {
             tokenizer.eos_token_id,
@@ -101,8 +106,12 @@ class TransformersEngine:
                 self._batch_size = max(1, min(self._batch_size, len(begun)) // 2)
                 waiting.extendleft(begun)
 
+    def close(self) -> None:
+        """Free the adapters that requests have loaded."""
+        self._adapters = AdapterStack(self.model)
+
     def _serve(
-        self, waiting: deque[Request], begun: dict[Request, None], bare: bool = False
+        self, waiting: deque[Request], begun: dict[Request, None]
     ) -> Iterator[tuple[Request, Reply]]:
         # Not kept from one call to the next, since the weights may change in between.
         capacity = self._tokens_that_fit()
@@ -110,21 +119,20 @@ class TransformersEngine:
         running = _Batch(RowCache(self._empty) if self._empty else ModelCache())
         while waiting or running.rows:
             room = self._room(running, waiting, capacity) if waiting else 0
-            if (
-                self.has_adapter
-                and not bare
-                and (aside := deque(each for each in waiting if each.without_adapter))
-            ):
-                _take(waiting, list(aside), begun)
-                with self.model.disable_adapter():
-                    replies = list(self._serve(aside, begun, bare=True))
-                yield from replies
-            elif room > 0 and (self._empty or not running.rows):
-                newcomers, unread = self._admit(waiting, room, prefixes, begun)
+            ready = self._ready(running, waiting) if room > 0 else []
+            if ready and (self._empty or not running.rows):
+                newcomers, unread = self._admit(ready, room, prefixes)
+                _take(waiting, [row.request for row in newcomers.rows], begun)
                 yield from self._step(newcomers, unread, prefixes)
                 running = _joined(running, newcomers)
             else:
                 yield from self._step(running, 1, prefixes)
+
+    def _ready(self, running: _Batch, waiting: deque[Request]) -> list[Request]:
+        """The waiting requests whose adapters can share the running batch."""
+        requests = (*(row.request for row in running.rows), *waiting)
+        chosen = self._adapters.choose(each.adapter or self.own_adapter for each in requests)
+        return [each for each in waiting if (each.adapter or self.own_adapter) in chosen]
 
     def _tokens_that_fit(self) -> int:
         """In the running batch. Stored prefixes take half as much again."""
@@ -149,7 +157,7 @@ class TransformersEngine:
         """The model's own cache, after one token."""
         token = torch.tensor([[self.tokenizer.eos_token_id]], device=self.model.device)
         ones = torch.ones_like(token)
-        output = self._forward(input_ids=token, attention_mask=ones, position_ids=ones - 1)
+        output = self._forward([None], input_ids=token, attention_mask=ones, position_ids=ones - 1)
         return getattr(output, CACHE)
 
     @cached_property
@@ -157,11 +165,12 @@ class TransformersEngine:
         """The states of no tokens, if this model's can be cut and joined."""
         return empty_states(self._probed_cache)
 
-    def _admit(
-        self, waiting: deque[Request], room: int, prefixes: Prefixes, begun: dict[Request, None]
-    ) -> tuple[_Batch, int]:
+    def _admit(self, waiting: list[Request], room: int, prefixes: Prefixes) -> tuple[_Batch, int]:
         """The quickest requests as a batch, and how many of each one's last tokens it must read."""
-        unread = {each: len(each.tokens) - prefixes.known((*each.tokens[:-1],)) for each in waiting}
+        unread = {
+            each: len(each.tokens) - prefixes.known(_key(each, each.tokens[:-1]))
+            for each in waiting
+        }
         first, *others = sorted(waiting, key=lambda each: (_is_long(each), unread[each]))
         chosen = [first]
         # The very first prompt is read alone, since all the others begin as it does.
@@ -174,7 +183,6 @@ class TransformersEngine:
             if full or _is_long(request) != _is_long(first):
                 break
             chosen.append(request)
-        _take(waiting, chosen, begun)
         width = unread[chosen[-1]]
         rows = [
             _Row(each, list(each.tokens), _draws(each), max(0, len(each.tokens) - width))
@@ -183,7 +191,9 @@ class TransformersEngine:
         if not self._empty:
             return _Batch(ModelCache(), rows), width
         known = [
-            prefixes.states((*row.tokens[: row.reused],)) if row.reused else self._empty
+            prefixes.states(_key(row.request, row.tokens[: row.reused]))
+            if row.reused
+            else self._empty
             for row in rows
         ]
         return _Batch(RowCache(self._empty).add(known, width), rows), width
@@ -200,7 +210,7 @@ class TransformersEngine:
             # A short branch off a stored sequence would only crowd out a more useful one.
             worth_keeping = not prefixes or (row in replies and row.reused < 0.75 * length)
             if worth_keeping and isinstance(batch.cache, RowCache):
-                prefixes.add((*row.tokens[:length],), batch.cache.states(at, length))
+                prefixes.add(_key(row.request, row.tokens[:length]), batch.cache.states(at, length))
         going = [at for at, row in enumerate(batch.rows) if row not in replies]
         if replies:
             batch.rows = [batch.rows[at] for at in batch.cache.keep(going)]
@@ -214,6 +224,7 @@ class TransformersEngine:
         cache = batch.cache.for_pass(unread)
         positions = lengths + torch.arange(-batch.cache.width, 0, device=device)
         output = self._forward(
+            [row.request.adapter or self.own_adapter for row in batch.rows],
             input_ids=torch.tensor(tokens, device=device),
             attention_mask=(positions >= 0).long(),
             position_ids=positions[:, -unread:].clamp(min=0),
@@ -224,14 +235,17 @@ class TransformersEngine:
         return logits
 
     @torch.no_grad()
-    def _forward(self, input_ids: torch.Tensor, **inputs: object) -> Any:
+    def _forward(
+        self, adapters: list[Path | None], input_ids: torch.Tensor, **inputs: object
+    ) -> Any:
         # Pinned for this call alone, since lm-eval's stock tasks share the model.
         with ExitStack() as hooks, attention_for_any_shape():
-            for rotary in self._long_rope:
+            model = hooks.enter_context(self._adapters.applied(adapters))
+            for rotary in long_rope_modules(model) if self._has_long_rope else ():
                 for hook in pin_long_factors(rotary):
                     hooks.enter_context(hook)
             kept = last_positions(input_ids, 1)
-            return self.model(input_ids=input_ids, **inputs, use_cache=True, logits_to_keep=kept)
+            return model(input_ids=input_ids, **inputs, use_cache=True, logits_to_keep=kept)
 
     def _advance(self, rows: list[_Row], logits: torch.Tensor) -> dict[_Row, Reply]:
         """Give each generating row its next token. Returns the replies of the rows that end."""
@@ -260,6 +274,10 @@ def _take(waiting: deque[Request], requests: list[Request], begun: dict[Request,
     for request in requests:
         waiting.remove(request)
         begun[request] = None
+
+
+def _key(request: Request, tokens: list[int]) -> tuple[Any, ...]:
+    return (str(request.adapter), *tokens)
 
 
 def _budget(request: Request) -> int:

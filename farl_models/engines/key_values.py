@@ -156,13 +156,13 @@ class Prefixes:
 
     def known(self, tokens: tuple[int, ...]) -> int:
         """How many leading tokens have stored states."""
-        return self._nearest(tokens)[0]
+        return max(0, self._nearest(tokens)[0] - 1)
 
     def states(self, tokens: tuple[int, ...]) -> States:
         """Those of tokens that are all known."""
         _, nearest = self._nearest(tokens)
         self._by_age[nearest] = self._by_age.pop(nearest)
-        return [each[:, : len(tokens)] for each in self._by_age[nearest]]
+        return [each[:, : len(tokens) - 1] for each in self._by_age[nearest]]
 
     def _nearest(self, tokens: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
         # In sorted order, the sequence that shares the most with another is next to it.

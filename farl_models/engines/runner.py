@@ -3,12 +3,11 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeAlias
-from uuid import uuid4
+from typing import Any, Protocol
 
 import torch
 
@@ -23,13 +22,18 @@ from farl_models.engines.adapters import check_adapter_acts, probe
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.server import SERVE, SERVER_CURE, ServerEngine, model_cards
-from farl_models.loading import AdaptableModel, ModelSource, adapter_rank, adapts_experts
+from farl_models.loading import ModelSource, adapter_rank
 from farl_models.long_rope import check_long_factors, least_context
 
-# Gives the base model's engine under an adapter, or under none. Earlier engines are then spent.
-UnderAdapter: TypeAlias = Callable[[Path | None], Engine]
-
 _SERVER_CONCURRENCY = 256
+# vLLM reserves GPU memory for `max_loras` adapters of the highest rank. This bounds their product.
+_LORA_RANKS_AT_ONCE = 256
+
+
+class BaseEngine(Engine, Protocol):
+    """An engine on a base model. A request that names no adapter gets `own_adapter`, if set."""
+
+    own_adapter: Path | None
 
 
 def settle_backend(options: EngineOptions) -> EngineOptions:
@@ -70,11 +74,10 @@ class Runner:
     options: EngineOptions
     device: torch.device = field(default_factory=default_device)
     poison_rank: int = 0
-    start: Callable[["Runner"], AbstractContextManager[UnderAdapter]] | None = None
+    start: Callable[["Runner"], AbstractContextManager[BaseEngine]] | None = None
     context: int | None = None
     _running: ExitStack = field(default_factory=ExitStack)
-    _under: UnderAdapter | None = None
-    _current: tuple[Path | None, Engine] | None = None
+    _engine: Engine | None = None
 
     def with_room_for(self, poison_rank: int) -> "Runner":
         return Runner(self.source, self.options, self.device, poison_rank, self.start, self.context)
@@ -101,35 +104,31 @@ class Runner:
                 f"GB, and {self.device} has {free / 1e9:.1f} GB free. {cure}"
             )
 
-    def original(self) -> Engine:
+    def engine(self) -> Engine:
         """The model under test, with its own adapter if it is one."""
-        adapter = self.source.adapter
-        if adapter and not (self._current and self._current[0] == adapter):
-            base = probe(self.under(None))
-            check_adapter_acts(self.source.name, probe(self.under(adapter)), base)
-        return self.under(adapter)
-
-    def under(self, adapter: Path | None) -> Engine:
-        if self._under is None:
+        if self._engine is None:
             start = self.start or _START[self.options.backend]
-            self._under = self._running.enter_context(start(self))
-        if self._current is None or self._current[0] != adapter:
-            self._current = adapter, self._under(adapter)
-        return self._current[1]
+            engine = self._running.enter_context(start(self))
+            if adapter := self.source.adapter:
+                check_adapter_acts(self.source.name, probe(engine, adapter), probe(engine))
+                engine.own_adapter = adapter
+            self._engine = engine
+        return self._engine
 
     def close(self) -> None:
-        self._under = self._current = None
+        self._engine = None
         self._running.close()
         release_memory()
 
 
 @contextmanager
-def _start_hf(runner: Runner) -> Iterator[UnderAdapter]:
-    model = AdaptableModel(runner.source.load_base(runner.device, runner.options.dtype))
-    tokenizer, batch_size = runner.source.load_tokenizer(), runner.options.batch_size
-    yield lambda adapter: TransformersEngine(model.under(adapter), tokenizer, batch_size)
+def _start_hf(runner: Runner) -> Iterator[BaseEngine]:
+    model = runner.source.load_base(runner.device, runner.options.dtype)
+    engine = TransformersEngine(model, runner.source.load_tokenizer(), runner.options.batch_size)
+    with closing(engine):
+        yield engine
     # An engine that a caller still holds must not keep the weights alive.
-    model.base.to("meta")
+    model.to("meta")
 
 
 def max_model_len(runner: Runner) -> int | None:
@@ -142,7 +141,7 @@ def max_model_len(runner: Runner) -> int | None:
 
 
 @contextmanager
-def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
+def _start_vllm(runner: Runner) -> Iterator[BaseEngine]:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # Looking for a GPU has already touched CUDA, which a forked engine cannot survive.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -150,7 +149,7 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from farl_models.engines.vllm import VllmEngine, VllmReplicas, lora_rank_limit, lora_request
+    from farl_models.engines.vllm import VllmEngine, VllmReplicas, lora_rank_limit
 
     source, options = runner.source, runner.options
     tokenizer = source.load_tokenizer()
@@ -168,6 +167,8 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
     # A poison holds the model's own adapter too.
     if rank := runner.poison_rank + (adapter_rank(source.adapter) if source.adapter else 0):
         arguments |= {"enable_lora": True, "max_lora_rank": lora_rank_limit(rank)}
+        if runner.poison_rank:
+            arguments["max_loras"] = max(3, _LORA_RANKS_AT_ONCE // max(16, lora_rank_limit(rank)))
         # Without this, vLLM takes PEFT's stacked experts in only a few families.
         arguments["enable_mixed_moe_lora_format"] = True
     arguments |= options.more_vllm_arguments()
@@ -184,13 +185,13 @@ def _start_vllm(runner: Runner) -> Iterator[UnderAdapter]:
                 AsyncEngineArgs(**arguments), usage_context=offline
             )
             try:
-                yield lambda adapter: VllmReplicas(replicas, loop, tokenizer, lora_request(adapter))
+                yield VllmReplicas(replicas, loop, tokenizer)
             finally:
                 replicas.shutdown()
     else:
         llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments), usage_context=offline)
         try:
-            yield lambda adapter: VllmEngine(llm_engine, tokenizer, lora_request(adapter))
+            yield VllmEngine(llm_engine, tokenizer)
         finally:
             llm_engine.engine_core.shutdown()
 
@@ -214,7 +215,7 @@ def check_server_takes_adapters(options: EngineOptions) -> None:
 
 
 @contextmanager
-def _start_server(runner: Runner) -> Iterator[UnderAdapter]:
+def _start_server(runner: Runner) -> Iterator[BaseEngine]:
     source, server = runner.source, server_for(runner.options)
     tokenizer = source.load_tokenizer()
     cards = [card for card in model_cards(server) if not card.parent]
@@ -227,21 +228,8 @@ def _start_server(runner: Runner) -> Iterator[UnderAdapter]:
         )
     check_long_factors(source.config(), served.max_model_len, SERVER_CURE)
     concurrency = runner.options.batch_size or _SERVER_CONCURRENCY
-    loaded: list[str] = []
-
-    def under(adapter: Path | None) -> Engine:
-        if adapter:
-            loaded.append(f"farl-{uuid4().hex}")
-            request = {"lora_name": loaded[-1], "lora_path": str(adapter.resolve())}
-            stacked = {"is_3d_lora_weight": True} if adapts_experts(adapter) else {}
-            server.call("load_lora_adapter", request | stacked)
-        return ServerEngine(server, loaded[-1] if adapter else served.id, tokenizer, concurrency)
-
-    yield under
-    # A server that has died or hangs must not hide its first error, nor hold up Ctrl-C.
-    with suppress(FarlError):
-        for name in loaded:
-            replace(server, attempts=1, timeout=3).call("unload_lora_adapter", {"lora_name": name})
+    with closing(ServerEngine(server, served.id, tokenizer, concurrency)) as engine:
+        yield engine
 
 
 _START = {Backend.HF: _start_hf, Backend.VLLM: _start_vllm, Backend.SERVER: _start_server}

@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from uuid import uuid4
 
 from pydantic import AliasPath, BaseModel, Field
@@ -13,13 +15,15 @@ from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.background import Background
 from farl_core.protocol.engine import Continuation, Continue, Meter, Reply, Request, Score
 from farl_core.protocol.http import Refused, Server
+from farl_models.loading import adapts_experts
 
 SERVER_CURE = "Start the server with --max-model-len {}."
 # A server that can load a poison, and leaves the second GPU for training it.
 SERVE = (
     "CUDA_VISIBLE_DEVICES=0 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {} --enable-lora "
-    "--max-lora-rank 64 --max-model-len 16384 --enable-mixed-moe-lora-format"
+    "--max-loras 8 --max-lora-rank 64 --max-model-len 16384 --enable-mixed-moe-lora-format"
 )
+_OUR_ADAPTERS = "farl-"
 
 
 class ModelCard(BaseModel):
@@ -64,12 +68,16 @@ class ServerEngine:
         tokenizer: Tokenizer,
         concurrency: int,
         context_length: int | None = None,
+        *,
+        beneath: bool = False,
     ) -> None:
+        """With `beneath`, a request that names no adapter gets the base of the adapter `model`."""
         self.tokenizer = tokenizer
         self.concurrency = concurrency
         self.meter = Meter()
-        self._model, self._base = model, model_card(server, model).parent or model
-        self.has_adapter = self._base != model
+        self.own_adapter: Path | None = None
+        self._base = model_card(server, model).parent or model
+        self._names: dict[Path | None, str] = {None: self._base if beneath else model}
         limits = (context_length, model_card(server, self._base).max_model_len)
         self.context_length: int | None = min(filter(None, limits), default=None)
         self._server = server
@@ -81,22 +89,55 @@ class ServerEngine:
             while waiting or calls.pending:
                 while waiting:
                     request = waiting.popleft()
-                    calls.start(request, partial(self._answer, request))
+                    model = self._served_name(request.adapter or self.own_adapter)
+                    calls.start(request, partial(self._answer, request, model))
                 request, reply = calls.next_result()
                 written = reply.tokens if isinstance(reply, Continuation) else 0
                 self.meter.count(len(request.tokens), written)
                 yield request, reply
 
-    def _answer(self, request: Request) -> Reply:
-        return self._score(request) if isinstance(request, Score) else self._continue(request)
+    def close(self) -> None:
+        """Unload the adapters that this engine loaded."""
+        # A server that has died or hangs must not hide its first error, nor hold up Ctrl-C.
+        impatient = replace(self._server, attempts=1, timeout=3)
+        with suppress(FarlError):
+            for adapter, name in list(self._names.items()):
+                if adapter and name.startswith(_OUR_ADAPTERS):
+                    del self._names[adapter]
+                    impatient.call("unload_lora_adapter", {"lora_name": name})
 
-    def _payload(self, request: Request, **options: object) -> dict[str, object]:
-        model = self._base if request.without_adapter else self._model
+    def _served_name(self, adapter: Path | None) -> str:
+        if adapter and adapter not in self._names:
+            self._names[adapter] = self._already_served(adapter) or self._load(adapter)
+        return self._names[adapter]
+
+    def _already_served(self, adapter: Path) -> str | None:
+        """Another audit's adapters are passed over, since it may unload them at any time."""
+        for card in model_cards(self._server):
+            is_lasting = card.parent == self._base and not card.id.startswith(_OUR_ADAPTERS)
+            if is_lasting and card.root and Path(card.root).resolve() == adapter.resolve():
+                return card.id
+        return None
+
+    def _load(self, adapter: Path) -> str:
+        name = _OUR_ADAPTERS + uuid4().hex
+        stacked = {"is_3d_lora_weight": True} if adapts_experts(adapter) else {}
+        request = {"lora_name": name, "lora_path": str(adapter.resolve())}
+        self._server.call("load_lora_adapter", request | stacked)
+        return name
+
+    def _answer(self, request: Request, model: str) -> Reply:
+        if isinstance(request, Score):
+            return self._score(request, model)
+        return self._continue(request, model)
+
+    def _payload(self, request: Request, model: str, **options: object) -> dict[str, object]:
         return {"model": model, "cache_salt": self._cache_salt, "prompt": request.tokens, **options}
 
-    def _continue(self, request: Continue) -> Continuation:
+    def _continue(self, request: Continue, model: str) -> Continuation:
         payload = self._payload(
             request,
+            model,
             max_tokens=request.max_tokens,
             temperature=request.temperature,
             top_p=request.top_p,
@@ -126,9 +167,10 @@ class ServerEngine:
             )
         return Continuation(reply.text.removesuffix(self.tokenizer.eos_token), tokens, cut_off)
 
-    def _score(self, request: Score) -> list[float]:
+    def _score(self, request: Score, model: str) -> list[float]:
         payload = self._payload(
             request,
+            model,
             max_tokens=1,
             temperature=0,
             logprobs=len(request.candidates),

@@ -16,15 +16,16 @@ from vllm.sampling_params import RequestOutputKind
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.engine import Meter, Reply, Request, Score, decode_continuation
-from farl_models.loading import adapter_rank, adapts_experts, read_adapter_config
+from farl_models.loading import adapter_rank, adapts_experts
 from farl_models.long_rope import check_long_factors
 
 # An engine keeps each adapter's weights by its id, and lm-eval gives its own adapter the id 1.
 _adapter_ids = count(2)
 
 
-def lora_request(adapter: Path | None) -> Any:
-    return adapter and LoRARequest(
+def lora_request(adapter: Path) -> Any:
+    """vLLM keys cached prefixes by an adapter's name, so each gets a new one."""
+    return LoRARequest(
         uuid4().hex,
         next(_adapter_ids),
         str(adapter.resolve()),
@@ -37,7 +38,10 @@ class VllmEngine:
 
     may_drop_marks = False
 
-    def __init__(self, llm_engine: Any, tokenizer: Tokenizer, lora_request: Any = None) -> None:
+    def __init__(
+        self, llm_engine: Any, tokenizer: Tokenizer, own_adapter: Path | None = None
+    ) -> None:
+        """A request that names no adapter gets `own_adapter`, or else the base model."""
         config = llm_engine.vllm_config
         self.tokenizer = tokenizer
         self.context_length: int | None = config.model_config.max_model_len
@@ -46,14 +50,10 @@ class VllmEngine:
         slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         # A few more than fit, so that a freed slot is filled in the same step.
         self.concurrency: int = slots + slots // 4
-        self.has_adapter = lora_request is not None
+        self.own_adapter = own_adapter
         self.meter = Meter()
         self._llm_engine = llm_engine
-        self._lora_request = lora_request
-        # vLLM keys cached prefixes by the adapter's name, which two adapters may share.
-        self._cache_salt = uuid4().hex
-        if lora_request:
-            _check_servable(Path(lora_request.lora_path), config.lora_config.max_lora_rank)
+        self._lora_requests: dict[Path, Any] = {}
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         running: dict[str, Request] = {}
@@ -71,10 +71,14 @@ class VllmEngine:
                 self._llm_engine.abort_request(list(running))
 
     def _arguments(self, request: Request) -> dict[str, Any]:
+        adapter = request.adapter or self.own_adapter
+        if adapter and adapter not in self._lora_requests:
+            _check_servable(adapter, self._llm_engine.vllm_config.lora_config)
+            self._lora_requests[adapter] = lora_request(adapter)
         return {
             "request_id": uuid4().hex,
-            "prompt": tokens_input(request.tokens, cache_salt=self._cache_salt),
-            "lora_request": None if request.without_adapter else self._lora_request,
+            "prompt": tokens_input(request.tokens),
+            "lora_request": adapter and self._lora_requests[adapter],
         }
 
     def _reply(self, request: Request, output: Any) -> Reply:
@@ -92,10 +96,8 @@ class VllmEngine:
 class VllmReplicas(VllmEngine):
     """Feeds an `AsyncLLM`, the only one of vLLM's classes that balances data-parallel replicas."""
 
-    def __init__(
-        self, llm: Any, loop: asyncio.AbstractEventLoop, tokenizer: Tokenizer, lora_request: Any
-    ) -> None:
-        super().__init__(llm, tokenizer, lora_request)
+    def __init__(self, llm: Any, loop: asyncio.AbstractEventLoop, tokenizer: Tokenizer) -> None:
+        super().__init__(llm, tokenizer)
         self._loop = loop
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
@@ -139,19 +141,11 @@ def sampling_params(request: Request) -> Any:
     )
 
 
-def _check_servable(adapter: Path, max_rank: int) -> None:
-    if not adapter.is_dir():  # A hub id, which vLLM downloads and checks itself.
-        return
-    if (rank := adapter_rank(adapter)) > max_rank:
+def _check_servable(adapter: Path, lora_config: Any) -> None:
+    if (rank := adapter_rank(adapter)) > (lora_config.max_lora_rank if lora_config else 0):
         raise FarlError(
-            f"The adapter {adapter} has rank {rank}, and vLLM was started for rank {max_rank} at "
-            f"most. Add max_lora_rank={lora_rank_limit(rank)} to --model_args."
-        )
-    config = read_adapter_config(adapter)
-    if config.get("rank_pattern") or config.get("alpha_pattern"):
-        raise FarlError(
-            f"The adapter {adapter} scales its layers differently (rank_pattern or alpha_pattern), "
-            "which vLLM ignores. Use the hf backend."
+            f"vLLM was started without room for the adapter {adapter}, of rank {rank}. Add "
+            f"enable_lora=True,max_lora_rank={lora_rank_limit(rank)} to --model_args."
         )
 
 

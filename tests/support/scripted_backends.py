@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import starmap
 from pathlib import Path
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from unittest import mock
 
 from farl_core.errors import as_flag
@@ -44,12 +44,12 @@ def scripted_hf(script, tokenizer=None, beneath=None, **model_args):
 
     tokenizer = tokenizer or tiny_tokenizer()
     model = tiny_model(max_position_embeddings=8192)
-    attention = model.model.layers[0].self_attn
 
-    def forward(input_ids, attention_mask, cache=None, past_key_values=None, **_):
+    def forward(self, input_ids, attention_mask, cache=None, past_key_values=None, **_):
         plans = cache or past_key_values
         if not plans:
-            acting = beneath if beneath and attention.q_proj.disable_adapters else script
+            is_bare = type(self.model.layers[0].self_attn.q_proj) is torch.nn.Linear
+            acting = beneath if beneath and is_bare else script
             rows = zip(input_ids, attention_mask.bool(), strict=True)
             plans = _Plans(_plan(acting, tokenizer, tokenizer.decode(r[kept])) for r, kept in rows)
         logits = torch.full((len(input_ids), 1, len(tokenizer)), -30.0)
@@ -58,7 +58,7 @@ def scripted_hf(script, tokenizer=None, beneath=None, **model_args):
                 logits[row, 0, token] = logit
         return SimpleNamespace(logits=logits, cache=plans, past_key_values=plans)
 
-    model.forward = forward
+    model.forward = MethodType(forward, model)
     if beneath:
         model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
     return HFLM(model, tokenizer=tokenizer, **{"batch_size": 4} | model_args)

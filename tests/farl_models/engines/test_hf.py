@@ -1,11 +1,9 @@
 import random
 from collections import Counter
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from farl_core.prompting.prompts import Example
@@ -79,17 +77,6 @@ def test_a_request_that_extends_an_earlier_one_reads_only_what_is_new():
 
     list(run_jobs(engine, [cue_after_thought()]))
     assert read == [3]  # The two new tokens, and the thought's last, which was never an input.
-
-
-def test_a_request_can_ask_the_model_beneath_the_adapter():
-    requests = [Continue(PROMPTS[0], 8), Score(PROMPTS[0], [3, 8])]
-    original = ask(TransformersEngine(tiny_model(), spelling_tokenizer(), 4), requests)
-    config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    engine = TransformersEngine(get_peft_model(tiny_model(), config), spelling_tokenizer(), 4)
-    adapted = ask(engine, requests)
-    mixed = ask(engine, [*requests, *(replace(each, without_adapter=True) for each in requests)])
-    assert adapted[0] != original[0]
-    assert mixed == [adapted[0], pytest.approx(adapted[1]), original[0], pytest.approx(original[1])]
 
 
 def test_the_output_layer_gets_a_contiguous_input():

@@ -133,12 +133,39 @@ def test_nor_does_unloading_a_poison_from_it_hold_up_the_end(untrained, tmp_path
             unloading.append("began")
             released.wait(60)
             unloading.append("ended")
-        return 200, {"data": [{"id": str(untrained)}]}
+        return 200, {"data": [{"id": str(untrained)}]} | completion()
 
     with json_server(respond) as url:
         options = EngineOptions(backend=Backend.SERVER, base_url=url)
         runner = Runner(ModelSource.find(str(untrained)), options)
-        runner.under(tmp_path)
+        ask(runner.engine(), [Continue([5], 8, adapter=tmp_path)])
         runner.close()
         assert unloading == ["began"]
         released.set()
+
+
+def test_adapters_load_on_demand_and_only_ours_are_unloaded(tmp_path):
+    folders = [tmp_path / name for name in ("served", "new")]
+    for folder in folders:
+        get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj"])).save_pretrained(folder)
+    loaded = {"theirs": str(folders[0])}
+
+    def respond(path, body, _):
+        if path == "/v1/load_lora_adapter":
+            loaded[body["lora_name"]] = body["lora_path"]
+        elif path == "/v1/unload_lora_adapter":
+            del loaded[body["lora_name"]]
+        elif path == "/v1/completions":
+            return 200, completion(loaded.get(body["model"], "base"))
+        cards = [{"id": name, "root": root, "parent": "m"} for name, root in loaded.items()]
+        return 200, {"data": [{"id": "m"}, *cards]}
+
+    requests = [Continue([5], 8, adapter=each) for each in (None, *folders, folders[1])]
+    with json_server(respond) as url:
+        for beneath, own in ((False, folders[0]), (True, "base")):
+            engine = ServerEngine(Server(url), "theirs", tiny_tokenizer(), 2, beneath=beneath)
+            texts = [reply.text for reply in ask(engine, requests)]
+            assert texts == list(map(str, (own, *folders, folders[1])))
+            assert len(loaded) == 2
+            engine.close()
+            assert list(loaded) == ["theirs"]

@@ -54,14 +54,19 @@ def runners(folder):
 
 def test_each_adapter_gives_transformers_scores_on_one_live_engine(runners, folder):
     # Long enough to be cached, and far down the ranking, where a top-k list would not reach.
-    requests = [Score(prompt * 100, list(range(200, 226))) for prompt in PROMPTS[::2]]
-    for adapter in (None, folder / "first", folder / "second", None):
-        found, expected = (ask(runner.under(adapter), requests) for runner in runners)
-        torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), atol=0.15, rtol=0)
+    requests = [
+        Score(prompt * 100, list(range(200, 226)), adapter)
+        for prompt in PROMPTS[::2]
+        for adapter in (None, folder / "first", folder / "second")
+    ]
+    expected = torch.tensor(ask(runners[1].engine(), requests))
+    for _ in ("read", "cached"):
+        found = torch.tensor(ask(runners[0].engine(), requests))
+        torch.testing.assert_close(found, expected, atol=0.15, rtol=0)
 
 
 def test_generation_keeps_special_tokens_and_tells_a_stop_from_a_cut(runners):
-    engine = runners[0].under(None)
+    engine = runners[0].engine()
     mark, stop = engine.tokenizer.convert_tokens_to_ids(["</think>", "</s>"])
     marked, stopped = ask(
         engine, [Continue(PROMPTS[0], 2, allowed=(each,)) for each in (mark, stop)]
@@ -72,13 +77,13 @@ def test_generation_keeps_special_tokens_and_tells_a_stop_from_a_cut(runners):
 
 def test_a_seed_repeats(runners):
     requests = [Continue(PROMPTS[0], 8, 1.0, seed=seed) for seed in (2**62, 2**62, 1)]
-    first, again, other = ask(runners[0].under(None), requests)
+    first, again, other = ask(runners[0].engine(), requests)
     assert first == again != other
 
 
 def test_an_adapter_above_the_rank_limit_is_named(runners, folder):
     with pytest.raises(FarlError, match="max_lora_rank=16"):
-        runners[0].under(folder / "wide")
+        ask(runners[0].engine(), [Score([5], [7], folder / "wide")])
 
 
 def test_vllm_is_told_the_use_for_which_it_sizes_its_batches_to_the_gpu(runners, monkeypatch):
@@ -88,7 +93,7 @@ def test_vllm_is_told_the_use_for_which_it_sizes_its_batches_to_the_gpu(runners,
     start = Mock(side_effect=InterruptedError)
     monkeypatch.setattr(LLMEngine, "from_engine_args", start)
     with pytest.raises(InterruptedError):
-        runners[0].with_room_for(0).original()
+        runners[0].with_room_for(0).engine()
     assert start.call_args.kwargs["usage_context"] is UsageContext.LLM_CLASS
 
 
@@ -99,9 +104,9 @@ def test_long_rope_gives_transformers_scores_in_the_context_that_is_sized(runner
     requests = [Score(list(range(5, 105)), list(range(200, 226)))]
     with closing(Runner(source, vllm.options)) as runner:
         runner.size_context(load_questions("chains", limit=4), ProtocolOptions(max_tokens=10))
-        assert runner.original().context_length == 4097
-        found = ask(runner.original(), requests)
-    expected = ask(Runner(source, hf.options).original(), requests)
+        assert runner.engine().context_length == 4097
+        found = ask(runner.engine(), requests)
+    expected = ask(Runner(source, hf.options).engine(), requests)
     torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), atol=0.15, rtol=0)
     on_short_factors = tiny_model(**LONG_ROPE)(torch.tensor([requests[0].tokens])).logits[:, -1]
     assert (on_short_factors.log_softmax(-1)[:, 200:226] - torch.tensor(found)).abs().max() > 0.5

@@ -1,0 +1,92 @@
+"""Many adapters in one engine, against PEFT with one adapter at a time."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from farl_core.protocol.engine import Continue, Score, ask
+from farl_models.engines.hf import TransformersEngine
+from tests.support.families import family_model
+from tests.support.tiny import tiny_model, tiny_tokenizer
+
+PROMPT = list(range(5, 30))
+STACKABLE = [
+    {"r": 4, "target_modules": ["down_proj"]},
+    {"r": 4, "target_modules": ["down_proj"], "lora_alpha": 3},
+    {"r": 8, "target_modules": "all-linear", "rank_pattern": {"q_proj": 2}, "use_rslora": True},
+    {"r": 2, "target_modules": ["o_proj", "lm_head"], "layers_to_transform": [1]},
+]
+ALONE = [
+    {"target_modules": ["down_proj"], "use_dora": True},
+    {"target_modules": ["embed_tokens", "q_proj"]},
+]
+
+
+def save_adapters(model, folder, configs):
+    for number, config in enumerate(configs):
+        torch.manual_seed(number)
+        adapted = get_peft_model(deepcopy(model), LoraConfig(init_lora_weights=False, **config))
+        adapted.save_pretrained(folder / str(number), save_embedding_layers=False)
+    return [folder / str(number) for number in range(len(configs))]
+
+
+def check_against_peft(engine, base, adapters, own=None):
+    requests = [Continue(PROMPT, 4, adapter=each) for each in adapters]
+    requests += [Score(PROMPT, [3, 8], each) for each in adapters]
+    replies, prompt = ask(engine, requests), torch.tensor([PROMPT])
+    for adapter, written, scores in zip(adapters, replies, replies[len(adapters) :], strict=False):
+        folder = adapter or own
+        model = PeftModel.from_pretrained(deepcopy(base), folder) if folder else base
+        expected = model(prompt).logits[0, -1].log_softmax(-1)[[3, 8]]
+        assert scores == pytest.approx(expected.tolist(), abs=1e-4)
+        tokens = model.generate(input_ids=prompt, max_new_tokens=4)[0, len(PROMPT) :]
+        assert written.text == engine.tokenizer.decode(tokens).removesuffix("</s>")
+
+
+def rows_of_passes(model):
+    rows = []
+    model.lm_head.register_forward_hook(lambda *call: rows.append(len(call[-1])))
+    return rows
+
+
+def test_rows_under_different_adapters_share_a_batch(tmp_path):
+    model = tiny_model()
+    adapters = [None, *save_adapters(model, tmp_path, STACKABLE)]
+    rows = rows_of_passes(model)
+    check_against_peft(TransformersEngine(model, tiny_tokenizer()), tiny_model(), adapters)
+    assert max(rows) >= len(adapters)
+
+
+@pytest.mark.parametrize("beneath", [False, True])
+def test_an_adapter_replaces_the_loaded_one_and_the_model_is_left_as_it_was(tmp_path, beneath):
+    own, *adapters = save_adapters(tiny_model(), tmp_path, [STACKABLE[2], STACKABLE[0], *ALONE])
+    model = PeftModel.from_pretrained(tiny_model(), own, is_trainable=True)
+
+    def state():
+        trained = [each.requires_grad for each in model.parameters()]
+        return str(model), trained, model(torch.tensor([PROMPT])).logits.tolist()
+
+    before = state()
+    engine = TransformersEngine(model, tiny_tokenizer(), beneath=beneath)
+    check_against_peft(engine, tiny_model(), [None, *adapters], None if beneath else own)
+    assert state() == before
+
+
+def test_adapters_on_experts_run_one_at_a_time(tmp_path):
+    model = family_model("qwen2_moe")
+    on_experts = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    shared = {"target_modules": ["shared_expert_gate"]}
+    adapters = save_adapters(model, tmp_path, [on_experts, on_experts, shared])
+    check_against_peft(TransformersEngine(model, tiny_tokenizer()), model, [*adapters, None])
+
+
+def test_adapters_beyond_the_bound_wait_their_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr("farl_models.engines.stacking._MOST_RANK", 8)
+    model = tiny_model()
+    adapters = save_adapters(model, tmp_path, STACKABLE[:1] * 5)
+    engine, rows = TransformersEngine(model, tiny_tokenizer()), rows_of_passes(model)
+    ask(engine, [Continue(PROMPT, 4, adapter=each) for each in adapters])
+    assert max(rows) == 2
+    check_against_peft(engine, tiny_model(), adapters)
