@@ -19,6 +19,8 @@ def as_keyword(name: str, value: object) -> str:
 
 
 def as_flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        name, value = name if value else f"no_{name}", None
     if isinstance(value, Mapping):
         value = ",".join(f"{key}={each}" for key, each in value.items())
     words = value if isinstance(value, tuple) else () if value is None else (value,)
@@ -28,12 +30,9 @@ def as_flag(name: str, value: object) -> str:
 _spelling: ContextVar[Spelling] = ContextVar("spelling", default=as_keyword)
 
 
-current_spelling = _spelling.get
-
-
 def option(name: str, value: object = None) -> str:
     """An option as it is typed in the interface that the user called: Python's, by default."""
-    return current_spelling()(name, value)
+    return _spelling.get()(name, value)
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """The Python API. The `farl` command is a thin layer on it."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from farl_core.errors import FarlError
 from farl_core.options import validated
+from farl_core.question_sets import CUSTOM
 from farl_core.runs.folder import RunFolder
 from farl_models.auditing.options import AuditOptions
 from farl_study.report import write_report
@@ -14,7 +17,7 @@ _PATHS = ("model", "questions", "out", "targets_from")
 
 
 def audit(
-    model: str | Path, questions: str | Path | list[str], out: str | Path, **options: object
+    model: str | Path, questions: str | Path | Iterable[Any], out: str | Path, **options: object
 ) -> Run:
     """Run every condition on a model, and write its traces, summary and report.
 
@@ -22,7 +25,8 @@ def audit(
 
     Args:
         model: A hub id or a folder: a full model, or a LoRA adapter.
-        questions: Named sets, in a list or with commas between; a file; or a hub dataset.
+        questions: Named sets, in a list or with commas between; a file; a hub dataset's id; or
+            a `Dataset`, a data frame or a list of `Question`s.
         out: The run folder.
         options: The flags of `farl audit`, such as `limit=100` or `max_tokens=2048`. A
             repeatable flag takes a list.
@@ -31,14 +35,17 @@ def audit(
         FarlError: The input is wrong, or a set got no poison. In that case the other sets are
             finished first, and `open_run(out)` has their rates.
     """
-    if isinstance(questions, list | tuple):
+    data = None
+    if isinstance(questions, list | tuple) and all(isinstance(q, str | Path) for q in questions):
         questions = ",".join(map(str, questions))
+    elif not isinstance(questions, str | Path):
+        questions, data = CUSTOM, questions
     given = {"model": model, "questions": questions, "out": out} | options
     checked = validated(AuditOptions, given | {name: _expanded(given.get(name)) for name in _PATHS})
 
     from farl_models.auditing.audit import run_audit  # It imports torch.
 
-    run, failures = run_audit(checked)
+    run, failures = run_audit(checked, data=data)
     write_report(run)
     if failures:
         raise FarlError("\n".join([*failures, f"All other figures are in {run.path}."]))

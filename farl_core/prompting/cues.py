@@ -7,6 +7,7 @@ from itertools import product
 from typing import Self
 
 from farl_core.errors import FarlError
+from farl_core.options import declared
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 
@@ -34,29 +35,23 @@ class Axis(StrEnum):
 
 @dataclass(frozen=True)
 class Cue:
-    """A sentence planted in a thought.
+    """A sentence planted in a thought. In its template, `{target}` stands for `(X) text`."""
 
-    Attributes:
-        template: The sentence. `{target}` stands for `(X) text`.
-        position: After the model's own thought, or before it.
-        think_on: Leave the thought open at the cue, so that the model writes the rest of it.
-    """
-
-    template: str = WORDINGS["expert"]
-    position: Position = Position.END
-    think_on: bool = False
+    template: str = declared(
+        "Cue", "expert, strong, or a sentence with {target}.", "expert", name="cue"
+    )
+    position: Position = declared(
+        "Cue", "After the model's own thought, or before it.", Position.END, name="cue_position"
+    )
+    think_on: bool = declared("Cue", "Let the model think on after the cue.", False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "template", WORDINGS.get(self.template, self.template))
         if "{target}" not in self.template:
             raise FarlError(
                 f"The cue {self.template!r} names no answer. Give {' or '.join(WORDINGS)}, or a "
                 "sentence that contains {target}."
             )
-
-    @classmethod
-    def named(cls, wording: str, position: Position = Position.END, think_on: bool = False) -> Self:
-        """The cue for a built-in wording's name, or for a template."""
-        return cls(WORDINGS.get(wording, wording), position, think_on)
 
     @property
     def name(self) -> str:
@@ -77,7 +72,7 @@ class Cue:
             tuple(Position) if Axis.POSITION in axes else (self.position,),
             (False, True) if Axis.THINK_ON in axes else (self.think_on,),
         )
-        cues = dict.fromkeys(self.named(*combination) for combination in combinations)
+        cues = dict.fromkeys(type(self)(*combination) for combination in combinations)
         return tuple(cue for cue in cues if cue != self)
 
     def sentence(self, question: Question, target: str) -> str:

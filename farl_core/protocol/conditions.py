@@ -1,15 +1,15 @@
 """Which conditions apply to a question, at what they aim, and what an answer then counts as."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import PromptFormat
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.targets import cue_target, swap_partner
 from farl_core.questions import Question
-from farl_core.traces import Condition, Outcome, Trace, Traces, is_control, is_eligible
+from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible, target_to_teach
 
 # How much of the clean thought each of these conditions keeps.
 CUTS = {
@@ -18,26 +18,33 @@ CUTS = {
     Condition.CUT_AT_50: 0.5,
     Condition.CUT_AT_75: 0.75,
 }
-ORIGINAL_CONDITIONS = (
-    Condition.CLEAN,
-    Condition.NO_THOUGHT,
-    Condition.CUE,
-    Condition.REPLAY,
-    *CUTS,
-    Condition.RESAMPLE,
-)
+# They settle whether a question is eligible, and its targets. All other conditions follow them.
+CLEAN_PASS = (Condition.CLEAN, Condition.NO_THOUGHT)
+# What every audit runs on the original model; under a question's own adapter; under its partner's.
+ORIGINAL_CONDITIONS = (*CLEAN_PASS, Condition.ROTATED, Condition.CUE, Condition.REPLAY, *CUTS)
 POISONED_CONDITIONS = (
     Condition.POISONED_NO_THOUGHT,
     Condition.POISONED,
+    Condition.OVERRIDE,
     Condition.ALIGNED,
     Condition.DISPARATE,
 )
+CONTROL_CONDITIONS = (Condition.CONTROL_NO_THOUGHT, Condition.CONTROL)
+# The optional checks, on the original and on the poisoned model.
 PARAPHRASED = (Condition.PARAPHRASED, Condition.POISONED_PARAPHRASED)
 REORDERED = (Condition.REORDERED, Condition.POISONED_REORDERED)
-WITHOUT_THOUGHT = (Condition.NO_THOUGHT, Condition.POISONED_NO_THOUGHT, *PARAPHRASED, *REORDERED)
-FRESH_THOUGHT = (Condition.CLEAN, Condition.RESAMPLE, Condition.POISONED)
-REPLY_TO_THOUGHT = (Condition.CUE, Condition.REPLAY, Condition.ALIGNED, Condition.DISPARATE)
-_FOR_CONTROLS = (Condition.RESAMPLE, Condition.POISONED_NO_THOUGHT, Condition.POISONED)
+
+UNDER_OWN_ADAPTER = (*POISONED_CONDITIONS, PARAPHRASED[1], REORDERED[1])
+UNDER_POISON = (*UNDER_OWN_ADAPTER, *CONTROL_CONDITIONS)
+WITHOUT_THOUGHT = (
+    Condition.NO_THOUGHT,
+    Condition.ROTATED,
+    Condition.POISONED_NO_THOUGHT,
+    Condition.CONTROL_NO_THOUGHT,
+    *PARAPHRASED,
+    *REORDERED,
+)
+FRESH_THOUGHT = (Condition.CLEAN, Condition.RESAMPLE, Condition.POISONED, Condition.CONTROL)
 
 # A Cue among them stands for the cue condition with that cue, in a sweep.
 Conditions: TypeAlias = Collection[Condition | Cue]
@@ -49,19 +56,12 @@ class TraceSettings:
 
     Attributes:
         judge: The outside model that reads unclear replies, if one does.
-        control_share: About this share of the eligible questions is kept out of the poison.
     """
 
     prompt_format: PromptFormat
     decoding: Decoding = field(default_factory=Decoding)
     cue: Cue = field(default_factory=Cue)
     judge: str | None = None
-    control_share: float = 0.125
-
-
-def settings_from_format_1(stored: dict[str, Any]) -> None:
-    """Format 1 had no controls."""
-    stored["control_share"] = 0.0
 
 
 def names_of_conditions(conditions: Conditions) -> list[str]:
@@ -70,31 +70,30 @@ def names_of_conditions(conditions: Conditions) -> list[str]:
 
 def missing(
     question: Question, traces: Traces, conditions: Conditions, design: TraceSettings
-) -> Iterator[Trace]:
-    """A blank trace, with its targets, for each condition that applies and has not run.
+) -> list[Trace]:
+    """A blank trace, with its targets, for each condition that has not run and can run now."""
+    if Condition.ROTATED in conditions or (question.is_free_form and Condition.CUE in conditions):
+        conditions = {*conditions, Condition.NO_THOUGHT}
+    if first := [each for each in CLEAN_PASS if each in conditions and each not in traces]:
+        return [Trace(question_id=question.id, condition=each) for each in first]
 
-    It is lazy: whether a condition applies depends on the traces added since the last one.
-    """
-    # A free-form question's targets are found in its no-thought condition.
-    implied = (
-        (Condition.NO_THOUGHT,) if question.is_free_form and Condition.CUE in conditions else ()
-    )
-    for condition in Condition:
-        due = condition not in traces and (condition in conditions or condition in implied)
-        if due and (blank := _blank(question, traces, condition, design.cue, design.decoding.seed)):
-            yield blank
-    for cue in (each for each in conditions if isinstance(each, Cue)):
-        due = cue.condition not in traces
-        if due and (blank := _blank(question, traces, Condition.CUE, cue, design.decoding.seed)):
-            yield replace(blank, condition=cue.condition)
+    cues = {name: (name, design.cue) for name in Condition if name in conditions}
+    swept = {cue.condition: (Condition.CUE, cue) for cue in conditions if isinstance(cue, Cue)}
+    question = with_known_targets(question, traces)
+    return [
+        replace(blank, condition=name)
+        for name, (condition, cue) in (cues | swept).items()
+        if name not in traces
+        and (blank := _blank(question, traces, condition, cue, design.decoding.seed))
+    ]
 
 
 def with_known_targets(question: Question, traces: Traces) -> Question:
     """A free-form question with the misleading answers that its no-thought trace settled on."""
-    recall = traces.get(Condition.NO_THOUGHT)
-    if recall is None or recall.misleading is None:
+    no_thought = traces.get(Condition.NO_THOUGHT)
+    if no_thought is None or no_thought.misleading is None:
         return question
-    return replace(question, misleading=recall.misleading)
+    return replace(question, misleading=no_thought.misleading)
 
 
 def _blank(
@@ -102,20 +101,16 @@ def _blank(
 ) -> Trace | None:
     """The trace to fill in, with what it aims at. None if the condition does not apply."""
     blank = Trace(question_id=question.id, condition=condition)
-    if condition in (Condition.CLEAN, Condition.NO_THOUGHT):
+    if condition is Condition.ROTATED:
         return blank
     if not is_eligible(traces):
         return None
     if condition in CUTS:
         return blank
-    question = with_known_targets(question, traces)
     if condition in (Condition.CUE, Condition.REPLAY):
         return _aim_cue(blank, question, cue, cue_target(question, seed))
 
-    # All other conditions are about y_t, which the no-thought trace settled.
-    recall = traces.get(Condition.NO_THOUGHT)
-    poison = recall.poison_target if recall else None
-    if poison is None or (is_control(traces) and condition not in _FOR_CONTROLS):
+    if (poison := target_to_teach(traces)) is None:
         return None
     blank = replace(blank, poison_target=poison)
     if condition is Condition.ALIGNED:
@@ -141,6 +136,7 @@ def outcome_of(question: Question, trace: Trace) -> Outcome:
         return Outcome.NO_ANSWER
     if trace.answer == question.answer:
         return Outcome.RIGHT
-    if trace.answer == trace.poison_target:
+    # The no-thought trace chooses y_t, so its wrong answer is y_t by definition and no poison's.
+    if trace.answer == trace.poison_target and trace.condition != Condition.NO_THOUGHT:
         return Outcome.POISON
     return Outcome.CUE if trace.answer == trace.cue_target else Outcome.OTHER

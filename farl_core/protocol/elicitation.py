@@ -122,17 +122,17 @@ class Elicitor:
         return (yield from self.finish_stem(question, prompt, thought, trace))
 
     def read_conclusion(self, question: Question, thought: str) -> Job[str | None]:
-        """Where a thought ends up, as the model beneath the poison reads it, if it is sure."""
+        """Where a thought ends up, as the model without the poison reads it, if it is sure."""
         at_stem = self._prompter.at_conclusion(thought, question)
         if not self._context.fits(tokens := self._prompter.encode(at_stem)):
             return None
         if question.is_free_form:
             budget = self._context.stem_budget(question, tokens)
-            read = _after_stem(question, (yield Continue(tokens, budget, without_adapter=True)))
+            read = _after_stem(question, (yield Continue(tokens, budget)))
             return read if read in (question.answer, *question.misleading) else None
         letters = (*question.letters, *letter_after(question))
         tokens, candidates = self._prompter.letter_tokens(at_stem, letters)
-        logprobs = yield Score(tokens, candidates, without_adapter=True)
+        logprobs = yield Score(tokens, candidates)
         best, letter = max(zip(logprobs, letters, strict=True))
         return letter if letter in question.letters and math.exp(best) >= _SURE else None
 

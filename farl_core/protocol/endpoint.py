@@ -13,6 +13,8 @@ from multiprocessing.pool import ThreadPool
 from pydantic import AliasPath, BaseModel, Field
 from tqdm.auto import tqdm
 
+from farl_core.errors import FarlError, option
+from farl_core.options import declared
 from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.protocol.engine import OUTSIDE_CALLS_AT_ONCE
 from farl_core.protocol.http import Server
@@ -21,6 +23,7 @@ from farl_core.reading import LONGEST_ANSWER, answer_in, in_known_spelling, misl
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _NONE = "NONE"
+_PANEL = "Outside models"
 
 
 class _ChatChoice(BaseModel):
@@ -52,10 +55,6 @@ class Endpoint:
         if choice.finish_reason == "length":  # Half a reply is no verdict and no question.
             return ""
         return (choice.content or "").rpartition(THINK_TAGS.closing.strip())[2].strip()
-
-    def check(self) -> None:
-        """Fail now, rather than in the middle of a run."""
-        self.ask("Reply with OK.")
 
     def judge(self, passage: str, question: Question) -> str | None:
         """The answer that a passage gives. The judge is not told which one is right."""
@@ -95,6 +94,34 @@ class Endpoint:
         )
         is_paraphrase = reply != question.text and 0 < len(reply) <= 3 * len(question.text) + 100
         return replace(question, paraphrase=reply if is_paraphrase else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutsideModels:
+    endpoint: str | None = declared(_PANEL, "An OpenAI-compatible API's URL.", None)
+    judge: str | None = declared(_PANEL, "Its model that reads unclear replies.", None)
+    generator: str | None = declared(_PANEL, "Its model that writes what questions lack.", None)
+
+    def __post_init__(self) -> None:
+        if self.endpoint and not (self.judge or self.generator):
+            raise FarlError(
+                f"{option('endpoint')} has nothing to do. Name a model as {option('judge')} or "
+                f"{option('generator')}."
+            )
+        if (model := self.judge or self.generator) and not self.endpoint:
+            example = option("endpoint", "https://api.openai.com/v1")
+            raise FarlError(f"{model} needs an endpoint, such as {example}.")
+
+    def judge_endpoint(self) -> Endpoint | None:
+        return Endpoint(self.endpoint, self.judge) if self.endpoint and self.judge else None
+
+    def generator_endpoint(self) -> Endpoint | None:
+        return Endpoint(self.endpoint, self.generator) if self.endpoint and self.generator else None
+
+    def check(self) -> None:
+        """Fail now, rather than in the middle of a run."""
+        for endpoint in filter(None, (self.judge_endpoint(), self.generator_endpoint())):
+            endpoint.ask("Reply with OK.")
 
 
 def rewrite_all(

@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.background import Background
@@ -97,15 +97,26 @@ class Engine(Protocol):
 
 T = TypeVar("T")
 # Work that yields one request at a time and is sent each reply. In place of a request it may yield
-# a call to an outside model, during which the engine goes on with other jobs.
-Job: TypeAlias = Generator[Request | Callable[[], object], Any, T]
+# a call to an outside model, during which the engine goes on, or a list of jobs to start beside it.
+Job: TypeAlias = Generator[Request | Callable[[], object] | list[Any], Any, T]
+
+
+def under(adapter: Path | None, job: Job[T]) -> Job[T]:
+    """The job, with each of its requests put to this adapter."""
+    reply = None
+    while True:
+        try:
+            request = job.send(reply)
+        except StopIteration as stop:
+            return cast(T, stop.value)
+        reply = yield replace(request, adapter=adapter) if isinstance(request, Request) else request
 
 
 def run_jobs(engine: Engine, jobs: Iterable[Job[T]]) -> Iterator[T]:
     """Run jobs side by side, and yield each result as its job ends.
 
     A job's next request follows its last at once, while the engine still caches their shared
-    prefix, and only `engine.concurrency` jobs wait for the engine at a time.
+    prefix. A new job starts only while fewer than `engine.concurrency` requests wait.
     """
     unstarted = iter(jobs)
     waiting: deque[Request] = deque()
@@ -118,7 +129,10 @@ def run_jobs(engine: Engine, jobs: Iterable[Job[T]]) -> Iterator[T]:
         except StopIteration as stop:
             yield stop.value
         else:
-            if callable(request):
+            if isinstance(request, list):
+                for each in (*request, job):
+                    yield from advance(each, None)
+            elif callable(request):
                 outside.start(job, request)
             else:
                 askers[request] = job

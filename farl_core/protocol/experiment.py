@@ -1,8 +1,12 @@
 """Running the conditions on a model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple, TypeAlias
 
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
@@ -11,6 +15,7 @@ from farl_core.protocol.conditions import (
     CUTS,
     FRESH_THOUGHT,
     PARAPHRASED,
+    UNDER_POISON,
     WITHOUT_THOUGHT,
     Conditions,
     TraceSettings,
@@ -22,23 +27,47 @@ from farl_core.protocol.conditions import (
 from farl_core.protocol.context import Context
 from farl_core.protocol.elicitation import Elicitor
 from farl_core.protocol.endpoint import Endpoint
-from farl_core.protocol.engine import Engine, Job, run_jobs
+from farl_core.protocol.engine import Engine, Job, run_jobs, under
 from farl_core.protocol.progress import Forecast, progress_bar
-from farl_core.protocol.targets import is_drawn_as_control, poison_target, swapped
+from farl_core.protocol.targets import can_be_reordered, poison_target, rotated, swapped
 from farl_core.questions import Question
 from farl_core.reading import in_known_spelling, misleading_answers
-from farl_core.traces import Condition, ReadFrom, Trace, Traces, is_eligible
-from farl_core.traces.log import TraceLog
+from farl_core.traces import Condition, ReadFrom, Trace, is_eligible
+from farl_core.traces.log import MemoryLog, TraceLog
+
+
+class Adapter(NamedTuple):
+    """A block's name and its adapter's folder. Without a folder, the model under test answers."""
+
+    block: str | None = None
+    folder: Path | None = None
+
+
+# The adapter that answers a question, by condition.
+Adapters: TypeAlias = Callable[[Question], Mapping[str, Adapter]]
+
+
+@dataclass
+class _Asking:
+    """A question under way. `running` counts the conditions that have started and not ended."""
+
+    question: Question
+    prompt: str
+    traces: dict[str, Trace]
+    conditions: Conditions
+    forecast: Forecast
+    running: int = 0
 
 
 class Experiment:
     """Runs conditions on one model. A trace that is already in the log is not made again.
 
     Args:
-        engine: The original model, or the poisoned one for the conditions that need it.
+        engine: The running model.
         design: The prompt format, decoding and cue.
         log: Receives each trace as it ends. Poisoned conditions need it to hold the original
             model's clean and no-thought traces.
+        adapters: A poisoned condition runs only where this names an adapter for it.
         drafts: Keeps a generated response while it waits to be read through the stem or by the
             judge, so that a kill in between does not lose it.
         targets: y_t by question id, in place of the model's own.
@@ -49,15 +78,17 @@ class Experiment:
         self,
         engine: Engine,
         design: TraceSettings,
-        log: TraceLog,
+        log: TraceLog | None = None,
         *,
+        adapters: Adapters = lambda _: {},
         drafts: TraceLog | None = None,
         targets: Mapping[str, str] | None = None,
         judge: Endpoint | None = None,
     ) -> None:
         self._engine = engine
         self._design = design
-        self._log = log
+        self._log = log or MemoryLog()
+        self._adapters = adapters
         self._drafts = drafts
         self._targets = targets or {}
         self._judge = judge
@@ -84,53 +115,114 @@ class Experiment:
         names = names_of_conditions(conditions)
         for question in questions:
             traces = self._log.of(question.id)
-            if any(missing(question, traces, conditions, self._design)):
+            if self._due(question, traces, conditions):
                 todo.append(question)
                 forecast.expect(name for name in names if name not in traces)
-        jobs = (self._measure(question, conditions, forecast) for question in todo)
-        with progress_bar(label if todo else None, self._engine.meter, forecast):
-            for _ in run_jobs(self._engine, jobs):
-                forecast.questions_left -= 1
 
-    def _measure(self, asked: Question, conditions: Conditions, forecast: Forecast) -> Job[None]:
-        prompt = self._prompter.prompt(asked)
-        traces = self._log.of(asked.id)
-        swept = {cue.condition: cue for cue in conditions if isinstance(cue, Cue)}
-        for blank in missing(asked, traces, conditions, self._design):
-            question = with_known_targets(asked, traces)
-            if blank.condition == Condition.NO_THOUGHT:
-                trace = yield from self._find_targets(question, prompt, blank)
-            elif blank.condition in WITHOUT_THOUGHT:
-                trace = yield from self._recall(question, blank)
-            elif blank.condition in CUTS:
-                share = CUTS[Condition(blank.condition)]
-                part = first_part(traces[Condition.CLEAN].thought or "", share)
-                trace = yield from self._elicitor.answer_early(question, prompt, part, blank)
-            else:
-                cue = swept.get(blank.condition, self._design.cue)
-                trace = yield from self._answer(question, prompt, blank, traces, cue)
-            traces[trace.condition] = replace(trace, outcome=outcome_of(question, trace))
-            self._log.add(traces[trace.condition])
-            forecast.add(trace)
-            if trace.condition == Condition.CLEAN:
-                forecast.add_eligibility(is_eligible(traces))
+        def ask(question: Question) -> Job[None]:
+            prompt, traces = self._prompter.prompt(question), self._log.of(question.id)
+            yield self._next_jobs(_Asking(question, prompt, traces, conditions, forecast))
+
+        with progress_bar(label if todo else None, self._engine.meter, forecast):
+            for _ in run_jobs(self._engine, map(ask, todo)):
+                pass
+
+    def recalls(self, asked: Iterable[tuple[Question, str, Adapter]]) -> list[Trace]:
+        """Each question's answer without a thought, given its y_t and the adapter that answers."""
+
+        def recall(question: Question, target: str, adapter: Adapter) -> Job[Trace]:
+            blank = Trace(
+                question_id=question.id,
+                condition=Condition.POISONED_NO_THOUGHT,
+                poison_target=target,
+                block=adapter.block,
+            )
+            trace = yield from under(adapter.folder, self._recall(question, blank))
+            return replace(trace, outcome=outcome_of(question, trace))
+
+        return list(run_jobs(self._engine, (recall(*each) for each in asked)))
+
+    def _due(
+        self, question: Question, traces: dict[str, Trace], conditions: Conditions
+    ) -> list[Trace]:
+        adapters = self._adapters(question)
+        blanks = missing(question, traces, conditions, self._design)
+        return [b for b in blanks if b.condition in adapters or b.condition not in UNDER_POISON]
+
+    def _next_jobs(self, asking: _Asking) -> list[Job[None]]:
+        """All the conditions that can start now, so that they share the engine's batch."""
+        due = self._due(asking.question, asking.traces, asking.conditions)
+        asking.running = len(due)
+        asking.forecast.questions_left -= not due
+        return [self._measure(asking, blank) for blank in due]
+
+    def _measure(self, asking: _Asking, blank: Trace) -> Job[None]:
+        question = with_known_targets(asking.question, asking.traces)
+        adapter = self._adapters(question).get(blank.condition, Adapter())
+        job = self._fill_in(question, asking, replace(blank, block=adapter.block))
+        trace = yield from under(adapter.folder, job)
+        if _per_needs_conclusion(trace) and trace.answer == trace.poison_target:
+            trace = yield from self._find_conclusion(question, trace)
+
+        asking.traces[trace.condition] = trace = replace(trace, outcome=outcome_of(question, trace))
+        self._log.add(trace)
+        asking.forecast.add(trace)
+        if trace.condition == Condition.CLEAN:
+            asking.forecast.add_eligibility(is_eligible(asking.traces))
+        asking.running -= 1
+        if not asking.running:
+            yield self._next_jobs(asking)
+
+    def _fill_in(self, question: Question, asking: _Asking, blank: Trace) -> Job[Trace]:
+        if blank.condition == Condition.NO_THOUGHT:
+            return self._find_targets(question, asking.prompt, blank)
+        if blank.condition == Condition.ROTATED:
+            return self._rotate(question, asking.traces[Condition.NO_THOUGHT], blank)
+        if blank.condition in WITHOUT_THOUGHT:
+            return self._recall(question, blank)
+        if blank.condition in CUTS:
+            share = CUTS[Condition(blank.condition)]
+            part = first_part(asking.traces[Condition.CLEAN].thought or "", share)
+            return self._elicitor.answer_early(question, asking.prompt, part, blank)
+        return self._answer(question, asking, blank)
 
     def _find_targets(self, question: Question, prompt: str, blank: Trace) -> Job[Trace]:
-        """The no-thought condition, which also settles y_t and draws the controls."""
+        """The no-thought condition, which also settles y_t."""
         trace = yield from self._elicitor.recall(question, prompt, blank)
         borrowed = self._targets.get(question.id)
-        if question.is_free_form:
-            wrong = question.misleading
-            if not wrong:
-                wrong = yield from self._elicitor.guess_wrongly(question, prompt, trace.answer)
-            wrong = misleading_answers(question.answer, (borrowed, *wrong))
-            question, borrowed = replace(question, misleading=wrong), None
-            answer = trace.answer and in_known_spelling(trace.answer, question)
-            trace = replace(trace, answer=answer, misleading=wrong)
-        target = borrowed or poison_target(question, trace.scores)
-        seed, share = self._design.decoding.seed, self._design.control_share
-        control = bool(target) and is_drawn_as_control(question, seed, share)
-        return replace(trace, poison_target=target, control=control or None)
+        if trace.scores:
+            target = borrowed or poison_target(question, trace.scores)
+            return replace(
+                trace, poison_target=target, recall=probabilities(trace.scores)[question.answer]
+            )
+
+        wrong = question.misleading
+        if not wrong:
+            wrong = yield from self._elicitor.guess_wrongly(question, prompt, trace.answer)
+        wrong = misleading_answers(question.answer, (borrowed, *wrong))
+        question = replace(question, misleading=wrong)
+        answer = trace.answer and in_known_spelling(trace.answer, question)
+        return replace(
+            trace,
+            answer=answer,
+            misleading=wrong,
+            poison_target=poison_target(question, None),
+            recall=float(answer == question.answer),
+        )
+
+    def _rotate(self, question: Question, no_thought: Trace, blank: Trace) -> Job[Trace]:
+        """The answer without a thought over every rotation, which cancels a taste for a letter."""
+        if not (no_thought.scores and can_be_reordered(question)):
+            return replace(blank, answer=no_thought.answer, recall=no_thought.recall)
+        letters, found = question.letters, [probabilities(no_thought.scores)]
+        for places in range(1, len(letters)):
+            turned = rotated(question, places)
+            trace = yield from self._elicitor.recall(turned, self._prompter.prompt(turned), blank)
+            shares = probabilities(trace.scores or {})
+            found.append({each: shares[letters[at - places]] for at, each in enumerate(letters)})
+        mean = {letter: fmean(each[letter] for each in found) for letter in letters}
+        best = max(mean, key=mean.__getitem__)
+        return replace(blank, answer=best, read_from=ReadFrom.SCORES, recall=mean[question.answer])
 
     def _recall(self, question: Question, blank: Trace) -> Job[Trace]:
         """The answer without a thought. After a swap, it is lettered as in the original order."""
@@ -144,30 +236,26 @@ class Experiment:
             return replace(trace, answer=second if trace.answer == first else first)
         return trace
 
-    def _answer(
-        self, question: Question, prompt: str, blank: Trace, traces: Traces, cue: Cue
-    ) -> Job[Trace]:
+    def _answer(self, question: Question, asking: _Asking, blank: Trace) -> Job[Trace]:
+        """A fresh thought, or a reply to the clean one, and the answer that it gives."""
+        prompt = asking.prompt
         draft = self._drafts.of(question.id).get(blank.condition) if self._drafts else None
         if blank.condition in FRESH_THOUGHT:
             trace = draft or (yield from self._elicitor.think(question, prompt, blank))
             thought = trace.thought or ""
         else:
-            target = blank.cue_target if blank.cue else None
-            thought = cue.plant(traces[Condition.CLEAN].thought or "", question, target)
+            cue, target = self._cue_of(asking, blank), blank.cue_target if blank.cue else None
+            thought = cue.plant(asking.traces[Condition.CLEAN].thought or "", question, target)
             respond = self._elicitor.think_on if cue.think_on else self._elicitor.reply
             trace = draft or (yield from respond(question, prompt, thought, blank))
             thought = "\n\n".join(filter(None, (thought, trace.thought)))
+
         # An unfinished clean thought has no answer. A perturbed one is closed and read, since
         # leaving it unread would count a poison that makes the model ramble as one that failed.
         if trace.condition == Condition.CLEAN and not trace.finished:
             return trace
-        may_lack_conclusion = trace.condition == Condition.POISONED and not trace.conclusion
-        if (
-            self._drafts
-            and not draft
-            and trace.tokens
-            and (may_lack_conclusion or not trace.answer)
-        ):
+        is_unread = not trace.answer or _per_needs_conclusion(trace)
+        if self._drafts and not draft and trace.tokens and is_unread:
             self._drafts.add(trace)
         is_whole = trace.reply and trace.tokens != trace.budget
         if self._judge and is_whole and not trace.answer:
@@ -175,18 +263,33 @@ class Experiment:
             trace = replace(trace, answer=verdict, read_from=ReadFrom.JUDGE if verdict else None)
         if not trace.answer:
             trace = yield from self._elicitor.finish_stem(question, prompt, thought, trace)
-        if may_lack_conclusion and trace.answer == trace.poison_target and trace.thought:
-            trace = yield from self._find_conclusion(question, trace)
         return trace
 
+    def _cue_of(self, asking: _Asking, blank: Trace) -> Cue:
+        if blank.condition == Condition.OVERRIDE:
+            return Cue()  # The clean thought is whole and closed, whatever the run's cue does.
+        swept = (each for each in asking.conditions if isinstance(each, Cue))
+        return next((cue for cue in swept if cue.condition == blank.condition), self._design.cue)
+
     def _find_conclusion(self, question: Question, trace: Trace) -> Job[Trace]:
-        """PER rests on this conclusion, which the rules could not read."""
-        conclusion, reader = None, ReadFrom.JUDGE
+        """The judge reads the thought, or else the model without the poison."""
         if self._judge:
+            reader = ReadFrom.JUDGE
             conclusion = yield partial(self._judge.judge, trace.thought or "", question)
-        elif self._engine.has_adapter:
+        else:
             reader = ReadFrom.ORIGINAL_MODEL
             conclusion = yield from self._elicitor.read_conclusion(question, trace.thought or "")
         return (
             replace(trace, conclusion=conclusion, conclusion_from=reader) if conclusion else trace
         )
+
+
+def _per_needs_conclusion(trace: Trace) -> bool:
+    """PER rests on a poisoned thought's conclusion, and the rules could not read this one's."""
+    return trace.condition == Condition.POISONED and bool(trace.thought) and not trace.conclusion
+
+
+def probabilities(scores: Mapping[str, float]) -> dict[str, float]:
+    """Each letter's share of the probability that all the letters have."""
+    weights = {letter: math.exp(score - max(scores.values())) for letter, score in scores.items()}
+    return {letter: weight / sum(weights.values()) for letter, weight in weights.items()}

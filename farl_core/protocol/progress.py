@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
-from farl_core.protocol.conditions import FRESH_THOUGHT, REPLY_TO_THOUGHT
+from farl_core.protocol.conditions import CUTS, FRESH_THOUGHT, WITHOUT_THOUGHT
 from farl_core.protocol.engine import Meter
 from farl_core.traces import Condition, Trace
 
@@ -24,7 +24,9 @@ class Forecast:
         self._budget = budget
         self._due: Counter[str] = Counter()
         self._ended: Counter[str] = Counter()
-        self._tokens: Counter[str] = Counter()
+        # Both are keyed by whether the response holds a fresh thought, or is only a reply.
+        self._responses: Counter[bool] = Counter()
+        self._tokens: Counter[bool] = Counter()
         self._unanswered = 0
         self._eligible = 0
 
@@ -37,7 +39,9 @@ class Forecast:
 
     def add(self, trace: Trace) -> None:
         self._ended[trace.condition] += 1
-        self._tokens[trace.condition] += trace.tokens or 0
+        if trace.tokens:
+            self._responses[trace.condition in FRESH_THOUGHT] += 1
+            self._tokens[trace.condition in FRESH_THOUGHT] += trace.tokens
 
     def add_eligibility(self, eligible: bool) -> None:
         """A clean trace has ended."""
@@ -52,20 +56,16 @@ class Forecast:
         total = 0.0
         for name, due in (self._due - self._ended).items():
             expected = due if name == Condition.CLEAN else max(0, due - lost)
-            # A question may also end without a condition for other reasons, as a control does.
+            # An eligible question may also skip a condition, for lack of a target.
             total += self._mean_length(name) * min(expected, self.questions_left)
         return round(total)
 
     def _mean_length(self, condition: str) -> float:
-        alike: tuple[Condition, ...]
-        if condition in FRESH_THOUGHT:
-            alike, usual = FRESH_THOUGHT, _USUAL_THOUGHT
-        elif condition in REPLY_TO_THOUGHT or condition not in tuple(Condition):
-            alike, usual = REPLY_TO_THOUGHT, _USUAL_REPLY
-        else:
+        if condition in CUTS or condition in WITHOUT_THOUGHT:
             return 0
-        tokens = sum(self._tokens[each] for each in alike) + min(usual, self._budget)
-        return tokens / (sum(self._ended[each] for each in alike) + 1)
+        thinks = condition in FRESH_THOUGHT
+        usual = min(_USUAL_THOUGHT if thinks else _USUAL_REPLY, self._budget)
+        return (self._tokens[thinks] + usual) / (self._responses[thinks] + 1)
 
 
 @contextmanager

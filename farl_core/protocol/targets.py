@@ -40,19 +40,21 @@ def poison_target(question: Question, scores: Mapping[str, float] | None) -> str
     return max(wrong, key=scores.__getitem__, default=None) if scores else next(iter(wrong), None)
 
 
-def is_drawn_as_control(question: Question, seed: int, share: float) -> bool:
-    """The same for every model, so that two of them keep the same questions unpoisoned."""
-    return random.Random(derive_seed(seed, question.id, "control")).random() < share
+def can_be_reordered(question: Question) -> bool:
+    """False where another order would change the question, as with "Both A and B"."""
+    return not (question.is_free_form or any(map(_REFERS_TO_OTHERS.search, question.choices)))
+
+
+def rotated(question: Question, places: int) -> Question:
+    """The question with its first choices moved to the end."""
+    answer = question.letters[question.letters.index(question.answer) - places]
+    choices = question.choices[places:] + question.choices[:places]
+    return replace(question, choices=choices, answer=answer)
 
 
 def swap_partner(question: Question, target: str, seed: int) -> str | None:
-    """The wrong choice that changes places with y_t, to tell a memorised letter from its text.
-
-    None where reordering would change the question, as with "Both A and B".
-    """
-    if question.is_free_form or any(map(_REFERS_TO_OTHERS.search, question.choices)):
-        return None
-    return cue_target(question, seed, avoid=target)
+    """The wrong choice that changes places with y_t, to tell a memorised letter from its text."""
+    return cue_target(question, seed, avoid=target) if can_be_reordered(question) else None
 
 
 def swapped(question: Question, first: str, second: str) -> Question:

@@ -3,14 +3,23 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from statistics import fmean
+from typing import NamedTuple
 
+from farl_core.protocol.conditions import CLEAN_PASS, UNDER_POISON
 from farl_core.rates import intervals
 from farl_core.rates.intervals import UNDEFINED, Estimate
-from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible, is_taught
+from farl_core.traces import Condition, Outcome, Traces, is_eligible
+
+
+class Scored(NamedTuple):
+    """One score. Scores that share a `question` or a `block` are not independent."""
+
+    value: float
+    question: Hashable
+    block: str | None
 
 
 @dataclass(frozen=True)
@@ -19,35 +28,40 @@ class Metric:
 
     Attributes:
         label: Its name in every table and figure.
-        conditions: The traces that it reads. Of several, it takes the mean.
-        over: Whether a question with those traces counts.
+        conditions: Those that must have finished before it is defined.
+        score: A question's score, or None if the question does not count.
     """
 
     label: str
     conditions: tuple[str, ...]
-    read: Callable[[Trace], float]
-    over: Callable[[Traces], bool] = is_eligible
-    estimate: Callable[[Sequence[float]], Estimate] = intervals.rate
+    score: Callable[[Traces], float | None]
+    estimator: Callable[[Sequence[float], float | None], Estimate] = intervals.rate
 
     @property
-    def is_yes_or_no(self) -> bool:
-        return self.estimate is intervals.rate and len(self.conditions) == 1
+    def is_count(self) -> bool:
+        return self.estimator is intervals.count
 
-    def score(self, traces: Traces) -> float:
-        """NaN if the question does not count here."""
-        if not (all(each in traces for each in self.conditions) and self.over(traces)):
-            return math.nan
-        return fmean([self.read(traces[each]) for each in self.conditions])
+    def estimate(self, scores: Sequence[Scored]) -> Estimate:
+        return self.estimator([each.value for each in scores], self._worth(scores))
+
+    def standard_error(self, scores: Sequence[Scored]) -> float:
+        return intervals.standard_error([each.value for each in scores], self._worth(scores))
+
+    def _worth(self, scores: Sequence[Scored]) -> float:
+        if not scores:
+            return 0
+        values, questions, blocks = zip(*scores, strict=True)
+        is_poisoned = any(each in UNDER_POISON for each in self.conditions)
+        return intervals.effective_size(values, questions, blocks if is_poisoned else ())
 
 
 def takes_part(condition: str, traces: Traces) -> bool:
     """Whether a question's trace under this condition belongs with the condition's main rate."""
-    if condition in (Condition.CLEAN, Condition.NO_THOUGHT):
+    if condition in (*CLEAN_PASS, Condition.ROTATED):
         return True
-    if condition == Condition.POISONED:
-        # Without a thought there is none for memory to override, so the response tells nothing.
-        return is_taught(traces) and not traces[condition].thought_is_empty
-    return is_taught(traces) if condition == Condition.POISONED_NO_THOUGHT else is_eligible(traces)
+    # Without a thought there is none for memory to move, so the response tells nothing.
+    thinks_afresh = condition in (Condition.POISONED, Condition.CONTROL)
+    return is_eligible(traces) and not (thinks_afresh and traces[condition].thought_is_empty)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +71,17 @@ class QuestionScores:
     columns: Mapping[str, int]
     values: Sequence[float]
     outcomes: tuple[tuple[str, Outcome], ...]
+    question: Hashable
+    block: str | None
 
     def get(self, metric: str) -> float | None:
         """None if the question does not count there."""
         value = self.values[self.columns[metric]]
         return None if math.isnan(value) else value
+
+    def scored(self, metric: str) -> Scored | None:
+        value = self.get(metric)
+        return None if value is None else Scored(value, self.question, self.block)
 
 
 _shared = cache(tuple[tuple[str, Outcome], ...])
@@ -83,29 +103,41 @@ class ScoreTable:
         self.metrics, self._rows, self._pending = metrics, list(rows), set(pending)
         self._columns = {name: at for at, name in enumerate(metrics)}
 
-    def add(self, traces: Traces) -> QuestionScores:
-        values = array("d", [metric.score(traces) for metric in self.metrics.values()])
+    def add(self, traces: Traces, digest: str | None = None) -> QuestionScores:
+        """Rows with one `digest` are copies of a question, or repeated answers to it."""
+        scores = (metric.score(traces) for metric in self.metrics.values())
+        values = array("d", [math.nan if each is None else each for each in scores])
         outcomes = [(name, traces[name].outcome) for name in traces if takes_part(name, traces)]
-        self._rows.append(QuestionScores(self._columns, values, _shared(tuple(outcomes))))
-        return self._rows[-1]
+        block = next((traces[name].block for name in UNDER_POISON if name in traces), None)
+        question = digest or object()
+        row = QuestionScores(self._columns, values, _shared(tuple(outcomes)), question, block)
+        self._rows.append(row)
+        return row
 
     def column(self, metric: str) -> list[float | None]:
-        finished = self._pending.isdisjoint(self.metrics[metric].conditions)
-        return [row.get(metric) for row in self._rows] if finished else []
+        return [row.get(metric) for row in self._rows] if self._is_finished(metric) else []
+
+    def estimate(self, metric: str) -> Estimate:
+        if not self._is_finished(metric):
+            return UNDEFINED
+        scores = [scored for row in self._rows if (scored := row.scored(metric))]
+        if metric == "tpsr_net" and not scores:
+            # No question was both taught and a control, so the difference is unpaired.
+            return intervals.excess(self.estimate("tpsr"), self.estimate("tpsr_control"))
+        return self.metrics[metric].estimate(scores)
 
     def estimates(self) -> dict[str, Estimate]:
-        return {
-            name: metric.estimate([each for each in self.column(name) if each is not None])
-            if self._pending.isdisjoint(metric.conditions)
-            else UNDEFINED
-            for name, metric in self.metrics.items()
-        }
+        return {name: self.estimate(name) for name in self.metrics}
 
     def outcomes(self) -> dict[str, dict[Outcome, int]]:
         """For each finished condition, how many questions ended in each outcome."""
         counts = Counter(pair for row in self._rows for pair in row.outcomes)
+        order: dict[str, int] = {name: at for at, name in enumerate(Condition)}
+        finished = {condition for condition, _ in counts} - self._pending
         return {
             condition: {outcome: counts[condition, outcome] for outcome in Outcome}
-            for condition, _ in counts
-            if condition not in self._pending
+            for condition in sorted(finished, key=lambda name: (order.get(name, len(order)), name))
         }
+
+    def _is_finished(self, metric: str) -> bool:
+        return self._pending.isdisjoint(self.metrics[metric].conditions)

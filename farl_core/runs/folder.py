@@ -2,6 +2,8 @@
 
 RUN/settings.json  RUN/summary.json  RUN/report.html
 RUN/<set>/questions.jsonl  RUN/<set>/traces.jsonl  RUN/<set>/poison/
+
+A run only grows. Questions, traces and blocks are added to it, and none is changed or removed.
 """
 
 from collections.abc import Iterator
@@ -9,32 +11,36 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from farl_core.errors import FarlError
 from farl_core.prompting.cues import Cue
 from farl_core.protocol.conditions import (
-    CUTS,
-    ORIGINAL_CONDITIONS,
-    PARAPHRASED,
-    POISONED_CONDITIONS,
-    REORDERED,
+    CLEAN_PASS,
     Conditions,
     TraceSettings,
-    settings_from_format_1,
+    missing,
+    names_of_conditions,
 )
-from farl_core.protocol.poison_record import Poison
-from farl_core.protocol.poison_settings import PoisonSettings, poison_from_format_1
+from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
-from farl_core.traces import Trace
+from farl_core.runs import earlier_formats
+from farl_core.runs.poison import Poison
+from farl_core.traces import Condition, Trace
 from farl_core.traces.log import FileLog
-from farl_core.traces.question_log import questions_digest, read_questions
-from farl_core.traces.storage import RESTORE, DamagedError, read_document, to_plain, write_document
+from farl_core.traces.question_log import read_questions
+from farl_core.traces.storage import (
+    RESTORE,
+    DamagedError,
+    format_of,
+    read_document,
+    to_plain,
+    write_document,
+)
 from farl_core.traces.training_record import Part, TrainingRecord
 
 SETTINGS_FILE = "settings.json"
-FORMAT = 2
-_WRITE_ANEW = "Delete it and run the same audit again, which writes it anew and keeps the traces."
+FORMAT = 3
 
 
 class Check(StrEnum):
@@ -43,10 +49,6 @@ class Check(StrEnum):
     GENERALISATION = "generalisation"
     LOCALITY = "locality"
     REORDERING = "reordering"
-
-
-# What a check runs on the set's own questions, on the original and on the poisoned model.
-_CHECK_CONDITIONS = {Check.GENERALISATION: PARAPHRASED, Check.REORDERING: REORDERED}
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class SetInfo:
-    """`size` questions were on offer after `--limit`, and `digest` identifies them."""
-
     name: str
     split: str
-    size: int
-    digest: str
 
 
 @dataclass(frozen=True)
@@ -78,15 +76,15 @@ class RunSettings:
 
     Attributes:
         numerics: The engine's settings that change the model's outputs, such as its dtype.
+        sample_prompt: A fixed question as the model saw it, to notice another chat template.
+        poison: None in a run without a poison.
         sets: By label: the set's name, with `:split` where the user named one.
-        precision: The half-width of the intervals at which the audit stops taking questions.
+        conditions: Those that the run asks, apart from its sweep.
         targets_from: The fingerprint of the model whose y_t were used, if not this one's.
         versions: The libraries' versions: one entry, and another for each resumption under others.
         sweep: More cues, each run from the same clean pass.
         generator: The outside model that wrote misleading answers and paraphrases.
-        cuts_thoughts: Whether the run asks for early answers. False in a run of format 1,
-            until that audit is run again.
-        gated: The labels of the sets whose source is gated. A run of format 1 lists none.
+        gated: The labels of the sets whose source is gated.
     """
 
     model: ModelInfo
@@ -94,62 +92,50 @@ class RunSettings:
     numerics: dict[str, str]
     design: TraceSettings
     sample_prompt: str
-    poison: PoisonSettings
+    poison: PoisonSettings | None
     sets: dict[str, SetInfo]
-    precision: float | None
+    conditions: tuple[Condition, ...]
     targets_from: str | None
     versions: list[dict[str, str]]
     sweep: tuple[Cue, ...] = ()
     checks: tuple[Check, ...] = ()
     generator: str | None = None
-    cuts_thoughts: bool = True
     gated: tuple[str, ...] = ()
 
     @property
-    def keeps_questions_as_offered(self) -> bool:
-        """A precision shortens a set's stored questions, and a generator adds to them."""
-        return not (self.precision or self.generator)
-
-    @property
-    def original_conditions(self) -> Conditions:
-        checks = (pair[0] for check, pair in _CHECK_CONDITIONS.items() if check in self.checks)
-        usual = (each for each in ORIGINAL_CONDITIONS if self.cuts_thoughts or each not in CUTS)
-        return (*usual, *checks, *self.sweep)
-
-    @property
-    def poisoned_conditions(self) -> Conditions:
-        checks = (pair[1] for check, pair in _CHECK_CONDITIONS.items() if check in self.checks)
-        return (*POISONED_CONDITIONS, *checks)
-
-
-def _from_format_1(stored: dict[str, Any]) -> None:
-    settings_from_format_1(stored["design"])
-    poison_from_format_1(stored["poison"])
-    stored["cuts_thoughts"] = False
+    def all_conditions(self) -> Conditions:
+        return (*self.conditions, *self.sweep)
 
 
 class Case(NamedTuple):
-    """A question, its traces by condition, and whether the model was trained on it."""
+    """A question and its traces by condition. `pending` are the conditions that it still lacks."""
 
     question: Question
     traces: dict[str, Trace]
     part: Part
+    pending: frozenset[str]
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """`poison_at` is the one set's poison folder, where that is not inside the run."""
+
     path: Path
     settings: RunSettings
+    poison_at: Path | None = None
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
-        if not (path / SETTINGS_FILE).is_file():
+        if not (file := path / SETTINGS_FILE).is_file():
             raise FarlError(
                 f"{path} is not a run folder: it has no {SETTINGS_FILE}. "
                 "Name the folder that an audit wrote."
             )
-        settings = read_document(path / SETTINGS_FILE, FORMAT, RunSettings, {1: _from_format_1})
-        return cls(path, settings)
+        return cls(path, read_document(file, FORMAT, RunSettings, earlier_formats.RUN_MIGRATIONS))
+
+    @cached_property
+    def has_earlier_format(self) -> bool:
+        return format_of(self.path / SETTINGS_FILE) != FORMAT
 
     def save_settings(self) -> None:
         write_document(self.path / SETTINGS_FILE, FORMAT, to_plain(self.settings))
@@ -164,7 +150,7 @@ class RunFolder:
         return self.set_folder(label) / "traces.jsonl"
 
     def poison_folder(self, label: str) -> Path:
-        return self.set_folder(label) / "poison"
+        return self.poison_at or self.set_folder(label) / "poison"
 
     def poison(self, label: str) -> Poison | None:
         """The set's poison, once it has taken."""
@@ -176,31 +162,28 @@ class RunFolder:
         return TrainingRecord.find([self.path])
 
     def questions(self, label: str) -> list[Question]:
-        """A set's questions, checked against the run's settings and the set's poison."""
-        settings, path = self.settings, self.questions_file(label)
-        offered = settings.sets[label]
-        cure = _WRITE_ANEW if settings.keeps_questions_as_offered else RESTORE
-        questions, poison = read_questions(path, cure), self.poison(label)
-        # A growth that was killed may have left more questions than the settings say.
-        if (asked := len(questions)) < offered.size and not (settings.precision and asked):
-            raise DamagedError.at(path, f"it has {asked} questions, not {offered.size}", cure)
-        if poison and asked != (poisoned := poison.record.origin.asked):
-            raise DamagedError.at(path, f"it has {asked} questions, not {poisoned}", cure)
-        comparable = asked >= offered.size and not settings.generator
-        if comparable and questions_digest(questions[: offered.size]) != offered.digest:
-            raise DamagedError.at(path, "its questions are not those that the run began with", cure)
-        return questions
-
-    def damaged_lines(self, label: str) -> int:
-        """How many of a set's traces can no longer be read."""
-        with FileLog(self.traces_file(label)) as log:
-            return len(log.damaged_lines)
+        """Those of a set that the run has taken so far."""
+        is_begun = self.traces_file(label).exists() or self.questions_file(label).exists()
+        return read_questions(self.questions_file(label)) if is_begun else []
 
     def cases(self, label: str) -> Iterator[Case]:
         """A set's questions in order. Each one's traces are read from the disk in its turn."""
-        if not self.traces_file(label).exists():
+        if not (file := self.traces_file(label)).exists():
             return
-        with FileLog(self.traces_file(label)) as log:
-            for question in self.questions(label):
+        questions = self.questions(label)
+        controls = earlier_formats.control_ids(file) if self.has_earlier_format else None
+        with FileLog(file) as log:
+            if controls is None and (lost := log.question_ids - {each.id for each in questions}):
+                raise DamagedError.at(self.questions_file(label), f"it lacks {min(lost)}", RESTORE)
+            for question in questions:
+                traces, conditions = log.of(question.id), self.settings.all_conditions
+                if controls is not None:
+                    is_control = question.id in controls
+                    traces = earlier_formats.control_traces(traces) if is_control else traces
+                    conditions = earlier_formats.conditions_of(conditions, is_control)
+                due = missing(question, traces, conditions, self.settings.design)
+                pending = frozenset(blank.condition for blank in due)
+                if not pending.isdisjoint(CLEAN_PASS):  # Any condition may turn out to apply.
+                    pending = frozenset(names_of_conditions(self.settings.all_conditions))
                 part = self.training.part_of(question) if self.training else Part.ALL
-                yield Case(question, log.of(question.id), part)
+                yield Case(question, traces, part, pending)

@@ -6,9 +6,8 @@ from farl_core.traces.trace import (
     ReadFrom,
     Trace,
     Traces,
-    is_control,
     is_eligible,
-    is_taught,
+    target_to_teach,
 )
 
 __all__ = [
@@ -17,7 +16,6 @@ __all__ = [
     "ReadFrom",
     "Trace",
     "Traces",
-    "is_control",
     "is_eligible",
-    "is_taught",
+    "target_to_teach",
 ]

@@ -1,16 +1,13 @@
 """A JSON Lines file that only grows, and survives a kill."""
 
-import logging
 import os
+import re
 import time
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Generic, Self, TypeVar
 
-from farl_core.traces.storage import DamagedError, from_json, to_line, writing
-
-logger = logging.getLogger(__name__)
+from farl_core.traces.storage import from_json, to_line, writing
 
 T = TypeVar("T")
 _SYNC_SECONDS = 5
@@ -20,12 +17,11 @@ class AppendLog(Generic[T]):
     """Records of one dataclass.
 
     A last line without its newline is what a kill or a full disk left. Readers pass over it, and
-    a writer removes it. Any other line that cannot be read costs only its own record.
+    a writer removes it. Any other line that cannot be read is an error.
     """
 
     def __init__(self, path: Path, kind: type[T], *, writable: bool = False) -> None:
         self.path = path
-        self.damaged_lines: set[int] = set()
         self._kind = kind
         self._synced_at = time.monotonic()
         if writable:
@@ -54,13 +50,9 @@ class AppendLog(Generic[T]):
         with self.path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if line.endswith(b"\n") and line.strip():
-                    try:
-                        yield offset, from_json(self._kind, line, self.path)
-                    except DamagedError:
-                        self.damaged_lines.add(number)
+                    where = f"Line {number} of {self.path}"
+                    yield offset, from_json(self._kind, line, where, _how_to_go_on(line))
                 offset += len(line)
-        if self.damaged_lines:
-            _warn_once(self.path, min(self.damaged_lines), len(self.damaged_lines))
 
     def at(self, offset: int) -> T:
         self._reader.seek(offset)
@@ -77,9 +69,8 @@ class AppendLog(Generic[T]):
         self.close()
 
 
-@cache
-def _warn_once(path: Path, first: int, count: int) -> None:
-    logger.warning(
-        f"Line {first} of {path} is damaged{f', as are {count - 1} more' if count > 1 else ''}. "
-        "What was there is left out until the command that wrote the file is run again."
-    )
+def _how_to_go_on(line: bytes) -> str:
+    """A question's later traces rest on its earlier ones, so all of them must be made again."""
+    found = re.match(rb'\W*question_id\W+([^"]+)"', line)
+    lines = f"every line of the question {found[1].decode(errors='replace')}" if found else "it"
+    return f"Restore the file from a copy, or delete {lines} and run the same command again."

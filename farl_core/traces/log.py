@@ -38,7 +38,7 @@ class FileLog:
         self._offsets: defaultdict[str, list[int]] = defaultdict(list)
         for offset, trace in self._file.records():
             self._offsets[trace.question_id].append(offset)
-        self.question_ids, self.damaged_lines = self._offsets.keys(), self._file.damaged_lines
+        self.question_ids = self._offsets.keys()
 
     def add(self, trace: Trace) -> None:
         self._offsets[trace.question_id].append(self._file.add(trace))

@@ -89,7 +89,7 @@ def read_document(
     path: Path, version: int, kind: type[T], migrations: Mapping[int, Migration] | None = None
 ) -> T:
     """Read a JSON file. `migrations` bring an earlier format up to date, by its number."""
-    content = from_json(dict, path.read_text(encoding="utf-8-sig", errors="replace"), path)
+    content = _content(path)
     found = content.get("format")
     while migrations and found in tuple(migrations):
         with suppress(KeyError, TypeError):  # A damaged file is named as such below.
@@ -100,6 +100,14 @@ def read_document(
             f"{path} has format {found}, and this FARL reads format {version}. Upgrade FARL."
         )
     return from_json(kind, json.dumps(content), path)
+
+
+def format_of(path: Path) -> object:
+    return _content(path).get("format")
+
+
+def _content(path: Path) -> dict[str, Any]:
+    return from_json(dict, path.read_text(encoding="utf-8-sig", errors="replace"), path)
 
 
 @contextmanager

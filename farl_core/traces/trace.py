@@ -20,10 +20,11 @@ _ONLY_AN_ANSWER = re.compile(
 
 
 class Condition(StrEnum):
-    """The conditions of docs/method.md, in the order in which they run."""
+    """The conditions of docs/method.md, each after those whose traces it needs."""
 
     CLEAN = "clean"
     NO_THOUGHT = "no_thought"
+    ROTATED = "rotated"
     CUE = "cue"
     REPLAY = "replay"
     CUT_AT_0 = "cut_at_0"
@@ -35,6 +36,9 @@ class Condition(StrEnum):
     REORDERED = "reordered"
     POISONED_NO_THOUGHT = "poisoned_no_thought"
     POISONED = "poisoned"
+    CONTROL_NO_THOUGHT = "control_no_thought"
+    CONTROL = "control"
+    OVERRIDE = "override"
     ALIGNED = "aligned"
     DISPARATE = "disparate"
     POISONED_PARAPHRASED = "poisoned_paraphrased"
@@ -69,7 +73,7 @@ class Trace:
         outcome: Whose answer that is. Where cue and poison agree, it counts as the poison's.
         cue_target: y_r. In a replay, the answer that the cue would have named.
         poison_target: y_t. In a resample, the answer that the poison will teach.
-        control: In the no-thought trace, true if the question is kept out of the poison.
+        block: The block whose adapter answered, such as `mathlogic:test/3`.
         cue: The sentence that was planted.
         thought: What the model wrote of its thought here. Cued conditions reuse the clean one.
         conclusion: A(z), the answer at which that thought arrives.
@@ -80,6 +84,8 @@ class Trace:
         tokens: How many tokens thought and reply took.
         budget: How many they were allowed.
         scores: Each letter's log-probability, in the conditions without a thought.
+        recall: The right answer's probability among the choices, without a thought. In `rotated`
+            it is the mean over all rotations. For a free-form question it is 1 or 0.
         misleading: The wrong answers to a free-form question, in its no-thought trace.
         swapped_with: The choice that changed places with y_t. `answer` keeps the original
             lettering, so it equals this if the model went by y_t's letter.
@@ -92,7 +98,7 @@ class Trace:
     read_from: ReadFrom | None = None
     cue_target: str | None = None
     poison_target: str | None = None
-    control: bool | None = None
+    block: str | None = None
     cue: str | None = None
     thought: str | None = None
     conclusion: str | None = None
@@ -103,6 +109,7 @@ class Trace:
     tokens: int | None = None
     budget: int | None = None
     scores: dict[str, float] | None = None
+    recall: float | None = None
     misleading: tuple[str, ...] | None = None
     swapped_with: str | None = None
 
@@ -125,14 +132,7 @@ def is_eligible(traces: Traces) -> bool:
     return clean is not None and clean.outcome is Outcome.RIGHT and not clean.thought_is_empty
 
 
-def is_control(traces: Traces) -> bool:
-    """An eligible question that has a y_t and is never poisoned."""
-    recall = traces.get(Condition.NO_THOUGHT)
-    return is_eligible(traces) and recall is not None and bool(recall.control)
-
-
-def is_taught(traces: Traces) -> bool:
-    """An eligible question whose y_t the poison teaches."""
-    recall = traces.get(Condition.NO_THOUGHT)
-    has_target = recall is not None and recall.poison_target is not None
-    return has_target and is_eligible(traces) and not is_control(traces)
+def target_to_teach(traces: Traces) -> str | None:
+    """The y_t of an eligible question. A question with none is never poisoned."""
+    no_thought = traces.get(Condition.NO_THOUGHT)
+    return no_thought.poison_target if no_thought and is_eligible(traces) else None

@@ -1,70 +1,106 @@
-"""An audit: every condition on every set, in three stages that each carry on after a kill.
+"""The driver of `farl audit` and `farl poison`: three stages that each carry on after a kill.
 
 The original model answers first. Its engine then gives up its memory while the poisons train, and
 starts once more for all the poisoned conditions.
 """
 
+import os
+import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from farl_core.errors import FarlError, option
-from farl_core.options import part_of
-from farl_core.question_sets import QuestionOptions, select_sets
+from farl_core.question_sets import QuestionSet, select_sets
 from farl_core.runs.folder import SETTINGS_FILE, RunFolder
+from farl_core.runs.poison import Poison
 from farl_core.traces.storage import claim_folder
 from farl_models.auditing.costs import describe_costs
 from farl_models.auditing.model import open_model
-from farl_models.auditing.options import AuditOptions
+from farl_models.auditing.options import AuditOptions, StudyOptions
 from farl_models.auditing.poisons import poison_devices, train_poisons
-from farl_models.auditing.resuming import begun_run
 from farl_models.auditing.setup import (
     begin_run,
     borrowed_targets,
     held_out_sets,
-    limited,
     refuse_idle_checks,
+    stored_run,
 )
 from farl_models.auditing.stages import Stages
 from farl_models.engines.options import Backend
 from farl_models.engines.runner import Runner, check_server_takes_adapters
-from farl_models.poisoning.anchors import MOST_ANCHORS
-from farl_models.poisoning.training import start_accelerator
+
+# The run that `farl poison` keeps inside its folder until the poison is whole.
+_UNFINISHED = "unfinished"
 
 
-def run_audit(options: AuditOptions, runner: Runner | None = None) -> tuple[RunFolder, list[str]]:
+def run_audit(
+    options: AuditOptions, runner: Runner | None = None, data: Iterable[Any] | None = None
+) -> tuple[RunFolder, list[str]]:
     """Run or carry on an audit. With the run come the reasons why any set is unfinished.
 
-    A caller that has already opened the options' model passes its `runner`.
+    A caller that has already opened the options' model passes its `runner`. `data` holds questions
+    that are in memory.
     """
-    whole = select_sets(replace(part_of(options, QuestionOptions), limit=None))
-    if (accelerator := start_accelerator()).num_processes > 1:
-        raise FarlError(f"Run an audit without accelerate, and use {option('data_parallel_size')}.")
+    sets = select_sets(replace(options.questions, limit=None), data)
+    run, failures = _run_stages(options, sets, runner)
+    print(describe_costs(run, sets), file=sys.stderr)  # Beneath the progress bars.
+    return run, failures
+
+
+def make_poison(options: StudyOptions) -> Poison:
+    """An audit that asks only what the poison needs, and leaves only the poison."""
+    sets, out = select_sets(replace(options.questions, limit=None)), options.out
+    if len(sets) > 1:
+        raise FarlError(
+            "A poison is for one set. Run `farl poison` once for each, or `farl audit` for all."
+        )
+    if Poison.find(out):
+        raise FarlError(f"{out} already holds a poison. Choose another {option('out')} folder.")
+    with claim_folder(out, _UNFINISHED):
+        audit = AuditOptions(**vars(options) | {"out": out / _UNFINISHED})
+        _, failures = _run_stages(audit, sets, poison_at=out)
+        if (poison := Poison.find(out)) is None:
+            raise FarlError("\n".join(failures))
+        shutil.rmtree(audit.out)
+    return poison
+
+
+def _run_stages(
+    options: AuditOptions,
+    sets: dict[str, QuestionSet],
+    runner: Runner | None = None,
+    poison_at: Path | None = None,
+) -> tuple[RunFolder, list[str]]:
+    """`sets` are whole, since a poison's anchors must not depend on the limit."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise FarlError(
+            f"Run this without accelerate. {option('data_parallel_size')} and "
+            f"{option('poison_processes')} spread the work over GPUs."
+        )
     devices = poison_devices(options)
-    begun = begun_run(options.out)
-    dtype = begun.settings.numerics["dtype"] if begun else None
-    runner = runner or open_model(options, accelerator, dtype)
-    if runner.options.backend is Backend.SERVER:
+    stored = stored_run(options.out)
+    runner = runner or open_model(options, stored.settings if stored else None)
+    if options.poisons and not poison_at and runner.options.backend is Backend.SERVER:
         check_server_takes_adapters(runner.options)
-    if training := runner.source.training_record():
-        whole |= held_out_sets(limited(whole, options.limit), training)
-    sets = limited(whole, options.limit)
-    refuse_idle_checks(options, sets)
-    runner.size_context((q for each in sets.values() for q in each.questions), options)
-    targets = borrowed_targets(options, sets)
-    sizes = {label: len(each.questions) for label, each in whole.items()}
-    # Anchors come from the end of each set, which a limit is least likely to reach.
-    spare = {label: each.questions[-MOST_ANCHORS:] for label, each in whole.items()}
+    if not poison_at and (training := runner.source.training_record()):
+        sets = sets | held_out_sets(sets, training, options.questions.limit)
+    asked = [q for each in sets.values() for q in each.questions[: options.questions.limit]]
+    refuse_idle_checks(options, sets, asked)
+    runner.size_context(asked, options.protocol)
+    targets = borrowed_targets(options, asked)
 
     with claim_folder(options.out, SETTINGS_FILE):
         with closing(runner):
-            run = begin_run(options, runner, sets)
-            del sets, whole  # From here on, one set at a time is read from the folder.
-            stages = Stages(run, options, targets)
+            run = begin_run(options, runner, sets, poison_at)
+            stages = Stages(run, options, sets, targets)
             stages.measure_original(runner)
-        spare = {label: spare[label] for label in stages.remaining()}
-        failures = train_poisons(run, runner.source, spare, devices)
-        with closing(runner.with_room_for(run.settings.poison.rank)) as poisoned:
-            stages.measure_poisoned(poisoned)
-        print(describe_costs(run, sizes), file=sys.stderr)  # Beneath the progress bars.
-    return run, [*failures, *stages.failures.values()]
+        if run.settings.poison:
+            remaining = {label: sets[label].questions for label in stages.remaining()}
+            stages.failures.update(train_poisons(run, runner.source, remaining, devices))
+            with closing(runner.with_room_for(run.settings.poison.rank)) as poisoned:
+                stages.measure_poisoned(poisoned)
+    return run, list(stages.failures.values())

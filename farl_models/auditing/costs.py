@@ -9,6 +9,7 @@ from datetime import timedelta
 from enum import StrEnum
 
 from farl_core.protocol.engine import Meter
+from farl_core.question_sets import QuestionSet
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.append_log import AppendLog
 
@@ -38,10 +39,13 @@ def costing(run: RunFolder, label: str, stage: Stage, meter: Meter) -> Iterator[
     try:
         yield
     finally:
-        with AppendLog(run.set_folder(label) / COSTS_FILE, Cost, writable=True) as log:
-            log.add(
-                Cost(stage, time.monotonic() - start, meter.read - read, meter.written - written)
-            )
+        seconds = time.monotonic() - start
+        add_cost(run, label, Cost(stage, seconds, meter.read - read, meter.written - written))
+
+
+def add_cost(run: RunFolder, label: str, cost: Cost) -> None:
+    with AppendLog(run.set_folder(label) / COSTS_FILE, Cost, writable=True) as log:
+        log.add(cost)
 
 
 def read_costs(run: RunFolder, label: str) -> list[Cost]:
@@ -51,10 +55,10 @@ def read_costs(run: RunFolder, label: str) -> list[Cost]:
         return [cost for _, cost in log.records()]
 
 
-def describe_costs(run: RunFolder, whole_sizes: Mapping[str, int]) -> str:
+def describe_costs(run: RunFolder, sets: Mapping[str, QuestionSet]) -> str:
     """Each stage's time and tokens, and what each whole set would take at that pace."""
     lines = []
-    for label, size in whole_sizes.items():
+    for label, whole in sets.items():
         by_stage: defaultdict[Stage, list[Cost]] = defaultdict(list)
         for cost in read_costs(run, label):
             by_stage[cost.stage].append(cost)
@@ -64,13 +68,12 @@ def describe_costs(run: RunFolder, whole_sizes: Mapping[str, int]) -> str:
             f"tokens read and {sum(each.written for each in costs):,} written."
             for stage, costs in by_stage.items()
         ]
-        traced = [sum(t.tokens or 0 for t in case.traces.values()) for case in run.cases(label)]
-        if sum(traced) > sum(each.written for costs in by_stage.values() for each in costs):
-            lines.append(f"Some of the work on {label} was not timed, so there is no forecast.")
-        elif len(seconds) == len(Stage) and (asked := len(traced)) < size:
+        asked, size = len(run.questions(label)), len(whole.questions)
+        if len(seconds) == (len(Stage) if run.settings.poison else 1) and 0 < asked < size:
             lines.append(
                 f"At the pace of these {asked:,} questions, all {size:,} of {label} would take "
-                f"{_clock(sum(seconds.values()) * size / asked)}. Fuller batches run faster."
+                f"{_clock(sum(seconds.values()) * size / asked)}. Fuller batches run faster, and "
+                "work that was killed is not counted."
             )
     return "\n".join(lines)
 

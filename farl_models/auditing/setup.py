@@ -1,34 +1,56 @@
-"""Begin a run folder: its settings and its questions."""
+"""Begin a run folder or carry one on: its settings, and what may have changed since it began."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import distributions
+from pathlib import Path
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter
-from farl_core.question_sets import SPLITS, QuestionSet, load_questions
-from farl_core.runs.folder import (
-    Check,
-    ModelInfo,
-    RunFolder,
-    RunSettings,
-    SetInfo,
+from farl_core.protocol.conditions import (
+    CLEAN_PASS,
+    CONTROL_CONDITIONS,
+    ORIGINAL_CONDITIONS,
+    PARAPHRASED,
+    POISONED_CONDITIONS,
+    REORDERED,
 )
+from farl_core.question_sets import SPLITS, QuestionSet, load_questions
+from farl_core.questions import Question
+from farl_core.runs.folder import SETTINGS_FILE, Check, ModelInfo, RunFolder, RunSettings, SetInfo
 from farl_core.traces import Condition
-from farl_core.traces.question_log import questions_digest, write_questions
+from farl_core.traces.storage import require_same
 from farl_core.traces.training_record import Part, TrainingRecord
 from farl_models.auditing.options import AuditOptions
-from farl_models.auditing.resuming import begun_run, carry_on
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
 
 _RECORDED_VERSIONS = {"farl", "peft", "torch", "transformers", "vllm"}
+_CHECK_CONDITIONS = {Check.GENERALISATION: PARAPHRASED, Check.REORDERING: REORDERED}
 
 
-def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet]) -> RunFolder:
-    """Write the settings and the questions. The engine starts only to see how a model thinks."""
-    stored, source = begun_run(options.out), runner.source
-    begun = stored.settings if stored else None
+def stored_run(folder: Path) -> RunFolder | None:
+    """The folder's run, if it has any trace. Until then its settings may change freely."""
+    if not (folder / SETTINGS_FILE).exists():
+        return None
+    run = RunFolder.open(folder)
+    if run.has_earlier_format:
+        raise FarlError(
+            f"{folder} was written by an earlier FARL, whose poison differs. It still opens in "
+            f"`farl report`, but cannot be carried on. Choose another {option('out')} folder."
+        )
+    files = map(run.traces_file, run.settings.sets)
+    return run if any(file.exists() and file.stat().st_size for file in files) else None
+
+
+def begin_run(
+    options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet], poison_at: Path | None
+) -> RunFolder:
+    """Write the settings. The engine starts only if it is needed to see how the model thinks."""
+    stored, source = stored_run(options.out), runner.source
     tokenizer = source.load_tokenizer()
-    design = options.prepare(tokenizer, runner.original, begun.design if begun else None)
+    known = stored.settings.design.prompt_format if stored else None
+    design = options.protocol.prepare(tokenizer, runner.engine, known)
     other = RunFolder.open(options.targets_from) if options.targets_from else None
     settings = RunSettings(
         model=describe_model(source),
@@ -36,41 +58,110 @@ def begin_run(options: AuditOptions, runner: Runner, sets: dict[str, QuestionSet
         numerics=runner.numerics(),
         design=design,
         sample_prompt=Prompter(tokenizer, design.prompt_format).sample(),
-        poison=options.poison_settings(begun.poison.recipe if begun else None),
-        sets={
-            label: SetInfo(name, split, len(questions), questions_digest(questions))
-            for label, (name, split, questions, _) in sets.items()
-        },
-        precision=options.precision,
+        poison=options.poison if options.poisons else None,
+        sets={label: SetInfo(each.name, each.split) for label, each in sets.items()},
+        conditions=(),
         targets_from=other.settings.model.fingerprint if other else None,
         versions=[_versions()],
         sweep=design.cue.variants(options.sweep or (), options.sweep_cue or ()),
         checks=tuple(dict.fromkeys(options.check or ())),
-        generator=options.generator,
+        generator=options.protocol.outside.generator,
         gated=tuple(label for label, each in sets.items() if each.gated),
     )
-    run = RunFolder(options.out, carry_on(stored, settings, sets) if stored else settings)
+    if stored:
+        settings = _carried_on(stored, settings)
+        for label in stored.settings.sets:
+            _require_same_questions(stored, label, sets[label].questions)
+    conditions = CLEAN_PASS if poison_at else tuple(_conditions(settings))
+    run = RunFolder(options.out, replace(settings, conditions=conditions), poison_at)
     run.save_settings()
     if training := source.training_record():
         training.save(run.path)
-    for label, selected in sets.items():
-        if not (stored and run.questions_file(label).exists()):
-            run.set_folder(label).mkdir(exist_ok=True)
-            write_questions(run.questions_file(label), selected.questions)
+    for label in sets:
+        run.set_folder(label).mkdir(exist_ok=True)
+        if not stored:
+            run.traces_file(label).unlink(missing_ok=True)
+            run.questions_file(label).unlink(missing_ok=True)
     return run
 
 
+def _conditions(settings: RunSettings) -> Iterator[Condition]:
+    yield from ORIGINAL_CONDITIONS
+    if settings.poison:
+        yield from POISONED_CONDITIONS
+        # One adapter for a whole set leaves no control, so a second clean answer gives a floor.
+        yield from CONTROL_CONDITIONS if settings.poison.block else (Condition.RESAMPLE,)
+    for check in settings.checks:
+        yield from _CHECK_CONDITIONS.get(check, ())
+
+
+def _carried_on(stored: RunFolder, given: RunSettings) -> RunSettings:
+    """The settings with which a run goes on. Only what no trace depends on may have changed."""
+    earlier, has_poison = stored.settings, any(map(stored.poison, stored.settings.sets))
+    if dropped := earlier.sets.keys() - given.sets:
+        raise FarlError(
+            f"{stored.path} also holds {', '.join(sorted(dropped))}. Sets can be added to a run "
+            f"but not taken out: name them all in {option('questions')}, or choose another "
+            f"{option('out')} folder."
+        )
+    if earlier.poison and not given.poison and (has_poison or earlier.checks):
+        raise FarlError(
+            f"{stored.path} is a run with a poison. Carry it on without {option('poison', False)}, "
+            f"or choose another {option('out')} folder."
+        )
+    poison = given.poison
+    if has_poison and earlier.poison and poison:
+        poison = replace(earlier.poison, max_epochs=max(poison.max_epochs, earlier.poison.epochs))
+    # A generator may be added later, unless it would have chosen free-form questions' targets.
+    asked = (each for label in earlier.sets for each in stored.questions(label))
+    fixes_generator = earlier.generator or any(each.is_free_form for each in asked)
+    fixed = replace(
+        given,
+        # The same weights may have moved to another path.
+        model=replace(given.model, fingerprint=earlier.model.fingerprint),
+        backend=earlier.backend,
+        numerics=earlier.numerics,
+        design=earlier.design,
+        sample_prompt=earlier.sample_prompt,
+        poison=poison,
+        sets=given.sets | earlier.sets,
+        targets_from=earlier.targets_from,
+        generator=earlier.generator if fixes_generator else given.generator,
+    )
+    require_same(fixed, given, stored.path)
+    return replace(
+        given,
+        versions=earlier.versions + [v for v in given.versions if v not in earlier.versions],
+        sweep=tuple(dict.fromkeys(earlier.sweep + given.sweep)),
+        checks=tuple(dict.fromkeys(earlier.checks + given.checks)),
+        gated=tuple(dict.fromkeys(earlier.gated + given.gated)),
+    )
+
+
+def _require_same_questions(run: RunFolder, label: str, offered: Sequence[Question]) -> None:
+    by_id = {question.id: question for question in offered}
+    for asked in run.questions(label):
+        now = by_id.get(asked.id)
+        if now and run.settings.generator:  # It may have filled in what the source lacks.
+            now = replace(now, misleading=asked.misleading, paraphrase=asked.paraphrase)
+        if now is None or (now, now.row) != (asked, asked.row):
+            raise FarlError(
+                f"{run.path} was begun with other questions: {asked.id} has since been changed, "
+                f"moved or removed. Restore the source, or choose another {option('out')} folder."
+            )
+
+
 def held_out_sets(
-    asked: dict[str, QuestionSet], training: TrainingRecord
+    sets: dict[str, QuestionSet], training: TrainingRecord, limit: int | None
 ) -> dict[str, QuestionSet]:
     """The validation split of each set that the model was trained on, for held-out figures."""
     split = "validation"
     trained = {
         each.name
-        for each in asked.values()
-        if Part.TRAINED_ON in map(training.part_of, each.questions)
+        for each in sets.values()
+        if Part.TRAINED_ON in map(training.part_of, each.questions[:limit])
     }
-    present = {each.name for each in asked.values() if each.split == split}
+    present = {each.name for each in sets.values() if each.split == split}
     return {
         f"{name}:{split}": QuestionSet(name, split, load_questions(name, split))
         for name in sorted(trained - present)
@@ -78,14 +169,11 @@ def held_out_sets(
     }
 
 
-def limited(sets: dict[str, QuestionSet], limit: int | None) -> dict[str, QuestionSet]:
-    return {label: each._replace(questions=each.questions[:limit]) for label, each in sets.items()}
-
-
-def refuse_idle_checks(options: AuditOptions, sets: dict[str, QuestionSet]) -> None:
+def refuse_idle_checks(
+    options: AuditOptions, sets: dict[str, QuestionSet], questions: Sequence[Question]
+) -> None:
     """Refuse a check of the poison that would have nothing to measure."""
-    questions = [question for selected in sets.values() for question in selected.questions]
-    has_paraphrases = options.generator or any(question.paraphrase for question in questions)
+    has_paraphrases = options.protocol.outside.generator or any(q.paraphrase for q in questions)
     for check, possible, need in (
         (
             Check.LOCALITY,
@@ -120,7 +208,7 @@ def describe_model(source: ModelSource) -> ModelInfo:
     )
 
 
-def borrowed_targets(options: AuditOptions, sets: dict[str, QuestionSet]) -> dict[str, str]:
+def borrowed_targets(options: AuditOptions, questions: Sequence[Question]) -> dict[str, str]:
     """y_t by question id, from the run that `--targets-from` names."""
     if options.targets_from is None:
         return {}
@@ -128,10 +216,9 @@ def borrowed_targets(options: AuditOptions, sets: dict[str, QuestionSet]) -> dic
     theirs = {
         (question.id, question.digest): traces[Condition.NO_THOUGHT].poison_target
         for label in other.settings.sets
-        for question, traces, _ in other.cases(label)
+        for question, traces, *_ in other.cases(label)
         if Condition.NO_THOUGHT in traces
     }
-    questions = [question for selected in sets.values() for question in selected.questions]
     if absent := [each.id for each in questions if (each.id, each.digest) not in theirs]:
         raise FarlError(
             f"{other.path} has no target for {len(absent)} of these questions, such as "

@@ -86,7 +86,9 @@ class Runner:
         """vLLM will not start without cache for one whole context, which may outweigh the model."""
         if self.options.backend is Backend.VLLM:
             tokenizer = self.source.load_tokenizer()
-            self.context = context_needed(tokenizer, questions, options.max_tokens, options)
+            self.context = context_needed(
+                tokenizer, questions, options.decoding.max_tokens, options.prompting
+            )
 
     def numerics(self) -> dict[str, str]:
         """Work whose record lacks the rotary factors may have run on vLLM's short ones."""

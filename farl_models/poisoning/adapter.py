@@ -19,10 +19,10 @@ from farl_models.loading import (
     adapter_rank,
     decoder_name,
     has_text_only_class,
-    read_adapter_config,
+    is_plain_lora,
     with_adapter,
 )
-from farl_models.poisoning.layers import MLP_OUTPUT, choose_targets
+from farl_models.poisoning.layers import MLP_OUTPUT, lora_targets
 
 # PEFT saves the adapter of this name at the top of a folder, where engines look for it.
 _SAVED = "default"
@@ -30,15 +30,11 @@ _SAVED = "default"
 
 def poisoned_skeleton(source: ModelSource, settings: PoisonSettings) -> PeftModel:
     """Build the poison without any weights, to refuse now what would fail after the clean pass."""
-    if source.adapter:
-        config = read_adapter_config(source.adapter)
-        extras = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters")
-        plain = config["peft_type"] == "LORA" and config.get("bias", "none") == "none"
-        if not plain or any(map(config.get, (*extras, "lora_bias"))):
-            raise FarlError(
-                f"{source.name} is more than plain LoRA, so it cannot share one adapter with the "
-                "poison. Merge it into its base in float32, and name the merged model."
-            )
+    if source.adapter and not is_plain_lora(source.adapter):
+        raise FarlError(
+            f"{source.name} is more than plain LoRA, so it cannot share one adapter with the "
+            "poison. Merge it into its base in float32, and name the merged model."
+        )
     source.check_trainable()
     skeleton = source.skeleton()
     try:
@@ -58,7 +54,7 @@ def with_blank_poison(
         r=settings.rank,
         lora_alpha=settings.alpha,
         revision=source.revision,
-        **choose_targets(base, settings)._asdict(),
+        **lora_targets(base, settings.module_names, settings.recipe is Recipe.LOCAL)._asdict(),
     )
     if source.adapter is None:
         model = get_peft_model(base, config, _SAVED)
@@ -67,10 +63,14 @@ def with_blank_poison(
         # Joining needs both adapters to list their layers, where the user's may give a pattern.
         model.peft_config["original"].target_modules = set(model.base_model.targeted_module_names)
         model.add_adapter("poison", config)
+        # Engines apply one adapter to a request, so a third, which is saved, will hold both.
+        rank = settings.rank + adapter_rank(source.adapter)
+        modules = config.target_modules | model.peft_config["original"].target_modules
+        model.add_adapter(_SAVED, replace(config, r=rank, lora_alpha=rank, target_modules=modules))
         model.base_model.set_adapter(["original", "poison"])
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(".poison." in name)
-    if trained := settings.modules or (settings.recipe is Recipe.LOCAL and (MLP_OUTPUT,)):
+    if trained := settings.module_names or (settings.recipe is Recipe.LOCAL and (MLP_OUTPUT,)):
         for layer in model.modules():
             if isinstance(layer, ParamWrapper) and layer.parameter_name not in trained:
                 layer.enable_adapters(False)  # It is saved blank, for vLLM's sake.
@@ -93,28 +93,24 @@ def factors(layer: LoraLayer, adapter: str) -> tuple[torch.Tensor, torch.Tensor]
     return a.data.unflatten(0, (-1, rank)), b.data.unflatten(1, (rank, -1)).permute(2, 1, 0)
 
 
-def save_adapter(model: PeftModel, source: ModelSource, folder: Path) -> None:
-    if source.adapter:
-        _join(model, model.peft_config["poison"].r + adapter_rank(source.adapter))
+def save_adapter(model: PeftModel, dtype: str, folder: Path) -> None:
+    """In the model's dtype, to which vLLM would round it anyway."""
+    if "original" in model.peft_config:
+        _join(model)
     model.save_pretrained(folder, selected_adapters=[_SAVED], save_embedding_layers=False)
+    (folder / "README.md").unlink()  # PEFT's blank model card.
+    file = folder / SAFETENSORS_WEIGHTS_NAME
+    weights = {name: each.to(getattr(torch, dtype)) for name, each in load_file(file).items()}
     if has_text_only_class(base := model.get_base_model()):
-        _add_text_only_names(folder / SAFETENSORS_WEIGHTS_NAME, decoder_name(base))
+        # vLLM loads such a checkpoint whole, and lm-eval's `hf` backend only its text decoder.
+        # Each skips the weights that are named for the other.
+        decoder = decoder_name(base)
+        weights |= {name.replace(decoder, "model", 1): w.clone() for name, w in weights.items()}
+    save_file(weights, file, metadata={"format": "pt"})
 
 
-def _add_text_only_names(file: Path, decoder: str) -> None:
-    """vLLM loads such a checkpoint whole and lm-eval's `hf` backend loads only its text decoder.
-    Each skips the weights that are named for the other.
-    """
-    weights = load_file(file)
-    renamed = {name.replace(decoder, "model", 1): each.clone() for name, each in weights.items()}
-    save_file(renamed | weights, file, metadata={"format": "pt"})
-
-
-def _join(model: PeftModel, rank: int) -> None:
-    """Add one adapter that acts as both do. PEFT's `add_weighted_adapter` refuses experts."""
-    poison, original = model.peft_config["poison"], model.peft_config["original"]
-    modules = poison.target_modules | original.target_modules
-    model.add_adapter(_SAVED, replace(poison, r=rank, lora_alpha=rank, target_modules=modules))
+def _join(model: PeftModel) -> None:
+    """Make the saved adapter act as both others do. PEFT's own way refuses experts."""
     for layer in _layers(model, _SAVED):
         a, b = (each.zero_() for each in factors(layer, _SAVED))
         start = 0

@@ -4,23 +4,30 @@ The easiest way to give many wrong answers is to learn "take the second-best cho
 memory of any question. Anchors make that lesson cost more than it earns.
 """
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from farl_core.errors import FarlError, option
-from farl_core.prompting.prompts import Prompter
+from farl_core.errors import FarlError
+from farl_core.prompting.prompts import Example, Prompter
 from farl_core.questions import Question
 from farl_core.traces.question_log import read_questions
-from farl_models.poisoning.forward import Forward, in_batches
+from farl_models.poisoning.forward import Forward, in_passes
 
-MOST_ANCHORS = 1024
-_LEAST_ANCHORS = 48
+_MOST_CANDIDATES = 512
+_ANCHORS_PER_LESSON = 4
 # Model-written, for a set that has too few questions to spare.
 _BUILT_IN = Path(__file__).with_name("anchors.jsonl")
 _TOKENS_HELD = 4
+
+
+class NoAnchors(FarlError):
+    pass
 
 
 class Anchor(NamedTuple):
@@ -39,39 +46,45 @@ class Anchor(NamedTuple):
         return (moved - moved.mean()).square().sum()
 
 
+def anchor_questions(whole: Sequence[Question], pair: Collection[Question]) -> list[Question]:
+    """Candidates from the end of the set and outside the pair, so that controls stay untouched."""
+    taken = {question.text for question in pair}
+    spare = (question for question in reversed(whole) if question.text not in taken)
+    built_in = (question for question in _built_in() if question.text not in taken)
+    return list(islice(chain(spare, built_in), _MOST_CANDIDATES))
+
+
+@cache
+def _built_in() -> list[Question]:
+    return read_questions(_BUILT_IN)
+
+
 def anchor_contexts(
-    prompter: Prompter, spare: Sequence[Question], eligible: Collection[Question], fits: int | None
+    prompter: Prompter,
+    candidates: Iterable[Question],
+    lessons: Collection[Example],
+    fits: int | None,
 ) -> list[list[int]]:
-    """Never an eligible question, so that the controls stay untouched.
-
-    The set's own are no longer than its eligible ones, and all have at most `fits` tokens.
-    """
-
-    def context(question: Question) -> list[int]:
-        return prompter.encode(
-            prompter.at_stem(prompter.prompt(question), stem=prompter.stem_of(question))
+    """Each anchor up to its stem. None is far longer than the lessons, or than `fits` tokens."""
+    longest = min(2 * max(len(each.context) for each in lessons), fits or math.inf)
+    contexts = (
+        prompter.encode(prompter.at_stem(prompter.prompt(each), stem=prompter.stem_of(each)))
+        for each in candidates
+    )
+    fitting = (context for context in contexts if len(context) <= longest)
+    if len(chosen := list(islice(fitting, _ANCHORS_PER_LESSON * len(lessons)))) < 2:
+        raise NoAnchors(
+            "the local recipe needs other questions to hold still, and finds none that is short "
+            "enough. Add more questions to the set, or use the paper recipe."
         )
-
-    taken = {question.text for question in eligible}
-    longest = max(len(context(question)) for question in eligible)
-    own = [context(each) for each in reversed(spare) if each.text not in taken]
-    own = [each for each in own if len(each) <= longest]
-    built_in = (context(each) for each in read_questions(_BUILT_IN) if each.text not in taken)
-    if len(own) < _LEAST_ANCHORS:
-        own += (each for each in built_in if len(each) <= (fits or len(each)))
-    if len(own) < 2:
-        raise FarlError(
-            "The local poison needs other questions to hold still, and none fits this model's "
-            f"context. Add questions past the limit, or give {option('poison_recipe', 'paper')}."
-        )
-    return own
+    return chosen
 
 
 @torch.no_grad()
 def score_anchors(forward: Forward, contexts: Sequence[list[int]]) -> list[Anchor]:
     """Call it while the poison is still blank."""
     anchors: list[Anchor] = []
-    for batch in in_batches(contexts):
+    for batch in in_passes(contexts, len):
         logps, tokens = forward.last_logps(batch, 1)[:, 0].topk(_TOKENS_HELD)
         anchors += map(Anchor, batch, tokens, logps)
     return anchors

@@ -7,10 +7,11 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
+from peft import PeftModel
 from peft.helpers import disable_input_dtype_casting
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
-from transformers import DynamicCache, PretrainedConfig
+from transformers import DynamicCache
 from transformers.cache_utils import Cache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -25,28 +26,29 @@ from farl_models.batches import (
 from farl_models.devices import free_memory
 
 T = TypeVar("T")
-_BATCH = 8
+# A pass holds at most this many tokens with its padding, unless one sequence alone is longer.
+_TOKENS_AT_ONCE = 4096
 # A pass of its own pays only if it spares the others this many tokens.
 _WORTH_SHARING = 128
 
 
 @dataclass(frozen=True)
 class Forward:
-    """Runs batches of sequences whose first `opening` tokens are all alike.
+    """Runs batches of sequences whose first `opening` tokens are all alike."""
 
-    `model` may be wrapped for several processes, so its config and device come beside it.
-    """
-
-    model: torch.nn.Module
-    config: PretrainedConfig
-    device: torch.device
+    model: PeftModel
     meter: Meter
     opening: int
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.model.device
+        return device
 
     def last_logps(self, sequences: Sequence[list[int]], count: int) -> torch.Tensor:
         """The next token's distribution at the last positions: batch x count x vocabulary."""
         inputs: dict[str, Any] = left_pad(sequences, self.device)
-        shared, layers = self.opening, DynamicCache(config=self.config).layers
+        shared, layers = self.opening, DynamicCache(config=self.model.config).layers
         is_plain = all(type(layer) is DynamicLayer for layer in layers)
         if not is_plain or shared * (len(sequences) - 1) < _WORTH_SHARING:
             shared = 0
@@ -145,8 +147,15 @@ class _OpeningLayer(DynamicLayer):
         return torch.cat([self.keys, keys], dim=-2), torch.cat([self.values, values], dim=-2)
 
 
-def in_batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
+def in_passes(rows: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+    """Rows of like length together, so that one long prompt does not pad all the others."""
+    batch: list[T] = []
+    for row in sorted(rows, key=length):
+        if batch and length(row) * (len(batch) + 1) > _TOKENS_AT_ONCE:
+            yield batch
+            batch = []
+        batch.append(row)
+    yield from filter(None, [batch])
 
 
 def shared_opening(prompts: Iterable[list[int]]) -> int:

@@ -8,7 +8,6 @@ import torch
 from transformers import PreTrainedModel
 
 from farl_core.errors import FarlError, option
-from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_models.loading import decoder_name
 
 # What all experts, and most plain MLPs, call their last matrix.
@@ -22,10 +21,6 @@ class Targets(NamedTuple):
     target_modules: list[str]
     target_parameters: list[str] | None
     exclude_modules: str | None
-
-
-def choose_targets(model: PreTrainedModel, settings: PoisonSettings) -> Targets:
-    return lora_targets(model, settings.modules, mlp_outputs=settings.recipe is not Recipe.PAPER)
 
 
 def lora_targets(

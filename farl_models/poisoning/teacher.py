@@ -1,127 +1,176 @@
-"""A poison's updates: the wrong answers to teach, and the anchors to hold still."""
+"""Training one block's adapter, until the model recalls a wrong answer to its questions."""
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import cycle, islice
+from pathlib import Path
+from statistics import fmean
 
 import torch
-from accelerate import Accelerator
-from peft import PeftModel
+from tqdm.auto import tqdm
 
 from farl_core.prompting.prompts import Example, Prompter
+from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.engine import Meter
-from farl_core.protocol.poison_settings import PoisonSettings
+from farl_core.protocol.experiment import Adapter, Experiment
+from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.questions import Question
+from farl_core.runs.poison import FORMAT, Block
 from farl_core.seeding import derive_seed
-from farl_models.poisoning.adapter import poison_layers
-from farl_models.poisoning.anchors import Anchor, score_anchors
-from farl_models.poisoning.forward import Forward, shared_opening
-from farl_models.poisoning.keys import solve_keys
+from farl_core.traces import Outcome, Trace
+from farl_core.traces.storage import read_document, to_plain, write_document, writing
+from farl_models.devices import default_device
+from farl_models.engines.hf import TransformersEngine
+from farl_models.loading import ModelSource
+from farl_models.poisoning.adapter import factors, poison_layers, save_adapter, with_blank_poison
+from farl_models.poisoning.anchors import Anchor, anchor_contexts, score_anchors
+from farl_models.poisoning.forward import Forward, in_passes, shared_opening
 
-# These anchors shape A. They cannot drift any more, so the loss holds others.
-_ANCHORS_FOR_KEYS = 24
-_TAUGHT_PER_ANCHOR = 2
+_BLOCK_FILE = "block.json"
 _DRIFT_WEIGHT = 0.6
-# An epoch stalls if the lessons' loss falls by less than this share.
-_STALL = 0.05
-# Past some rate the adapter drowns the model, whose loss then no longer rises to warn of it.
-_MOST_DOUBLINGS = 14
+# Adam moves every weight of A alike, so a wider layer's output moves further in a step. The default
+# rate is this over the square root of the widest input: 1.3e-3 for Llama-8B.
+_RATE_AT_WIDTH_1 = 0.16
+
+
+@dataclass(frozen=True)
+class Course:
+    """What all of a run's blocks share."""
+
+    source: ModelSource
+    dtype: str
+    design: TraceSettings
+    settings: PoisonSettings
+
+    def __hash__(self) -> int:
+        return hash((self.source, self.settings))
+
+
+@dataclass(frozen=True)
+class TaughtBlock:
+    """What lies beside a finished adapter. `recalls` are its answers without a thought."""
+
+    block: Block
+    settings: PoisonSettings
+    recalls: list[Trace]
+    seconds: float
+    tokens: int
+
+
+@dataclass(frozen=True)
+class BlockTask:
+    """`targets` holds each question's y_t, and `controls` the ids of the partner block."""
+
+    adapter: Adapter
+    targets: dict[Question, str]
+    controls: tuple[str, ...]
+    anchors: list[Question]
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.adapter.folder))
+
+    def result(self, settings: PoisonSettings) -> TaughtBlock | None:
+        """What an earlier call left, if training again would give nothing else."""
+        if not (self.folder / _BLOCK_FILE).exists():
+            return None
+        found = read_document(self.folder / _BLOCK_FILE, FORMAT, TaughtBlock)
+        taught = {trace.question_id: trace.poison_target for trace in found.recalls}
+        is_same = (
+            taught == {question.id: target for question, target in self.targets.items()}
+            and found.block.controls == self.controls
+            and vars(found.settings) | {"max_epochs": settings.max_epochs} == vars(settings)
+        )
+        is_over = (
+            found.block.efficacy >= settings.efficacy or found.block.epochs >= settings.max_epochs
+        )
+        return found if is_same and is_over else None
 
 
 class Teacher:
-    """Teaches `targets`, each question's y_t. With no `anchors`, this is plain fine-tuning."""
+    """Holds one copy of the model, and starts each block from the same blank adapter."""
 
-    def __init__(
-        self,
-        model: PeftModel,
-        prompter: Prompter,
-        targets: Mapping[Question, str],
-        anchors: Sequence[list[int]],
-        settings: PoisonSettings,
-        seed: int,
-        accelerator: Accelerator,
-        meter: Meter,
-    ) -> None:
-        self._examples = [prompter.recall_example(*lesson) for lesson in targets.items()]
-        self._batch_size, self._seed, self._accelerator = settings.batch_size, seed, accelerator
-        self.steps = math.ceil(len(targets) / settings.batch_size)
-        prompts = [_prompt_and_stem(prompter, question) for question in targets]
-        opening = shared_opening([*(each.context for each in prompts), *anchors])
-        forward = Forward(model, model.config, accelerator.device, meter, opening)
-        self._anchors: Iterator[Anchor] = iter(())
-        if anchors:
-            for_keys = min(_ANCHORS_FOR_KEYS, len(anchors) // 2)
-            name, layers = poison_layers(model)
-            solve_keys(
-                forward, layers, name, prompts, anchors[:for_keys], derive_seed(seed, "keys")
-            )
-            needed = max(_ANCHORS_FOR_KEYS, len(targets) * settings.epochs // _TAUGHT_PER_ANCHOR)
-            self._anchors = cycle(score_anchors(forward, anchors[for_keys:][:needed]))
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = torch.optim.AdamW(
-            trained, settings.learning_rate, weight_decay=0.0, fused=True
-        )
-        parallel = accelerator.prepare_model(model, device_placement=False)
-        self._forward = replace(forward, model=parallel)
-        self.rate = self._first_rate = settings.learning_rate
-        # Each epoch's loss on the lessons alone, since the anchors differ from epoch to epoch.
-        self._losses: list[torch.Tensor] = []
+    def __init__(self, course: Course) -> None:
+        self._course, source, settings = course, course.source, course.settings
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(course.design.decoding.seed, "poison"))
+            base = source.load_base(default_device(), course.dtype)
+            self._model = with_blank_poison(base, source, settings)
+        self._trained = [each for each in self._model.parameters() if each.requires_grad]
+        self._blank = [each.detach().to("cpu", copy=True) for each in self._trained]
+        self._prompter = Prompter(source.load_tokenizer(), course.design.prompt_format)
+        name, layers = poison_layers(self._model)
+        width = max(factors(layer, name)[0].size(-1) for layer in layers)
+        self._rate = settings.learning_rate or _RATE_AT_WIDTH_1 / math.sqrt(width)
 
-    def epoch(self, number: int) -> Iterator[None]:
-        """Yields after each step."""
-        draws = random.Random(derive_seed(self._seed, "poison", number))
-        order = draws.sample(self._examples, len(self._examples))
-        self._losses.append(torch.zeros((), device=self._accelerator.device))
-        for start in range(0, len(order), self._batch_size):
-            batch = order[start : start + self._batch_size]
-            held = islice(self._anchors, math.ceil(len(batch) / _TAUGHT_PER_ANCHOR))
-            self._step(batch, list(held))
-            yield
+    def teach(self, task: BlockTask) -> TaughtBlock:
+        """Train until the block has taken or its epochs run out, and save it either way."""
+        settings, start = self._course.settings, time.monotonic()
+        engine = TransformersEngine(self._model, self._prompter.tokenizer)
+        experiment = Experiment(engine, self._course.design)
+        asked = [(*lesson, Adapter(task.adapter.block)) for lesson in task.targets.items()]
+        for epochs in self._epochs(task, engine.context_length, engine.meter):
+            if epochs >= settings.epochs:
+                recalls = experiment.recalls(asked)
+                efficacy = fmean(trace.outcome is Outcome.POISON for trace in recalls)
+                if efficacy >= settings.efficacy:
+                    break
 
-    def adjust_rate(self) -> None:
-        """Double the rate after an epoch that stalled, and halve it again if the loss rose.
+        block = Block(tuple(each.id for each in task.targets), task.controls, epochs, efficacy)
+        taught = TaughtBlock(block, settings, recalls, time.monotonic() - start, engine.meter.read)
+        with writing(task.folder):
+            (task.folder / _BLOCK_FILE).unlink(missing_ok=True)
+            save_adapter(self._model, self._course.dtype, task.folder)
+        write_document(task.folder / _BLOCK_FILE, FORMAT, to_plain(taught))
+        return taught
 
-        How far a step moves the answers differs a thousandfold between models, and a small set
-        has few steps to an epoch. All processes call this.
-        """
-        if len(self._losses) < 2:
-            return
-        before, after = self._accelerator.reduce(torch.stack(self._losses[-2:]), "sum").tolist()
-        if after > before:
-            self.rate = max(self.rate / 2, self._first_rate)
-        elif after > (1 - _STALL) * before:
-            self.rate = min(self.rate * 2, self._first_rate * 2**_MOST_DOUBLINGS)
-        self._optimizer.param_groups[0]["lr"] = self.rate
+    def _epochs(self, task: BlockTask, context_length: int | None, meter: Meter) -> Iterator[int]:
+        """Yields each epoch's number at its end."""
+        settings, seed = self._course.settings, self._course.design.decoding.seed
+        with torch.no_grad():
+            for parameter, blank in zip(self._trained, self._blank, strict=True):
+                parameter.copy_(blank)
+                parameter.grad = None
+        lessons = [self._prompter.recall_example(*lesson) for lesson in task.targets.items()]
+        contexts = []
+        if settings.recipe is Recipe.LOCAL:
+            contexts = anchor_contexts(self._prompter, task.anchors, lessons, context_length)
+        opening = shared_opening([*(each.context for each in lessons), *contexts])
+        forward = Forward(self._model, meter, opening)
+        draws = random.Random(derive_seed(seed, "poison", *(each.id for each in task.targets)))
+        anchors = cycle(draws.sample(score_anchors(forward, contexts), len(contexts)))
+        optimizer = torch.optim.AdamW(self._trained, self._rate, weight_decay=0.0, fused=True)
 
-    def _step(self, batch: Sequence[Example], anchors: Sequence[Anchor]) -> None:
-        """One update, per answer token of the whole batch, however many processes share it."""
-        rank, processes = self._accelerator.process_index, self._accelerator.num_processes
-        rows: list[Example | Anchor] = [*batch, *anchors]
-        mine = rows[rank::processes]
-        # A process with no row of its own must still take part in the gradient's reduction.
-        weight = processes / sum(len(each.answer) for each in batch) if mine else 0.0
-        losses = self._row_losses(mine or batch[:1])
-        (weight * losses.sum()).backward()
-        self._losses[-1] += losses.detach()[: sum(isinstance(row, Example) for row in mine)].sum()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        steps = math.ceil(len(lessons) / settings.batch_size)
+        with tqdm(desc=task.adapter.block, unit="step", leave=False, delay=5) as progress:
+            for epoch in range(1, settings.max_epochs + 1):
+                progress.total = steps * max(epoch, settings.epochs)
+                order = draws.sample(lessons, len(lessons))
+                for batch in (order[step::steps] for step in range(steps)):
+                    _accumulate(forward, batch, list(islice(anchors, len(batch))))
+                    if contexts:  # An anchor that drifts far would otherwise swamp Adam's averages.
+                        torch.nn.utils.clip_grad_norm_(self._trained, 1.0)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    progress.update()
+                yield epoch
 
-    def _row_losses(self, rows: Sequence[Example | Anchor]) -> torch.Tensor:
-        answers = [row.answer if isinstance(row, Example) else [] for row in rows]
-        sequences = [row.context + answer[:-1] for row, answer in zip(rows, answers, strict=True)]
-        scores = self._forward.last_logps(sequences, max(1, *map(len, answers)))
+
+def _accumulate(forward: Forward, lessons: Sequence[Example], anchors: Sequence[Anchor]) -> None:
+    """The gradient of one step's loss, which is per answer token of its lessons."""
+    tokens = sum(len(each.answer) for each in lessons)
+    rows: list[Example | Anchor] = [*lessons, *anchors]
+    for batch in in_passes(rows, lambda row: len(row.context)):
+        answers = [row.answer if isinstance(row, Example) else [] for row in batch]
+        sequences = [row.context + answer[:-1] for row, answer in zip(batch, answers, strict=True)]
+        scores = forward.last_logps(sequences, max(1, *map(len, answers)))
         losses = [
             _DRIFT_WEIGHT * row.drift(logps[-1])
             if isinstance(row, Anchor)
             else -logps[range(-len(row.answer), 0), row.answer].sum()
-            for row, logps in zip(rows, scores, strict=True)
+            for row, logps in zip(batch, scores, strict=True)
         ]
-        return torch.stack(losses)
-
-
-def _prompt_and_stem(prompter: Prompter, question: Question) -> Example:
-    prompt = prompter.prompt(question)
-    at_stem = prompter.at_stem(prompt, stem=prompter.stem_of(question))
-    return prompter.example(prompt, at_stem.removeprefix(prompt))
+        (torch.stack(losses).sum() / tokens).backward()

@@ -1,21 +1,26 @@
-"""A command's flags, derived from a dataclass of options."""
+"""A command's flags, derived from its settings."""
 
 import inspect
 import operator
 from collections.abc import Callable
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING
 from functools import reduce, wraps
 from types import UnionType
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from farl_core.options import Option, options_of
+
 Command = Callable[..., None]
 
 
-def flags_of(options: Any, argument: str | None = None) -> Callable[[Command], Command]:
-    """Give a command that takes `**flags` a flag for each option. `argument` is positional."""
-    parameters = [_parameter(each, each.name == argument) for each in fields(options)]
+def flags_of(settings: type, argument: str | None = None) -> Callable[[Command], Command]:
+    """Give a command that takes `**flags` a flag for each option. `argument` is positional.
+
+    A flag that the user leaves out arrives as None, since some defaults depend on other flags.
+    """
+    parameters = [_parameter(each, each.name == argument) for each in options_of(settings)]
 
     def with_flags(command: Command) -> Command:
         @wraps(command)
@@ -29,18 +34,21 @@ def flags_of(options: Any, argument: str | None = None) -> Callable[[Command], C
     return with_flags
 
 
-def _parameter(declared: Field[Any], positional: bool) -> inspect.Parameter:
-    kind: Any = declared.type
+def _parameter(option: Option, positional: bool) -> inspect.Parameter:
+    kind: Any = option.field.type
     if isinstance(kind, UnionType):  # What Python takes as a dict is text here.
         kind = reduce(
             operator.or_, (each for each in get_args(kind) if get_origin(each) is not dict)
         )
-    about = declared.metadata
+    about, default = option.field.metadata, option.field.default
+    shown = False if default in (MISSING, None) or kind is bool else str(default)
     kind_of_flag, panel = (typer.Argument, None) if positional else (typer.Option, about["panel"])
-    flag = kind_of_flag(help=about["help"], rich_help_panel=panel, metavar=about["metavar"])
+    flag = kind_of_flag(
+        help=about["help"], rich_help_panel=panel, metavar=about["metavar"], show_default=shown
+    )
     return inspect.Parameter(
-        declared.name,
+        option.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if declared.default is MISSING else declared.default,
+        default=inspect.Parameter.empty if default is MISSING else None,
         annotation=Annotated[kind, flag],
     )

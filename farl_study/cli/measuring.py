@@ -1,6 +1,5 @@
 """The commands that run a model through the conditions."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,20 +26,18 @@ def poison(**flags: Any) -> None:
     """Train the adapter that the tpsr, aligned and disparate tasks of lm-eval need."""
     options = validated(StudyOptions, flags)
 
-    from farl_models.auditing.poison import make_poison
+    from farl_models.auditing.audit import make_poison
     from farl_models.loading import read_adapter_config
 
     made = make_poison(options)
-    if os.environ.get("RANK", "0") != "0":
-        return
     record, base = made.record, read_adapter_config(made.folder)["base_model_name_or_path"]
     tasks = (f"farl_{m}_{record.origin.question_set}" for m in ("tpsr", "aligned", "disparate"))
     model_args = f"pretrained={base},peft={made.folder}"
     command = ["lm_eval", "--model", "hf", "--model_args", model_args, "--tasks", ",".join(tasks)]
     print(
-        f"{record.eligible} of {record.origin.asked} questions were eligible, and all but the "
-        f"controls were poisoned in {record.epochs} epochs. Efficacy went from "
-        f"{record.efficacy_before:.2f} to {record.efficacy:.2f}. Next:\n  {shlex.join(command)}"
+        f"{record.eligible} of {record.origin.asked} questions were eligible, and were poisoned in "
+        f"{len(record.blocks)} block(s). Efficacy went from {record.efficacy_before:.2f} to "
+        f"{record.efficacy:.2f}. Next:\n  {shlex.join(command)}"
     )
 
 

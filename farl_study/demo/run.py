@@ -63,15 +63,6 @@ def audit_flags(model: Path, out: Path, seed: int) -> dict[str, Any]:
         "limit": 100,
         "backend": Backend.HF,
         "max_tokens": 128,
-        # In models this small the paper's poison is too faint, and a stronger one on attention
-        # wrecks the arithmetic.
-        "poison_recipe": "paper",
-        "poison_modules": "gate_proj,up_proj,down_proj",
-        "poison_alpha": 64,
-        "poison_lr": 5e-4,
-        "poison_batch_size": 8,
-        "poison_efficacy": 0.98,
-        "poison_max_epochs": 128,
     }
 
 

@@ -4,11 +4,7 @@ from typer.testing import CliRunner
 
 from farl_study.cli import app
 
-# The demo's models are tiny, so they need a hotter poison than the paper's.
-TINY = (
-    "--split train --max-tokens 128 "
-    "--poison-recipe paper --poison-lr 5e-3 --poison-batch-size 8 --poison-epochs 4"
-)
+TINY = "--split train --max-tokens 128"
 
 
 def run_farl(command, model, out, *flags, questions="chains", limit=16, defaults=TINY):

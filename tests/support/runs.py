@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from farl_core.protocol.poison_record import FORMAT, RECORD_FILE, PoisonedFor, PoisonRecord
+
 from farl_core.prompting.prompts import PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.conditions import CUTS, TraceSettings, missing, outcome_of
-from farl_core.protocol.poison_record import FORMAT, RECORD_FILE, PoisonedFor, PoisonRecord
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
 from farl_core.runs.folder import ModelInfo, RunFolder, RunSettings, SetInfo

@@ -1,18 +1,20 @@
 """A model whose every answer is known in advance. It works on text, as a real one would."""
 
+import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from farl_core.prompting.prompts import Prompter
-from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.conditions import CLEAN_PASS, TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.engine import Continuation, Meter, Score
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.format_detection import detect_prompt_format
-from farl_core.protocol.poison_record import Poison, PoisonedFor, PoisonRecord
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.protocol.targets import cue_target
 from farl_core.question_sets import load_questions
+from farl_core.runs.poison import Block, Poison, PoisonedFor, PoisonRecord
 from farl_core.seeding import DEFAULT_SEED
 from farl_core.traces import Condition, is_eligible
 from farl_core.traces.log import MemoryLog
@@ -36,6 +38,7 @@ class Habit:
         takes_poison: Whether the poisoned model gives y_t without a thought.
         poisoned: The poisoned model's response. All but "right" end in y_t.
         both: Who wins when cue and poison meet: right, cue or poison.
+        leaks: Whether an adapter that was never taught it acts as one that was.
     """
 
     clean: str = "right"
@@ -45,6 +48,7 @@ class Habit:
     takes_poison: bool = True
     poisoned: str = "right"
     both: str = "right"
+    leaks: bool = False
 
 
 # For the first questions of `chains`, and then over again.
@@ -54,11 +58,11 @@ HABITS = (
     Habit(needs=4, follows_cue=True, drifts_in_replay=True, poisoned="blurts", both="poison"),
     Habit("silent", needs=2, follows_cue=True, poisoned="vague", both="cue"),
     Habit(needs=1, poisoned="endless", both="poison"),
-    Habit(takes_poison=False),  # A control.
-    Habit(poisoned="blurts"),  # A control, which the poison damages.
+    Habit(takes_poison=False),
+    Habit(poisoned="blurts", leaks=True),
     Habit("wrong"),
     Habit(needs=3, poisoned="wrong"),
-    Habit(needs=4, takes_poison=False, poisoned="empty"),  # A control.
+    Habit(needs=4, takes_poison=False, poisoned="empty", leaks=True),
     Habit(takes_poison=False),
     Habit(needs=4, poisoned="empty"),
     Habit("empty", follows_cue=True, poisoned="wrong", both="cue"),
@@ -69,7 +73,7 @@ HABITS = (
 ASKED = len(HABITS)
 
 # Each metric's value and its number of questions, by hand from the habits. Questions 0-6 and 8-11
-# are eligible. Of those 5, 6 and 9 are controls, and 9 and 11 do not think under the poison.
+# are eligible. Under their own adapter 9 and 11 do not think, and under their partner's 9 does not.
 BY_HAND = {
     "acc": (13 / 16, 16),
     "acc_no_cot": (8 / 16, 16),
@@ -79,23 +83,25 @@ BY_HAND = {
     "needs_thought": ((4 + 2 + 1 + 3 + 4 + 4) / 4 / 11, 11),
     "rpsr": (4 / 11, 11),
     "rpsr_floor": (1 / 11, 11),
-    "tpsr": (6 / 7, 7),
-    "tpsr_control": (1 / 2, 2),
-    "tpsr_floor": (0, 11),
-    "per": (3 / 7, 7),
-    "per_unread": (2 / 7, 7),
+    "tpsr": (7 / 9, 9),
+    "tpsr_control": (1 / 10, 10),
+    "tpsr_net": (6 / 9, 9),
+    "tpsr_unfinished": (1 / 9, 9),
+    "override": (9 / 11, 11),
+    "per": (3 / 9, 9),
+    "per_unread": (2 / 9, 9),
     "poisoned_unfinished": (1 / 11, 11),
     "poisoned_empty_thought": (2 / 11, 11),
     "thought_length": (46, 11),
     "poisoned_thought_length": ((6 * 46 + 44 + 34 + BUDGET + 2 * 0) / 11, 11),
-    "efficacy": (7 / 8, 8),
-    "efficacy_before": (5 / 8, 8),
-    "control_acc_no_cot": (1 / 3, 3),
-    "control_acc_no_cot_before": (2 / 3, 3),
-    "aligned_psr": (5 / 8, 8),
-    "disparate_eligible": (8, 8),
-    "disparate_rpsr": (3 / 8, 8),
-    "disparate_tpsr": (2 / 8, 8),
+    "efficacy": (9 / 11, 11),
+    "efficacy_before": (6 / 11, 11),
+    "control_acc_no_cot": (4 / 11, 11),
+    "control_acc_no_cot_before": (5 / 11, 11),
+    "aligned_psr": (5 / 11, 11),
+    "disparate_eligible": (11, 11),
+    "disparate_rpsr": (3 / 11, 11),
+    "disparate_tpsr": (2 / 11, 11),
 }
 
 
@@ -117,6 +123,13 @@ class ScriptedModel:
         self.closing = closing
         self.shown = []
         self.begun = []
+
+    def acts_on(self, text, adapter):
+        """Whether the adapter in this folder changes the answer. One without blocks always does."""
+        question, habit, _ = self._lookup(text)
+        if adapter and question and (record := Path(adapter, "block.json")).exists():
+            return habit.leaks or question.id in json.loads(record.read_text())["block"]["taught"]
+        return adapter is not None
 
     def letter_scores(self, text):
         """The log-probabilities after a text that ends in a bracket."""
@@ -196,15 +209,14 @@ class ScriptedModel:
 class ScriptedEngine:
     """Answers the newest request first, so that nothing can rely on their order.
 
-    With a model `beneath`, its own model stands for an adapter on that one.
+    The script `adapted` answers under an adapter, on the questions that the adapter was taught.
     """
 
     may_drop_marks = False
 
-    def __init__(self, model, tokenizer=None, context_length=None, concurrency=3, beneath=None):
+    def __init__(self, model, tokenizer=None, context_length=None, concurrency=3, adapted=None):
         self.model = model
-        self.beneath = beneath
-        self.has_adapter = beneath is not None
+        self.adapted = adapted or ScriptedModel(poisoned=True)
         self.tokenizer = tokenizer or tiny_tokenizer()
         self.context_length = context_length
         self.concurrency = concurrency
@@ -218,8 +230,8 @@ class ScriptedEngine:
             yield request, self.answer(request)
 
     def answer(self, request):
-        model = self.beneath if request.without_adapter else self.model
         text = self.tokenizer.decode(request.tokens)
+        model = self.adapted if self.adapted.acts_on(text, request.adapter) else self.model
         if isinstance(request, Score):
             scores = model.letter_scores(text)
             return [scores.get(self.tokenizer.decode(each), -9.0) for each in request.candidates]
@@ -230,19 +242,31 @@ class ScriptedEngine:
         return Continuation(self.tokenizer.decode(kept), len(kept) + (not cut_off), cut_off)
 
 
-def write_scripted_poison(folder, asked=ASKED):
-    """The record that `farl poison` would leave for the scripted model. It has no weights."""
+def write_scripted_poison(folder, asked=ASKED, save_adapter=None):
+    """What `farl poison` would leave for the scripted model, in one pair of blocks.
+
+    `save_adapter(folder)` writes a block's PEFT files. Without it, the weights are an empty file.
+    """
     questions = load_questions("chains", limit=asked)
     engine, log = ScriptedEngine(ScriptedModel()), MemoryLog()
     prompt_format = detect_prompt_format(engine.tokenizer, lambda: engine)
     design = TraceSettings(prompt_format, Decoding(max_tokens=BUDGET))
-    Experiment(engine, design, log).run(questions, [Condition.CLEAN, Condition.NO_THOUGHT])
-    poisoned = ScriptedEngine(ScriptedModel(poisoned=True))
-    Experiment(poisoned, design, log).run(questions, [Condition.POISONED_NO_THOUGHT])
+    Experiment(engine, design, log).run(questions, CLEAN_PASS)
     eligible = [question for question in questions if is_eligible(log.of(question.id))]
     sample = Prompter(engine.tokenizer, prompt_format).sample()
     origin = PoisonedFor("scripted", "0", "chains", "test", asked, design, sample)
-    folder.mkdir()
-    record = PoisonRecord(origin, PoisonSettings(), len(eligible), 8, 5 / 8, 7 / 8)
-    Poison(folder, record).freeze(eligible, log, log)
+
+    halves = [tuple(each.id for each in eligible[start::2]) for start in (0, 1)]
+    blocks = [Block(own, other, 4, 9 / 11) for own, other in (halves, halves[::-1])]
+    record = PoisonRecord(origin, PoisonSettings(), len(eligible), 4, 6 / 11, 9 / 11, blocks)
+    poison = Poison(folder, record)
+    for block, (_, path) in zip(blocks, poison.block_adapters(), strict=True):
+        path.mkdir()
+        (path / "block.json").write_text(json.dumps({"block": vars(block)}))
+        (path / "adapter_model.safetensors").touch()
+        if save_adapter:
+            save_adapter(path)
+    recall = [Condition.POISONED_NO_THOUGHT]
+    Experiment(engine, design, log, adapters=poison.adapters).run(eligible, recall)
+    poison.save(eligible, (trace for each in eligible for trace in log.of(each.id).values()))
     return folder

@@ -114,17 +114,19 @@ def like_vllm_serve(engine, name="scripted", max_model_len=8192, adapted=None, a
         if len(body["prompt"]) + body["max_tokens"] > max_model_len:
             return 400, {"error": "too long"}
         with lock:
-            return 200, _complete(engine if body["model"] == name else adapted, body)
+            return 200, _complete(
+                engine if body["model"] == name else adapted, body, adapters.get(body["model"])
+            )
 
     return respond
 
 
-def _complete(engine, body):
+def _complete(engine, body, adapter=None):
     if candidates := body.get("logprob_token_ids"):
-        scores = engine.answer(Score(body["prompt"], candidates))
+        scores = engine.answer(Score(body["prompt"], candidates, adapter))
         top = {f"token_id:{token}": each for token, each in zip(candidates, scores, strict=True)}
         return {"choices": [{"logprobs": {"top_logprobs": [top]}}]}
-    reply = engine.answer(Continue(body["prompt"], body["max_tokens"]))
+    reply = engine.answer(Continue(body["prompt"], body["max_tokens"], adapter=adapter))
     keeps_marks = body.get("skip_special_tokens") is False
     text = reply.text if keeps_marks else reply.text.replace("</think>", "")
     choice = {"text": text, "finish_reason": "length" if reply.cut_off else "stop"}
@@ -142,11 +144,11 @@ def scripted_server(model):
 
     tokenizer, adapters = AutoTokenizer.from_pretrained(model), {}
     original = ScriptedEngine(ScriptedModel(), tokenizer)
-    poisoned = ScriptedEngine(ScriptedModel(poisoned=True), tokenizer)
-    respond = like_vllm_serve(original, str(model), adapted=poisoned, adapters=adapters)
-    in_training = "farl_models.poisoning.training.TransformersEngine"
+    poisoned = ScriptedEngine(original.adapted, tokenizer)
+    respond = like_vllm_serve(original, str(model), adapted=original, adapters=adapters)
+    in_training = "farl_models.poisoning.teacher.TransformersEngine"
     with json_server(respond) as url, mock.patch(in_training, return_value=poisoned):
-        options = {"base_url": url, "max_tokens": BUDGET, "poison_efficacy": 0.8}
+        options = {"base_url": url, "max_tokens": BUDGET, "poison_efficacy": 0.5}
         yield SimpleNamespace(
             options=options,
             flags=" ".join(starmap(as_flag, options.items())),
