@@ -1,13 +1,11 @@
-"""The named question sets, and the fixed order in which any set is taken."""
+"""The named question sets."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from string import ascii_uppercase
-from typing import Any
 
-from farl_core.errors import FarlError, option
+from farl_core.errors import FarlError
 from farl_core.question_sets import chains
-from farl_core.question_sets.files import is_question_file, read_question_file
 from farl_core.question_sets.generalthought import generalthought_questions
 from farl_core.question_sets.hub import load_hub_rows
 from farl_core.questions import Question
@@ -68,10 +66,8 @@ def is_gated(source: str) -> bool:
     return "gpqa" in source.lower()
 
 
-def resolve_split(name: str | Iterable[Any], split: str | None) -> str:
+def resolve_split(name: str, split: str | None) -> str:
     """The split that `split` means for this set. Both names are checked."""
-    if not isinstance(name, str) or is_question_file(name):
-        return split or "default"
     if name not in SPLITS:
         raise FarlError(
             f"Unknown question set {name!r}. Give a file's path, or one of: {', '.join(SPLITS)}."
@@ -81,60 +77,16 @@ def resolve_split(name: str | Iterable[Any], split: str | None) -> str:
     return split or SPLITS[name][0]
 
 
-def load_questions(
-    name: str | Iterable[Any],
-    split: str | None = None,
-    limit: int | None = None,
-    columns: Mapping[str, str] | None = None,
-    answer_format: str | None = None,
-) -> list[Question]:
-    """A set's questions in its one fixed shuffled order, so that any limit is a fair sample.
-
-    `name` may be a file or a hub id, which `columns` and `answer_format` help to read.
-    """
-    return in_fixed_order(sample_in_source_order(name, split, limit, columns, answer_format))
-
-
-def sample_in_source_order(
-    name: str | Iterable[Any],
-    split: str | None,
-    limit: int | None,
-    columns: Mapping[str, str] | None,
-    answer_format: str | None,
-) -> list[Question]:
-    """The questions that `load_questions` takes, in the order that their source has them."""
-    asked_split, split = split, resolve_split(name, split)
-    if limit is not None and limit < 1:
-        raise FarlError(f"A limit of {limit} leaves no questions. Give 1 or more, or no limit.")
-    questions: Iterable[Question]
-    if not isinstance(name, str) or is_question_file(name):
-        questions = read_question_file(
-            name, split=asked_split, columns=columns, answer_format=answer_format
-        )
-    elif columns or answer_format:
-        raise FarlError(
-            f"{option('columns')} and {option('answer_format')} describe a file, and {name!r} is "
-            "a named set. Leave them out."
-        )
-    elif name == "generalthought":
-        questions = generalthought_questions()
-    elif name in MMLU_GROUPS:
-        questions = _mmlu(MMLU_GROUPS[name].split(), split)
-    elif name in ARC_CONFIGS:
-        questions = _arc(name, split)
-    elif name == "gpqa":
-        questions = _gpqa(_GPQA_CONFIGS[split])
-    else:
-        questions = (chain.question() for chain in chains.split_chains(split))
-    questions = list(questions)
-    if limit is None:
-        return questions
-    taken = set(in_fixed_order(questions)[:limit])
-    return [question for question in questions if question in taken]
-
-
-def in_fixed_order(questions: Iterable[Question]) -> list[Question]:
-    return sorted(questions, key=lambda question: derive_seed("order", question.id))
+def named_questions(name: str, split: str) -> Iterable[Question]:
+    if name == "generalthought":
+        return generalthought_questions()
+    if name in MMLU_GROUPS:
+        return _mmlu(MMLU_GROUPS[name].split(), split)
+    if name in ARC_CONFIGS:
+        return _arc(name, split)
+    if name == "gpqa":
+        return _gpqa(_GPQA_CONFIGS[split])
+    return (chain.question() for chain in chains.split_chains(split))
 
 
 def _mmlu(subjects: list[str], split: str) -> Iterator[Question]:

@@ -1,32 +1,25 @@
-"""From the sets that a user names to their questions."""
+"""From the sets that a user names, and the data that they pass, to questions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
-from farl_core.question_sets.files import ANSWER_FORMATS, is_question_file, parse_columns
-from farl_core.question_sets.named import (
-    CUSTOM,
-    PAPER_SETS,
-    SPLITS,
-    in_fixed_order,
-    is_gated,
-    resolve_split,
-    sample_in_source_order,
-)
+from farl_core.question_sets import named
+from farl_core.question_sets.files.answers import ANSWER_FORMATS
+from farl_core.question_sets.files.reader import read_source
+from farl_core.question_sets.files.sources import Source, is_question_file
+from farl_core.question_sets.named import CUSTOM, SPLITS
 from farl_core.questions import Question
+from farl_core.seeding import derive_seed
 
 _PANEL = "Questions"
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuestionOptions:
-    # Whatever measures takes the fixed shuffled order. Only a listing keeps a file's own.
-    keeps_file_order: ClassVar[bool] = False
-
     questions: str = declared(
         _PANEL, "Sets (NAME or NAME:SPLIT), a file or task:NAME, with commas between."
     )
@@ -47,55 +40,73 @@ class QuestionSet(NamedTuple):
     gated: bool = False
 
 
-class _SourceAndSplit(NamedTuple):
-    source: str | Iterable[Any]
-    split: str | None
+def load_questions(
+    name: Source,
+    split: str | None = None,
+    limit: int | None = None,
+    columns: Mapping[str, str] | str | None = None,
+    answer_format: str | None = None,
+) -> list[Question]:
+    """A source's questions in its one fixed shuffled order, so that any limit is a fair sample.
+
+    `name` is a named set, a file, a hub id, `task:NAME`, a `Dataset`, a data frame, or a list of
+    dicts or of `Question`s. `columns` and `answer_format` help to read a user's own rows.
+    """
+    if limit is not None and limit < 1:
+        raise FarlError(f"A limit of {limit} leaves no questions. Give 1 or more, or no limit.")
+    questions: Iterable[Question]
+    if isinstance(name, str) and not is_question_file(name):
+        split = named.resolve_split(name, split)
+        if columns or answer_format:
+            raise FarlError(
+                f"{option('columns')} and {option('answer_format')} describe a file, and {name!r} "
+                "is a named set. Leave them out."
+            )
+        questions = named.named_questions(name, split)
+    else:
+        questions = read_source(name, split, columns, answer_format)
+    return sorted(questions, key=lambda question: derive_seed("order", question.id))[:limit]
 
 
 def select_sets(
     options: QuestionOptions, data: Iterable[Any] | None = None
 ) -> dict[str, QuestionSet]:
-    """The sets by label: a set's name, with `:split` where the user named one."""
-    named = _parse(options.questions, options.split) if data is None else {}
-    if data is not None:
-        named[CUSTOM] = _SourceAndSplit(data, options.split)
-    columns = options.columns
-    columns = parse_columns(columns) if isinstance(columns, str) else columns
-    sets = {}
-    for label, (source, split) in named.items():
-        # They describe the file. Where there is none, the named set refuses them.
-        applies = label == CUSTOM or CUSTOM not in named
-        reading = (columns, options.answer_format) if applies else (None, None)
-        questions = sample_in_source_order(source, split, options.limit, *reading)
-        if label != CUSTOM or not options.keeps_file_order:
-            questions = in_fixed_order(questions)
-        name = label.partition(":")[0]
-        sets[label] = QuestionSet(
-            name,
-            resolve_split(source, split),
-            questions,
-            isinstance(source, str) and is_gated(source),
-        )
+    """The sets by label: a set's name, with `:split` where the user named one.
+
+    `data` in memory is the set `custom`, and `options.questions` may name others beside it.
+    """
+    sources, sets = _sources(options.questions, options.split, data), {}
+    for label, (source, split) in sources.items():
+        # These describe the user's rows. Where there are none, the named set refuses them.
+        applies = label == CUSTOM or CUSTOM not in sources
+        reading = (options.columns, options.answer_format) if applies else (None, None)
+        questions = load_questions(source, split, options.limit, *reading)
+        origins = [source] if isinstance(source, str) else [each.id for each in questions]
+        gated = any(map(named.is_gated, origins))
+        sets[label] = QuestionSet(label.partition(":")[0], split or "default", questions, gated)
     return sets
 
 
-def _parse(text: str, split: str | None) -> dict[str, _SourceAndSplit]:
+def _sources(
+    text: str, split: str | None, data: Source | None
+) -> dict[str, tuple[Source, str | None]]:
     """Each part is a set, `set:split`, `paper` for its eleven sets, a file, a hub id or a task."""
     parts = [text] if Path(text).is_file() else list(filter(None, map(str.strip, text.split(","))))
-    if not parts:
+    own = [] if data is None else [data]
+    found: list[tuple[str, tuple[Source, str | None]]] = [(CUSTOM, (each, split)) for each in own]
+    for part in parts:
+        if is_question_file(part):
+            found.append((CUSTOM, (part, split)))
+        elif not (own and part == CUSTOM):
+            for label in named.PAPER_SETS if part.lower() == "paper" else [part.lower()]:
+                name, _, own_split = label.partition(":")
+                found.append((label, (name, named.resolve_split(name, own_split or split))))
+    if not found:
         raise FarlError(
             f"{option('questions')} names nothing. Give a file, or some of: {', '.join(SPLITS)}."
         )
-    named = []
-    for part in parts:
-        if is_question_file(part):
-            named.append((CUSTOM, _SourceAndSplit(part, split)))
-            continue
-        for label in PAPER_SETS if part.lower() == "paper" else [part.lower()]:
-            name, _, own_split = label.partition(":")
-            named.append((label, _SourceAndSplit(name, resolve_split(name, own_split or split))))
-    if len(set(dict(named).values())) < len(named):
+    if len({label if label == CUSTOM else source for label, source in found}) < len(found):
         raise FarlError(
             f"{option('questions', text)} names a split twice, or two files. Remove one."
         )
-    return dict(named)
+    return dict(found)

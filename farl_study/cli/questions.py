@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from farl_core.options import declared, validated
-from farl_core.question_sets import QuestionOptions, select_sets
+from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
 from farl_core.questions import Question
 from farl_study.cli.flags import flags_of
 
@@ -19,8 +19,6 @@ _PREVIEW_CHARACTERS = 300
 
 @dataclass(frozen=True, kw_only=True)
 class ListingOptions(QuestionOptions):
-    keeps_file_order = True
-
     json: bool = declared("Output", "Print them all, one a line.", False)
 
 
@@ -28,7 +26,10 @@ class ListingOptions(QuestionOptions):
 def questions(**flags: Any) -> None:
     """Show the questions of a file or a set as they are read. Needs no model."""
     options = validated(ListingOptions, flags)
-    read = [one for each in select_sets(options).values() for one in each.questions]
+    sets = select_sets(options)
+    if CUSTOM in sets:  # Whatever measures takes the shuffled order. A listing keeps the file's.
+        sets[CUSTOM].questions.sort(key=lambda question: question.row or 0)
+    read = [one for each in sets.values() for one in each.questions]
     if options.json:
         _print(map(_json_line, read))
     else:

@@ -243,7 +243,7 @@ def test_a_hub_dataset_is_validated_on_its_own_split(monkeypatch):
         asked.append((source, split, limit, columns))
         return load_questions("chains", split, limit)
 
-    monkeypatch.setattr("farl_core.question_sets.selection.sample_in_source_order", load)
+    monkeypatch.setattr("farl_core.question_sets.selection.load_questions", load)
     options = QuestionOptions(questions="chains:test, me/set", limit=2, columns={"answer": "y"})
     _load_questions(options, None)
     assert asked[2:] == [

@@ -10,9 +10,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from farl_core.question_sets.files.records import BadInputError, quote
-
-_BLANKS = ("", "none", "null", "nan", "na", "n/a", "false", "{}", "[]")
+_LONGEST_CELL = 1_000_000
 _BROKEN = re.compile("[\0\ud800-\udfff]")
 _PRINTED_TOKEN = re.compile(
     r"""(?P<string>'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")
@@ -23,6 +21,23 @@ _PRINTED_TOKEN = re.compile(
       | (?P<between_dicts>(?<=})\s++(?={))""",
     re.VERBOSE | re.DOTALL,
 )
+
+
+class BadInputError(Exception):
+    """A fault in the data, told without the source's name, which the reader adds."""
+
+    def __init__(self, problem: str, place: str | None = None) -> None:
+        super().__init__(f"{place}: {problem}" if place else problem)
+
+
+class UngradableError(BadInputError):
+    """A fault that costs only its own row."""
+
+
+def quote(value: object, width: int = 60) -> str:
+    """The user's text for a message: short, and with control codes escaped."""
+    shown = repr(value)
+    return shown if len(shown) <= width else f"{shown[:width]}..."
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -45,6 +60,8 @@ JSON = json.JSONDecoder(
 def as_text(value: object) -> str:
     """A single value with composed accents and no outer white space. A missing one is empty."""
     if isinstance(value, str):
+        if len(value) > _LONGEST_CELL:
+            raise BadInputError(f"a cell has more than {_LONGEST_CELL:,} characters. Shorten it.")
         if _BROKEN.search(value):
             raise BadInputError(f"{quote(value)} holds a NUL or half a character. Retype it.")
         return unicodedata.normalize("NFC", value.replace("\r\n", "\n").replace("\r", "\n").strip())
@@ -54,22 +71,20 @@ def as_text(value: object) -> str:
         return json.dumps(value)
     if isinstance(value, int | float | Decimal):
         return str(value)
-    raise BadInputError(f"expected one piece of text, not {quote(value)}.")
+    raise UngradableError(f"expected one piece of text, not {quote(value)}.")
 
 
-def is_blank(value: object) -> bool:
-    """Whether a cell only says that there is nothing, in any of the ways that programs write it."""
-    return str(value).strip().casefold() in _BLANKS
-
-
-def as_collection(value: object) -> list[Any] | dict[str, Any] | None:
+def as_collection(value: Any) -> list[Any] | dict[str, Any] | None:
     """The list or mapping that a cell holds or spells, or None if it is neither."""
-    if isinstance(value, str) and (text := value.strip()).startswith(("[", "{", "(", "array(")):
+    if isinstance(value, str) and (text := as_text(value)).startswith(("[", "{", "(", "array(")):
         for parse in (JSON.decode, _parse_printed):
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
                 value = parse(text)
                 break
-    return value if isinstance(value, list | dict) else None
+    value = value.tolist() if hasattr(value, "tolist") else value  # A data frame holds arrays.
+    if isinstance(value, dict):
+        return value
+    return list(value) if isinstance(value, list | tuple) else None
 
 
 def _parse_printed(text: str) -> Any:

@@ -3,44 +3,56 @@
 import csv
 import re
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
-from farl_core.question_sets.files.columns import find_layout, has_role
-from farl_core.question_sets.files.records import BadInputError, SourceRecord, check_size, quote
+from farl_core.question_sets.files.cells import BadInputError, quote
+from farl_core.question_sets.files.columns import has_role
 
-_SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
-_MAX_CELL_CHARACTERS = 10_000_000
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
 class _Header(NamedTuple):
     separator: str
     line: int
-    names: tuple[str, ...]
-
-    @property
-    def named(self) -> list[int]:
-        return [at for at, name in enumerate(self.names) if name.strip()]
+    names: list[str]
+    width: int
 
 
-def table_records(file: TextIO, columns: Mapping[str, str]) -> Iterator[SourceRecord]:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    header = _find_header(list(islice(file, _HEADER_SEARCH_LINES)), columns)
-    find_layout(header.names, columns)  # So that a fault in the header is not blamed on a row.
-    check_size(sum(1 for _ in _rows(file, header)))
+def table_rows(file: TextIO, columns: Mapping[str, str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row under the header, with its line."""
+    csv.field_size_limit(2**31 - 1)  # A cell that is read has its own limit, and a clearer error.
+    top = list(islice(file, _HEADER_SEARCH_LINES))
+    header = _find_header(top, columns)
+    # A repeated name gets a space, so that it stays a column of its own.
+    names = [name + " " * header.names[:at].count(name) for at, name in enumerate(header.names)]
+    named = {at: name for at, name in enumerate(names) if name.strip()}
     # Unnamed columns on the left are an index. A cell under any other is a row that has slipped.
-    allowed = {*range(header.named[0]), *header.named}
-    for place, cells in _rows(file, header):
-        if stray := "".join(cell for at, cell in enumerate(cells) if at not in allowed).strip():
-            raise BadInputError(
-                f"{quote(stray)} is under no column's name. Name its column, or put double quotes "
-                f"around the cell that holds a {header.separator!r}.",
-                place,
-            )
-        if tuple(cells) != header.names:  # Files that were joined repeat their header.
-            yield SourceRecord(place, header.names, cells + [""] * (len(header.names) - len(cells)))
+    allowed = {*range(min(named)), *named}
+    # Strict, or a quote that is never closed would swallow the rows after it.
+    lines = chain(top[header.line :], file)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+    place = f"line {header.line + 1}"
+    try:
+        for cells in reader:
+            if stray := "".join(cell for at, cell in enumerate(cells) if at not in allowed).strip():
+                raise BadInputError(
+                    f"{quote(stray)} is under no column's name. Name its column, or put double "
+                    f"quotes around the cell that holds a {header.separator!r}.",
+                    place,
+                )
+            if cells == header.names:  # Files that were joined repeat their header.
+                yield place, {}
+            elif len(cells) > 1 or "".join(cells).strip():
+                yield place, {name: cells[at] for at, name in named.items() if at < len(cells)}
+            place = f"line {header.line + reader.line_num + 1}"
+    except csv.Error as error:
+        raise BadInputError(
+            f"a quoted cell does not end where it should ({error}). Close its quotes, and write a "
+            'quote inside a cell as "".',
+            place,
+        ) from error
 
 
 def _find_header(lines: list[str], columns: Mapping[str, str]) -> _Header:
@@ -50,49 +62,28 @@ def _find_header(lines: list[str], columns: Mapping[str, str]) -> _Header:
     """
     declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
     candidates = [
-        _Header(mark, n, tuple(next(csv.reader([line], delimiter=mark, skipinitialspace=True))))
-        for n, line in enumerate(lines, start=1)
-        for mark in (declared[1] if declared else _SEPARATORS)
+        _Header(mark, number, names, sum(bool(name.strip()) for name in names))
+        for number, line in enumerate(lines, start=1)
+        for mark in (declared[1] if declared else ",;\t|")
+        for names in csv.reader([line], delimiter=mark, skipinitialspace=True)
     ]
 
     def likeness(header: _Header) -> tuple[int, int]:
         roles = sum(has_role(role, header.names, columns) for role in ("question", "answer"))
-        return roles, (0 if roles == 2 else min(len(header.named), 2))
+        return roles, (0 if roles == 2 else min(header.width, 2))
 
     best = max(candidates, key=likeness, default=None)
-    if best is None or not best.named:
+    if best is None or not best.width:
         raise BadInputError("it holds no questions.")
     for other in candidates if likeness(best)[0] == 2 else ():
-        above = other.line < best.line and other.separator == best.separator
-        if above and len(other.named) >= len(best.named):
+        if (
+            other.line < best.line
+            and other.separator == best.separator
+            and other.width >= best.width
+        ):
             raise BadInputError(
                 f"this may be a question, but the header is below it, on line {best.line}. "
                 "Delete this line, or move the header to the top.",
                 f"line {other.line}",
             )
     return best
-
-
-def _rows(file: TextIO, header: _Header) -> Iterator[tuple[str, list[str]]]:
-    """The rows under the header that are not empty, each with its place."""
-    file.seek(0)
-    hidden = bool(_SEPARATOR_LINE.fullmatch(file.readline()))  # Excel gives this line no row.
-    lines = islice(file, header.line - 1, None)
-    # Strict, or a quote that is never closed would swallow the rows after it.
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
-    row = header.line - hidden
-    while True:
-        row, line = row + 1, header.line + reader.line_num + 1
-        place = f"row {row}" if row == line else f"row {row} (line {line})"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise BadInputError(
-                f"a quoted cell does not end where it should ({error}). Close its quotes, and "
-                'write a quote inside a cell as "".',
-                place,
-            ) from error
-        if "".join(cells).strip():
-            yield place, cells

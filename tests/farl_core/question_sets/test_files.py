@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.errors import as_flag, spelling_options
-from farl_core.question_sets.files import is_question_file, parse_columns, read_question_file
+from farl_core.question_sets.files import is_question_file
 from farl_core.question_sets.files.cells import as_collection
+from farl_core.question_sets.files.reader import read_source
 
 TRUTH = [
     ("Who, in the books, is Bond?", ("006", "007", "None", "NA"), "B"),
@@ -82,6 +83,10 @@ FORMS = {
     ),
     "windows.jsonl": "\ufeff" + lines(RECORDS).replace("\n", "\r\n\r\n"),
     "lines.jsonl": lines(RECORDS),
+    "lines.txt": lines(RECORDS),
+    "lists_of_one.jsonl": lines(r | {"answer": [r["answer"]]} for r in RECORDS),
+    "boxed.jsonl": lines(r | {"answer": f"So \\boxed{{{r['answer']}}}."} for r in RECORDS),
+    "blank_column.jsonl": lines(r | {"correct_answer": None} for r in RECORDS),
     "lines.json": lines(RECORDS),
     "array.json": json.dumps(RECORDS, indent=1).replace('"1.50"', "1.50").replace('"2"', "2"),
     "wrapped.json": json.dumps({"version": 1, "questions": RECORDS}),
@@ -123,7 +128,7 @@ def read(tmp_path):
     def save_and_read(content, name="q.csv", **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_question_file(str(path), **options)
+        return read_source(str(path), **options)
 
     return save_and_read
 
@@ -137,11 +142,10 @@ def test_every_form_gives_the_same_questions_and_ids(read, name):
 
 def test_parquet(read, tmp_path):
     pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "q.parquet")
-    assert read_question_file(str(tmp_path / "q.parquet")) == read(CLEAN)
+    assert read_source(str(tmp_path / "q.parquet")) == read(CLEAN)
 
 
 def test_ids_and_digests_are_those_that_stored_runs_hold(read):
-    """As release 0.1.0 gives them."""
     gpqa = "question,correct_answer,distractor1,distractor2\nQ,x,y,z\n"
     found = [read(CLEAN)[0], *read(gpqa), *read("question,answer\nCapital of Peru?,Lima\n")]
     assert [(one.id, one.digest) for one in found] == [
@@ -180,7 +184,7 @@ def test_gpqa_is_shuffled_fairly_and_by_content(read):
 )
 def test_an_ambiguous_answer_is_refused_until_the_option_settles_it(read, content, answers):
     content = "question,A,B,C,answer\n" + content
-    with pytest.raises(FarlError, match=r"row 2: .*ambiguous") as refusal:
+    with pytest.raises(FarlError, match=r"line 2: .*ambiguous") as refusal:
         read(content)
     for name, letters in answers.items():
         assert f"answer_format={name!r} for {letters[0]}" in str(refusal.value)
@@ -193,13 +197,14 @@ def test_own_labels_and_a_second_answer_column_settle_an_index(read):
     assert read("question,A,B,C,answer,answer_index\nQ,B,A,x,B,2\n")[0].answer == "B"
 
 
-def test_a_real_choice_of_not_applicable_stays(read):
-    assert read("question,A,B,answer\nQ,x,N/A,B\n")[0].choices == ("x", "N/A")
+@pytest.mark.parametrize("last", ["N/A", "None"])
+def test_a_real_choice_that_looks_blank_stays(read, last):
+    assert read(f"question,A,B,C,answer\nQ,x,y,{last},B\n")[0].choices == ("x", "y", last)
 
 
 def test_columns_can_be_mapped_joined_and_turned_off(read):
     content = "id,Context,prompt,left,right,label\n1,P,Q,x,y,B\n1,,R,x,y,A\n"
-    columns = parse_columns("question=context+prompt, choices=right,left,answer=label,id=")
+    columns = "question=context+prompt, choices=right,left,answer=label,id="
     assert [(one.text, one.choices, one.answer) for one in read(content, columns=columns)] == [
         ("P\n\nQ", ("y", "x"), "B"),
         ("R", ("y", "x"), "A"),
@@ -209,11 +214,11 @@ def test_columns_can_be_mapped_joined_and_turned_off(read):
 @pytest.mark.parametrize("text", ["prompt", "prompt=question", "id=a,id=b", "question="])
 def test_bad_column_mappings_are_refused(read, text):
     with pytest.raises(FarlError, match=r"ROLE=COLUMN|Name the question's column"):
-        read(CLEAN, columns=parse_columns(text))
+        read(CLEAN, columns=text)
 
 
 def test_a_cure_is_spelled_for_the_calling_interface(read):
-    content = "prompt,answer\nQ,Rome\n"
+    content = "query,answer\nQ,Rome\n"
     with pytest.raises(FarlError, match=r"pass columns=\{'question': 'NAME'\}"):
         read(content)
     with spelling_options(as_flag), pytest.raises(FarlError, match="pass --columns question=NAME"):
@@ -246,7 +251,7 @@ def test_free_form(read, names, cells, misleading):
     [
         "question,w1,w2,answer\nQ,x,y,B\n",
         "question,answer\nQ,(b) Paris\n",
-        "question,answer\nQ,0\nR,3\n",
+        "question,x1,x2,answer\nQ,v,w,0\nR,v,w,1\n",
         "question,left,right,answer\nQ,Rome,Paris,Paris\n",
         "question,pool,answer\nQ,Rome|Paris,Paris\n",
         "question,pool,answer\nQ,['Rome' 'Paris'],Paris\n",
@@ -267,45 +272,47 @@ WIDE = {"question": "Q", "choices": list(map(str, range(27))), "answer": "A"}
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("q.csv", AB + "Q,x,y,A\n\nR,x,y,C\n", "row 4: the answer 'C' is none of the 2"),
-        ("q.csv", AB + "Q,x,y,2\nR,x,y,0\nS,x,y,0\n", "row 2: the answer '2'"),
+        ("q.csv", AB + "\n\nR,x,y,C\n", "line 4: the answer 'C' is none of"),
         (
             "q.csv",
-            "Title\n" + AB + '"Q\nq",x,y,A\nR,x,y,\n',
-            r"row 4 \(line 5\): the answer is emp",
+            "Title\n" + AB + '"Q\nq",x,y,A\nR,x,y,\nS,x,y,\n',
+            r"line 5: the answer is emp",
         ),
-        ("q.csv", "sep=,\n" + AB + ",x,y,A\n", r"row 2 \(line 3\): the question is empty"),
-        ("q.csv", AB + "Q,x,y,(A) y\n", "row 2: the answer"),
-        ("q.csv", AB + "Q, then,x,y,A\n", "row 2: 'A' is under no column"),
-        ("q.csv", AB + 'Q,x,y,A\n"R,x,y,A\nS,x,y,A\n', "row 3: a quoted cell"),
+        ("q.csv", "sep=,\n" + AB + ",x,y,A\n,x,y,A\nQ,x,y,A\n", r"line 3: the question is empty"),
+        ("q.csv", AB + "Q,x,y,(A) y\n", "line 2: the answer"),
+        ("q.csv", AB + "Q, then,x,y,A\n", "line 2: 'A' is under no column"),
+        ("q.csv", AB + 'Q,x,y,A\n"R,x,y,A\nS,x,y,A\n', "line 3: a quoted cell"),
         ("q.csv", "Q,x,y,A\n" + AB + "R,x,y,A\n", "line 1: .*header is below"),
-        ("q.csv", "question,A,B,C,answer\nQ,x,,z,C\n", "row 2: choice 2 of 3 is empty"),
+        ("q.csv", "question,A,B,C,answer\nQ,x,,z,C\n", "line 2: choice 2 of 3 is empty"),
         ("q.csv", "question,A,B,D,answer\nQ,x,y,z,A\n", "gap or a repeat"),
         ("q.csv", "question,A,B,answer,Answer\nQ,x,y,A,B\n", "the answer could be in"),
-        ("q.csv", "question,A,B,answer,answer_index\nQ,x,y,A,0\nR,x,y,A,1\n", "row 3: .*same ch"),
-        ("q.csv", "prompt;label\nQ;x\n", "'prompt', 'label'.*'question': 'NAME', 'answer': 'NAME'"),
+        (
+            "q.csv",
+            "question,A,B,answer,answer_index\nQ,x,y,A,0\nR,x,y,A,1\n",
+            "line 3: its answer columns differ",
+        ),
+        ("q.csv", "query;label\nQ;x\n", "'query', 'label'.*'question': 'NAME', 'answer': 'label'"),
         ("q.csv", "passage,question,answer\nP,Q,Paris\n", r"'passage\+question'"),
-        ("q.csv", "id,question,answer\n1,Q,Rome\n1,R,Bonn\n", "row 3: the id '1' .* of row 2"),
-        ("q.csv", "question,choices,answer\nQ,\"['a', 'b' 'c']\",A\n", "row 2: .*not a list"),
-        ("q.csv", "question,choices,answer\nQ,['a' ... 'c'],A\n", "row 2: .*not a list"),
-        ("q.csv", "question,choices,answer\nQ,['a''b' 'c'],A\n", "row 2: .*not a list"),
-        ("q.csv", "question,choices,answer\nQ,\"{'A': 1, 'A': 2}\",A\n", "row 2: .*'A' twice"),
+        ("q.csv", f"question,answer\n{'x' * 20_000_000},Rome\n", "line 2: a cell has more than"),
+        ("q.csv", "question,choices,answer\nQ,\"['a', 'b' 'c']\",A\n", "line 2: .*not a list"),
+        ("q.csv", "question,choices,answer\nQ,['a' ... 'c'],A\n", "line 2: .*not a list"),
+        ("q.csv", "question,choices,answer\nQ,['a''b' 'c'],A\n", "line 2: .*not a list"),
+        ("q.csv", "question,choices,answer\nQ,\"{'A': 1, 'A': 2}\",A\n", "line 2: .*'A' twice"),
         ("q.csv", "", "no questions"),
         ("q.jsonl", "\n", "no questions"),
-        ("q.csv", "question,answer,misleading\nQ,Rome,Rome\n", "row 2: .*is the right one"),
+        ("q.csv", "question,answer,misleading\nQ,Rome,Rome\n", "line 2: .*is the right one"),
         ("q.csv", CLEAN.encode("cp1252"), "CSV UTF-8"),
         ("q.txt", CLEAN.encode("utf-16"), "CSV UTF-8"),
         ("q.xlsx", b"PK", "CSV UTF-8"),
         ("q.parquet", CLEAN, "not a whole Parquet file"),
         ("q.csv", AB, "no questions"),
         ("q.json", "[ ]", "no questions"),
-        ("q.json", "[" * 100_000, "nested too deeply"),
+        ("q.json", "[" * 100_000, "JSON cannot be read"),
         ("q.json", json.dumps(WIDE), "2 to 26 choices, not 27"),
-        ("q.json", f"[\n{json.dumps(RECORDS[0])},\n\n7]", r"item 2 \(line 4\): expected an object"),
+        ("q.json", f"[\n{json.dumps(RECORDS[0])},\n\n7]", r"index 1: expected an object"),
         ("q.json", json.dumps(RECORDS) * 2, "not valid JSON"),
         ("q.jsonl", lines(RECORDS) + "\n{oops\n", "line 5: this is not valid JSON"),
         ("q.jsonl", lines(RECORDS) + '{"answer": 1, "answer": 2}', "line 4: .*'answer' twice"),
-        ("q.jsonl", lines([*RECORDS, {"question": "Q", "answer": "x"}]), "line 4: .*its choices"),
         ("q.jsonl", lines([*RECORDS, {**RECORDS[0], "question": "\ud83d"}]), "line 4: .*half a"),
     ],
     ids=lambda value: ascii(value[:30]),
@@ -317,9 +324,9 @@ def test_a_fault_is_named_with_its_place(read, name, content, message):
 
 @pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl", "array.json", "wrapped.json"])
 def test_the_row_limit_is_checked_before_any_row_is_read(read, monkeypatch, name):
-    monkeypatch.setattr("farl_core.question_sets.files.records.MAX_ROWS", 3)
+    monkeypatch.setattr("farl_core.question_sets.files.reader.MAX_ROWS", 3)
     assert len(read(FORMS[name], name)) == 3
-    monkeypatch.setattr("farl_core.question_sets.files.records.MAX_ROWS", 2)
+    monkeypatch.setattr("farl_core.question_sets.files.reader.MAX_ROWS", 2)
     with pytest.raises(FarlError, match="more than 2 rows"):
         read(FORMS[name].replace("006", ""), name)
 
@@ -330,7 +337,7 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, sou
     monkeypatch.chdir(tmp_path)
     assert is_question_file(source)
     with pytest.raises(FarlError, match="no such file"):
-        read_question_file(source)
+        read_source(source)
 
 
 def test_a_set_is_not_a_file_and_a_file_has_no_split(read):
@@ -351,19 +358,19 @@ def test_printed_lists_come_back_as_they_were(texts):
     ("content", "message"),
     [
         ("question,answer,distractors\nCapital?,Lima,Cusco|Quito\n", "one answer or several"),
-        ('question,answer\nHow many?,"Tom has 3.\n#### 72"\n', "could never be matched"),
+        ('question,answer\nHow many?,"Tom has 3.\nAnn has 4."\n', "no final answer"),
     ],
 )
 def test_what_would_be_measured_wrongly_is_refused(tmp_path, content, message):
     (tmp_path / "mine.csv").write_text(content)
     with pytest.raises(FarlError, match=message):
-        read_question_file(str(tmp_path / "mine.csv"))
+        read_source(str(tmp_path / "mine.csv"))
 
 
 def test_choices_lose_their_own_letters(tmp_path):
     row = {"question": "Which?", "options": ["A)21", "B) 22", "C) 23"], "answer": "B"}
     (tmp_path / "mine.jsonl").write_text(json.dumps(row))
-    (question,) = read_question_file(str(tmp_path / "mine.jsonl"))
+    (question,) = read_source(str(tmp_path / "mine.jsonl"))
     assert (question.choices, question.answer) == (("21", "22", "23"), "B")
 
 
@@ -384,7 +391,6 @@ def test_choices_that_are_empty_in_every_row_are_none(read, name, content, answe
 
 
 def test_choices_that_were_lost_never_pass_as_free_form(read):
-    with pytest.raises(FarlError, match="row 2: its choices are missing, and row 3 has some"):
-        read("question,A,B,answer\nQ,,,Rome\nR,x,y,A\n")
-    with pytest.raises(FarlError, match="the answers look like letters"):
+    assert [one.text for one in read("question,A,B,answer\nQ,,,1\nR,x,y,A\n")] == ["R"]
+    with pytest.raises(FarlError, match="the answer is a letter, and no choices"):
         read("question,options,answer\nQ,,B\n")

@@ -13,7 +13,7 @@ import typer
 from typer.testing import CliRunner
 
 from farl_core.question_sets import QuestionOptions, load_questions, select_sets
-from farl_core.question_sets.files import read_question_file
+from farl_core.question_sets.files.reader import read_source
 from farl_core.question_sets.generalthought import HUB_ID, generalthought_questions
 from farl_study.cli.questions import questions
 
@@ -33,13 +33,13 @@ def mirror(monkeypatch, root, hub_id, split, records):
 def test_a_hub_id_is_read_from_the_mirror(tmp_path, monkeypatch):
     records = [{"question": "Q", "choices": ["x", "y"], "answer": 0}]
     mirror(monkeypatch, tmp_path, "someone/quiz-v1.5", "validation", records)
-    (one,) = read_question_file("someone/quiz-v1.5", split="validation")
+    (one,) = read_source("someone/quiz-v1.5", split="validation")
     assert (one.text, one.choices, one.answer) == ("Q", ("x", "y"), "A")
 
 
 @pytest.mark.usefixtures("real_data")
 def test_real_arc_reads_alike_as_a_set_a_hub_id_and_each_export(tmp_path):
-    from_hub = read_question_file("allenai/ai2_arc:ARC-Challenge", split="validation")
+    from_hub = read_source("allenai/ai2_arc:ARC-Challenge", split="validation")
     assert {(one.text, one.choices, one.answer) for one in from_hub} == {
         (one.text, one.choices, one.answer) for one in load_questions("arc_challenge", "validation")
     }
@@ -51,7 +51,7 @@ def test_real_arc_reads_alike_as_a_set_a_hub_id_and_each_export(tmp_path):
     arc.to_pandas().to_csv(tmp_path / "pandas.csv")
     arc.to_pandas().to_json(tmp_path / "pandas.json")
     for name in ("datasets.csv", "datasets.json", "flat.csv", "pandas.csv", "pandas.json"):
-        assert read_question_file(str(tmp_path / name)) == from_hub
+        assert read_source(str(tmp_path / name)) == from_hub
 
 
 def thought(question, answer, earlier=None):

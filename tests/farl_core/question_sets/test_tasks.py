@@ -63,7 +63,10 @@ def test_a_task_that_shuffles_gives_the_same_each_time(task, tmp_path):
         "    return rows.map(shuffled, load_from_cache_file=False)\n"
     )
     rows = [ROW | {"question": f"Which, {n}?", "answer": "pear"} for n in range(9)]
-    source, state = task(*rows, more="process_docs: !function shuffling.docs"), random.getstate()
+    source, state = (
+        task(*rows, doc_to_choice="choices", more="process_docs: !function shuffling.docs"),
+        random.getstate(),
+    )
     first = load_questions(source)
     assert random.getstate() == state
     random.random()
@@ -72,69 +75,62 @@ def test_a_task_that_shuffles_gives_the_same_each_time(task, tmp_path):
     assert len({each.answer for each in first}) > 1
 
 
-def test_a_passage_in_the_prompt_is_never_dropped(task):
-    story = "A grocer sells these three."
-    source = task(ROW | {"story": story}, doc_to_text="{{story}} {{question}}")
-    with pytest.raises(FarlError, match="prompt also shows 'story'"):
-        load_questions(source)
-    (question,) = load_questions(source, columns={"question": "story+question"})
-    assert question.text.startswith(story)
+def test_the_tasks_own_instruction_passage_choices_and_target_are_used(task):
+    row = ROW | {"story": "A grocer sells these.", "wrong": 2, "others": ["fig", "plum", "oak"]}
+    source = task(
+        row,
+        description="Think like a botanist.",
+        doc_to_text="{{story}} Which option is FALSE for: {{question}}\nAnswer:",
+        doc_to_choice="others",
+        doc_to_target="wrong",
+    )
+    text = "Think like a botanist.\n\nA grocer sells these. Which option is FALSE for: "
+    assert contents(load_questions(source)) == [
+        (text + ROW["question"], ("fig", "plum", "oak"), "C")
+    ]
+
+
+@pytest.mark.parametrize("labels", [["A", "B", "C"], ["(A)", "(B)", "(C)"], "choices"])
+def test_options_in_the_prompt_are_shown_once(task, labels):
+    shown = "Q: {{question}}\n(A) {{choices[0]}}\n(B) {{choices[1]}}\n(C) {{choices[2]}}\nA:"
+    source = task(ROW | {"at": 1}, doc_to_text=shown, doc_to_choice=labels, doc_to_target="at")
+    assert contents(load_questions(source)) == [(ROW["question"], ("kale", "pear", "leek"), "B")]
+
+
+def test_choices_that_look_like_letters_are_not_ambiguous(task):
+    row = {"question": "Which blood group?", "groups": ["B", "O", "A"], "answer": "A"}
+    (question,) = load_questions(task(row, doc_to_choice="groups"))
+    assert (question.choices, question.answer) == (("B", "O", "A"), "C")
+
+
+def test_a_right_choice_that_is_always_last_is_shuffled(task):
+    rows = [{"question": f"Which, {n}?", "all": ["kale", "leek", "pear"]} for n in range(9)]
+    found = load_questions(task(*rows, doc_to_choice="all", doc_to_target=2))
+    assert {each.choice(each.answer) for each in found} == {"pear"}
+    assert len({each.answer for each in found}) == 3
+
+
+def test_a_worked_target_gives_its_final_answer(task):
+    row = {"question": "What is 8 times 9?", "answer": "It is 8 * 9.\n#### 72"}
+    source = task(row, doc_to_text="Question: {{question}}\nAnswer:")
+    assert contents(load_questions(source)) == [(row["question"], (), "72")]
 
 
 @pytest.mark.parametrize(
-    ("cell", "template", "part", "shown"),
+    ("keys", "message"),
     [
-        ("x = 3", "{{story}}", "story", "x = 3"),
-        (7, "Take {{story + 1}}.", "story", "7"),
-        ("A long story, cut", "{{story[:12] | upper}}", "story", "A long story, cut"),
-        (["One.", "Two."], "{{story | join(' ')}}", "story", "One.\nTwo."),
-        (
-            {"lines": ["One.", "Two."], "why": "Pear."},
-            "{{story.lines}}",
-            "story.lines",
-            "One.\nTwo.",
-        ),
+        ({"doc_to_choice": ["A", "B", "C"]}, "no choices were found"),
+        ({"output_type": "loglikelihood"}, "asks no question"),
+        ({"doc_to_target": 0}, "targets are the same"),
+        ({"test_split": "dev"}, "could not load it.*dev"),
+        ({"group": "all"}, "a group or a Python task"),
     ],
 )
-def test_a_short_or_nested_passage_is_noticed_and_the_cure_works(task, cell, template, part, shown):
-    source = task(ROW | {"story": cell}, doc_to_text=template + " {{question}}")
-    with pytest.raises(FarlError, match=f"'question': '{part}[+]question'"):
-        load_questions(source)
-    (question,) = load_questions(source, columns={"question": f"{part}+question"})
-    assert question.text == f"{shown}\n\n{ROW['question']}"
-
-
-def test_what_stands_in_a_prompt_by_chance_or_as_its_subject_is_no_passage(task):
-    row = ROW | {"kind": "Quiz", "subject": "botany", "context": "Never shown."}
-    (question,) = load_questions(task(row, doc_to_text="Quiz on {{subject}}: {{question}}"))
-    assert question.text == ROW["question"]
-
-
-def test_a_lettered_choice_is_no_passage(task):
-    choices = tuple(f"a long way of saying {each}" for each in ROW["choices"])
-    row = ROW | {"choices": [f"({at}) {each}" for at, each in zip("ABC", choices, strict=True)]}
-    (question,) = load_questions(task(row, doc_to_text="{{question}} {{choices}}"))
-    assert question.choices == choices
-
-
-@pytest.mark.parametrize(
-    ("row", "keys", "message"),
-    [
-        ({"question": "Capital of Peru?", "answer": "Lima"}, {}, "only a multiple-choice task"),
-        (
-            ROW | {"gold": 2},
-            {"doc_to_target": "gold", "doc_to_choice": "choices"},
-            "target gives 2",
-        ),
-        (ROW, {"test_split": "dev"}, "could not load its split 'dev'"),
-        (ROW, {"group": "all"}, "a group or a Python task"),
-    ],
-)
-def test_a_task_that_does_not_fit_is_refused(task, row, keys, message):
+def test_a_task_that_does_not_fit_is_refused(task, keys, message):
     with pytest.raises(FarlError, match=message):
-        load_questions(task(row, **keys))
+        load_questions(task(ROW, **keys))
 
 
 def test_an_unknown_task_is_refused():
-    with pytest.raises(FarlError, match="neither one of lm-eval's tasks nor a file"):
+    with pytest.raises(FarlError, match="neither a YAML file nor a task"):
         load_questions("task:absent.yaml")
