@@ -6,8 +6,10 @@ is not itself a cut, such as a last word with no full stop, can merge with the w
 """
 
 import re
+from array import array
 from collections.abc import Iterable
 from functools import reduce
+from itertools import chain
 from typing import TypeAlias
 from unicodedata import normalize
 from zlib import crc32
@@ -74,12 +76,13 @@ class PhraseIndex:
         self._own_lengths, self._own_totals = lengths[order], np.add.reduceat(lengths, starts)
 
     def contains(self, question: Question) -> bool:
-        """Whether one row has the question's whole text, and its choices in any order."""
-        if not (stem := _hashes(question.text)):
-            return False
-        wanted = np.array(stem, np.uint64).tobytes()
-        rows = self._rows_with(stem + _hashes(*question.choices))
-        return any(wanted in self._hashes[slice(*self._bounds[r : r + 2])].tobytes() for r in rows)
+        """Whether one row has each of the question's paragraphs whole, and all of its choices."""
+        paragraphs = [array("Q", _hashes(each)) for each in question.text.split("\n\n")]
+        rows = self._rows_with(chain(*paragraphs, _hashes(*question.choices)))
+        texts = (self._hashes[self._bounds[row] : self._bounds[row + 1]].tobytes() for row in rows)
+        return any(paragraphs) and any(
+            all(p.tobytes() in text for p in paragraphs) for text in texts
+        )
 
     def resembles(self, question: Question, edges_may_merge: bool) -> bool:
         """Whether a row could still be this question, with its edges or choices in another form."""

@@ -13,12 +13,7 @@ from farl_core.errors import FarlError, option
 from farl_core.question_sets.files import answers
 from farl_core.question_sets.files.answers import ANSWER_FORMATS, FREE_FORM, Draft
 from farl_core.question_sets.files.cells import BadInputError, UngradableError, quote
-from farl_core.question_sets.files.columns import (
-    columns_option,
-    find_layout,
-    fold,
-    parse_columns,
-)
+from farl_core.question_sets.files.columns import columns_option, find_layout, fold, parse_columns
 from farl_core.question_sets.files.rows import Row, as_asked, conversation_in, read_draft
 from farl_core.question_sets.files.sources import Source, source_rows
 from farl_core.questions import Question
@@ -34,6 +29,7 @@ _PASSAGE = re.compile(
 _CHOICE = re.compile(
     r"choice|option|distractor|incorrect|wrong|candidate|alternative|^ending|^opt?[a-z\d]$|^[ab]$"
 )
+_ITEMS = re.compile(r"""[|;'"] ?""")
 _REFERS_BACK = re.compile(r"(?i)(?:all|none|both|neither|any) of (?:the above|these)\b")
 _MAP = """For any other shape, make the two columns yourself:
   data = data.map(lambda row: {"question": row["..."], "answer": row["..."]})
@@ -54,12 +50,13 @@ def read_source(
         )
     name = str(source) if isinstance(source, str | Path) else "The data"
     skipped: list[str] = []
+    unused: list[str] = []
     try:
         placed = list(islice(source_rows(source, split, mapped), MAX_ROWS + 1))
         if len(placed) > MAX_ROWS:
             raise BadInputError(f"it has more than {MAX_ROWS:,} rows, the limit. Save a sample.")
-        if all(isinstance(row, Question) for _, row in placed):
-            found, unused = [(p, replace(q, row=at)) for at, (p, q) in enumerate(placed)], []
+        if not mapped and all(isinstance(row, Question) for _, row in placed):
+            found = [(place, replace(row, row=at)) for at, (place, row) in enumerate(placed)]
         else:
             found, unused = _read_rows(placed, mapped, answer_format, skipped)
         questions = _gradable(found, answer_format != FREE_FORM, skipped)
@@ -174,13 +171,19 @@ def _check_free_form(
     if differing := next((d for d in drafts if len(set(filter(None, d.answers))) > 1), None):
         cure = f"Name one with {columns_option(answer='NAME')}."
         raise BadInputError(f"its answer columns differ. {cure}", differing.place)
-    offered = indexes = 0
-    for question in (draft.question for draft in drafts):
-        cells = [str(rows[question.row or 0].get(name)) for name in unused]
-        offered += any(question.answer in re.split(r"\s*[|;'\"]\s*", cell) for cell in cells)
-        indexes += bool(len(unused) > 1 and re.fullmatch(r"\d(?:\.0)?", question.answer))
-    named = any(_CHOICE.search(fold(name)) for name in unused)
-    seems_lettered = named or offered > len(drafts) / 2 or indexes > len(drafts) * 0.9
+    written = [(rows[each.question.row or 0], each.question.answer) for each in drafts]
+    # A column that only repeats the answer offers no choice.
+    others = [n for n in unused if any(str(row.get(n)) != answer for row, answer in written)]
+    offered = sum(
+        any(answer in _ITEMS.split(str(row.get(name))) for name in others)
+        for row, answer in written
+    )
+    digits = sum(bool(re.fullmatch(r"\d(?:\.0)?", answer)) for _, answer in written)
+    seems_lettered = (
+        any(_CHOICE.search(fold(name)) for name in unused)
+        or offered > len(drafts) / 2
+        or (len(others) > 1 and digits > len(drafts) * 0.9)
+    )
     if given != FREE_FORM and (seems_lettered or given not in (None, "text")):
         raise BadInputError(f"it seems to have choices, in {quote(unused, 400)}. {_name_choices()}")
 

@@ -252,7 +252,7 @@ def test_free_form(read, names, cells, misleading):
         "question,w1,w2,answer\nQ,x,y,B\n",
         "question,answer\nQ,(b) Paris\n",
         "question,x1,x2,answer\nQ,v,w,0\nR,v,w,1\n",
-        "question,left,right,answer\nQ,Rome,Paris,Paris\n",
+        "question,left,right,answer\nQ,Rome,Paris,Paris\nR,Bonn,Oslo,Bonn\n",
         "question,pool,answer\nQ,Rome|Paris,Paris\n",
         "question,pool,answer\nQ,['Rome' 'Paris'],Paris\n",
         "question,wrong,answer\nQ,Rome,Paris\n",

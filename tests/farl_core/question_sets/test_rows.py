@@ -92,6 +92,7 @@ def test_every_gradable_row_keeps_a_row_and_an_id_of_its_own(drawn):
         {"question": JARS, "answer": "Add 8 and 39.\n#### 47"},
         {"problem": JARS, "solution": "Add them.\nThen $8+39=\\boxed{47}$."},
         {"problem": JARS, "solution": "8 + 39 is \\boxed{47}", "answer": 47},
+        {"question": JARS, "answer": "47", "label": 47},
         {"question": JARS, "answer": ["47"]},
         {"question": JARS, "answer": "['47']"},
         {"prompt": turns(("user", JARS)), "answer": "The answer is 47."},

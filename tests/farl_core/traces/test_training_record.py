@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farl_core.errors import FarlError
-from farl_core.question_sets import load_questions
+from farl_core.question_sets import load_questions, prompt_in
 from farl_core.questions import Question
 from farl_core.traces.training_record import FILE, Part, TrainedQuestions, TrainingRecord
 
@@ -136,3 +136,14 @@ def test_format_1_of_a_users_prompts_rules_nothing_out(tmp_path, questions):
     assert record.part_of(METAL) is Part.POSSIBLY_TRAINED_ON
     assert (record.part_of(JARS) is Part.TRAINED_ON) == bool(questions)
     assert record_of(FRESH[0], earlier=record).part_of(METAL) is Part.POSSIBLY_TRAINED_ON
+
+
+def test_the_rows_that_were_trained_on_read_as_trained_on():
+    def rows(questions):
+        asked = (f"Pick one.\n{with_options(each)}\nReply with a letter." for each in questions)
+        system = {"role": "system", "content": "Be brief."}
+        return [{"prompt": [system, {"role": "user", "content": a}], "answer": "A"} for a in asked]
+
+    record = record_of(*map(prompt_in, rows(TRAINED)))
+    assert set(map(record.part_of, load_questions(rows(TRAINED)))) == {Part.TRAINED_ON}
+    assert set(map(record.part_of, load_questions(rows(FRESH)))) == {Part.HELD_OUT}
