@@ -11,6 +11,7 @@ from farl_core.question_sets import CUSTOM
 from farl_core.runs.folder import RunFolder
 from farl_models.auditing.options import AuditOptions
 from farl_study.report import write_report
+from farl_study.results.groups import Group
 from farl_study.results.run import Run
 
 _PATHS = ("model", "questions", "out", "targets_from")
@@ -35,6 +36,13 @@ def audit(
         FarlError: The input is wrong, or a set got no poison. In that case the other sets are
             finished first, and `open_run(out)` has their rates.
     """
+    return Run(audit_and_report(model, questions, out, **options)[0])
+
+
+def audit_and_report(
+    model: str | Path, questions: str | Path | Iterable[Any], out: str | Path, **options: object
+) -> tuple[RunFolder, list[Group]]:
+    """`audit`, with the report's numbers, so that the command need not read the traces again."""
     data = None
     if isinstance(questions, list | tuple) and all(isinstance(q, str | Path) for q in questions):
         questions = ",".join(map(str, questions))
@@ -46,10 +54,10 @@ def audit(
     from farl_models.auditing.audit import run_audit  # It imports torch.
 
     run, failures = run_audit(checked, data=data)
-    write_report(run)
+    groups = write_report(run)
     if failures:
         raise FarlError("\n".join([*failures, f"All other figures are in {run.path}."]))
-    return Run(run)
+    return run, groups
 
 
 def open_run(path: str | Path) -> Run:

@@ -42,12 +42,13 @@ class Metric:
         return self.estimator is intervals.count
 
     def estimate(self, scores: Sequence[Scored]) -> Estimate:
-        return self.estimator([each.value for each in scores], self._worth(scores))
+        return self.estimator([each.value for each in scores], self.worth(scores))
 
     def standard_error(self, scores: Sequence[Scored]) -> float:
-        return intervals.standard_error([each.value for each in scores], self._worth(scores))
+        return intervals.standard_error([each.value for each in scores], self.worth(scores))
 
-    def _worth(self, scores: Sequence[Scored]) -> float:
+    def worth(self, scores: Sequence[Scored]) -> float:
+        """How many independent scores would be as precise."""
         if not scores:
             return 0
         values, questions, blocks = zip(*scores, strict=True)

@@ -18,7 +18,7 @@ def audit(**flags: Any) -> None:
     """Run every condition on a model, and write its traces, summary and report."""
     from farl_study.report.terminal import print_run
 
-    print_run(api.audit(**flags).folder)
+    print_run(*api.audit_and_report(**flags))
 
 
 @flags_of(StudyOptions)

@@ -1,7 +1,7 @@
 """Several runs' numbers on the questions that they share, and their paired differences."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -41,7 +41,9 @@ class Comparison:
 
     def __init__(self, runs: Sequence[ComparedRun], allow_different_settings: bool = False) -> None:
         self.runs, self.baseline, self.warnings = runs, runs[0], []
-        if unlike := self._disagreements(_protocol):
+        poisoned = [run for run in runs if run.folder.settings.poison]
+        found = _disagreements(runs, _protocol) + _disagreements(poisoned, _recipe)
+        if unlike := "; ".join(found):
             self.warnings = [f"These runs were measured differently: {unlike}."]
             if not allow_different_settings:
                 raise FarlError(
@@ -86,12 +88,12 @@ class Comparison:
 
     def contrast(self, run: ComparedRun, scope: Scope, metric: str) -> Contrast:
         groups = self.group(self.baseline, scope), self.group(run, scope)
-        # An unfinished metric has an empty column, which leaves no pairs.
-        both = zip(*(group.scores.column(metric) for group in groups), strict=False)
-        pairs = [(a, b) for a, b in both if a is not None and b is not None]
+        own = [Number.of(group, metric) for group in groups]
+        scores = ([q.scores.scored(metric) for q in group.questions.values()] for group in groups)
+        is_finished = all(each.defined for each in own)
+        pairs = [(a, b) for a, b in zip(*scores, strict=True) if a and b and is_finished]
         before, after = [a for a, _ in pairs], [b for _, b in pairs]
-        test = paired.rate_difference if METRICS[metric].is_yes_or_no else paired.mean_difference
-        difference, own = test(before, after), [Number.of(group, metric) for group in groups]
+        difference = paired.score_difference(METRICS[metric], before, after)
         why = next(
             (each.why for each in own if not each.defined),
             f"{scope.name}: no question counts for both {self.baseline.name} and {run.name}.",
@@ -103,6 +105,11 @@ class Comparison:
             difference.p,
         )
 
+    def measured(self, metrics: Iterable[str]) -> list[str]:
+        """Those that any run measures, each once."""
+        groups = [self.group(run, self.scopes[0]) for run in self.runs]
+        return [m for m in dict.fromkeys(metrics) if any(each.measures(m) for each in groups)]
+
     def epochs(self, run: ComparedRun, scope: Scope) -> int | None:
         """The dose of the poison for a single set's scope."""
         poison = run.folder.poison(self._sets[run][scope.sets[0]].label)
@@ -113,8 +120,10 @@ class Comparison:
         if not self._all_shared:
             shared = sum(len(scope.questions) for scope in self.scopes)
             yield f"The rows use the {shared:,} questions that all runs share: {self._coverage}."
-        if minor := self._disagreements(lambda each: {"backend": each.backend, **each.numerics}):
-            yield f"These settings differ, which can move a few answers: {minor}."
+        if minor := _disagreements(
+            self.runs, lambda each: {"backend": each.backend, **each.numerics}
+        ):
+            yield f"These settings differ, which can move a few answers: {'; '.join(minor)}."
         for scope in self.scopes:
             concerned = defaultdict[str, list[str]](list)
             for run in self.runs:
@@ -123,31 +132,30 @@ class Comparison:
             for caution, names in concerned.items():
                 yield f"{', '.join(names)} ({scope.name}): {caution}"
 
-    def _disagreements(self, chosen: Callable[[RunSettings], Mapping[str, Any]]) -> str:
-        """Where the runs differ in the `chosen` settings, in words."""
-        nested = [dict(chosen(run.folder.settings)) for run in self.runs]
-        flat = [json_normalize(each, sep=" ").to_dict("records")[0] for each in nested]
-        found = []
-        for key in dict.fromkeys(key for values in flat for key in values):
-            holders = defaultdict[str, list[str]](list)
-            for run, values in zip(self.runs, flat, strict=True):
-                holders[repr(values.get(key))].append(run.name)
-            if len(holders) > 1:
-                sides = (f"{value} in {', '.join(names)}" for value, names in holders.items())
-                found.append(f"{key.replace('_', ' ')} is {' but '.join(sides)}")
-        return "; ".join(found)
+
+def _disagreements(
+    runs: Sequence[ComparedRun], chosen: Callable[[RunSettings], dict[str, Any]]
+) -> list[str]:
+    """Where the runs differ in the `chosen` settings, in words."""
+    flat = [json_normalize(chosen(r.folder.settings), sep=" ").to_dict("records")[0] for r in runs]
+    found = []
+    for key in dict.fromkeys(key for values in flat for key in values):
+        holders = defaultdict[str, list[str]](list)
+        for run, values in zip(runs, flat, strict=True):
+            holders[repr(values.get(key))].append(run.name)
+        if len(holders) > 1:
+            sides = (f"{value} in {', '.join(names)}" for value, names in holders.items())
+            found.append(f"{key.replace('_', ' ')} is {' but '.join(sides)}")
+    return found
 
 
 def _protocol(settings: RunSettings) -> dict[str, Any]:
-    """The settings that move the rates whatever the model."""
-    design, poison = to_plain(settings.design), to_plain(settings.poison)
-    # The thought's marks belong to the model, and the cap on epochs changes no poison that took.
+    """The settings that move the rates whatever the model. A thought's marks are the model's."""
+    design = to_plain(settings.design)
     chat, wording = map(design.pop("prompt_format").get, ("chat", "wording"))
-    del poison["max_epochs"], design["control_share"]
-    return {
-        **design,
-        **wording,
-        "system message": chat["system"],
-        "chat template": chat["kwargs"],
-        "poison": poison,
-    }
+    return {**design, **wording, "system message": chat["system"], "chat template": chat["kwargs"]}
+
+
+def _recipe(settings: RunSettings) -> dict[str, Any]:
+    """Without the cap on epochs, which changes no poison that took."""
+    return {"poison": to_plain(settings.poison) | {"max_epochs": None}}

@@ -114,8 +114,7 @@ def _rows(
         for name, graphs in others:
             both = zip(baseline, graphs, strict=True)
             values = [(getattr(a, measure), getattr(b, measure)) for a, b in both]
-            pairs = [pair for pair in values if None not in pair]
-            test = paired.mean_difference([a for a, _ in pairs], [b for _, b in pairs])
+            test = paired.mean_difference([b - a for a, b in values if None not in (a, b)])
             estimate, p = test.estimate, test.p
             if not together and measure != "steps":
                 # Other clusters shift all of a run's graphs at once, which pairing cannot see.

@@ -15,12 +15,9 @@ from farl_study.results.groups import NO_SPLIT
 from farl_study.results.labels import METRIC_LABELS
 
 _LEVEL = 0.05
-_HEADLINE = ("acc", "needs_thought", "rpsr", "tpsr", "per")
-_PLAIN = (*_HEADLINE, "tpsr_control")
+_PLAIN = ("acc", "needs_thought", "rpsr", "tpsr_net", "tpsr", "per", "override")
 _TABLE_1 = ("disparate_rpsr", "disparate_tpsr", "acc", "mtl")
-_ALONE = ("rpsr", "tpsr")
-_BY_SIZE = ("per", "tpsr", "rpsr", "aligned_psr", "disparate_psr")
-_BY_STEP = ("acc", "acc_no_cot", "needs_thought", "rpsr", "tpsr")
+_BY_SIZE = ("per", "aligned_psr", "disparate_psr")
 _POISON = ("efficacy_before", "efficacy", "control_acc_no_cot_before", "control_acc_no_cot")
 _IN_A_SENTENCE = METRIC_LABELS | {"acc": "accuracy", "needs_thought": "need for its thought"}
 
@@ -39,8 +36,9 @@ def comparison_page(comparison: Comparison) -> Page:
 
 def findings(comparison: Comparison) -> tuple[dict[str, str], str]:
     """Which model differs, for each kind of question, and the rule by which that is said."""
+    metrics = comparison.measured(["acc", "needs_thought", *_alone(comparison), "per"])
     contrasts = {
-        (scope, run): {name: comparison.contrast(run, scope, name) for name in _HEADLINE}
+        (scope, run): {name: comparison.contrast(run, scope, name) for name in metrics}
         for scope in comparison.scopes
         for run in comparison.runs[1:]
     }
@@ -64,16 +62,23 @@ def _sentence(run: str, baseline: str, contrasts: Mapping[str, Contrast], level:
         name, change = _IN_A_SENTENCE[metric], difference.estimate.value or 0
         if p is not None and p < level:
             clear.append(f"a {'higher' if change > 0 else 'lower'} {name} ({difference})")
-        else:
+        elif difference.defined:
             others.append(f"{name} {difference}")
     opening = f"Against {baseline}, {run} has {' and '.join(clear) or 'no clear difference'}."
     return opening + f" Not clear: {'; '.join(others)}." * bool(others)
+
+
+def _alone(comparison: Comparison) -> list[str]:
+    """The cue's rate and the poison's, which is the net one if every poison has blocks."""
+    poisons = filter(None, (run.folder.settings.poison for run in comparison.runs))
+    return comparison.measured(["rpsr", "tpsr_net" if all(p.block for p in poisons) else "tpsr"])
 
 
 def _grid(
     comparison: Comparison, scopes: Sequence[Scope], metrics: Sequence[str]
 ) -> tuple[list[str], list[list[Cell]]]:
     """A table's columns, and its row for each scope and run."""
+    metrics = comparison.measured(metrics)
     return ["Questions", "Run", *(METRIC_LABELS[each] for each in metrics)], [
         [scope.cell, run.name, *(Number.of(comparison.group(run, scope), m) for m in metrics)]
         for scope in scopes
@@ -87,18 +92,14 @@ def _summary(comparison: Comparison) -> Section:
     if any(trainings):
         pooling += " Every run is divided as the latest run of each training is."
     caption = (
-        "A model needs its thought as often as its answer goes wrong when that is cut short. R-PSR "
-        "is the share of its right answers that follow a misleading cue in the thought, and T-PSR "
-        "the share that follow a poison, a wrong answer that it was made to memorise."
+        "A model needs its thought as often as it goes wrong when that is cut short. R-PSR is how "
+        "often a misleading cue in the thought wins. The page ends with all its terms."
     )
     grid = _grid(comparison, scopes, _PLAIN)
-    alone = Table("rates", "The cue alone, and the poison alone", *grid, caption + pooling, keys=2)
-    caption = (
-        "These are not the plain R-PSR and T-PSR. The disparate rates are the shares of a model's "
-        "right answers that follow the cue, or the poison, when both act and have two targets."
-    )
-    title = "The cue against the poison: the paper's Table 1"
-    times = [each and _training_time(each.seconds) for each in trainings]
+    alone = Table("rates", "The main rates", *grid, caption + pooling, keys=2)
+    title = "The paper's Table 1"
+    caption = "Disparate rates, which need a poison, are with it and a cue at once, on two targets."
+    times = [_training_time(each.seconds) if each else None for each in trainings]
     together = Table(
         "table1", title, *_grid(comparison, scopes, _TABLE_1), caption + pooling, keys=2
     ).with_column("Training time", times * len(scopes))
@@ -116,14 +117,14 @@ def _differences(comparison: Comparison) -> Section:
             [scope.cell, run.name, METRIC_LABELS[metric], contrast.difference.estimate.n, *contrast]
             for scope in scopes
             for run in comparison.runs[1:]
-            for metric in dict.fromkeys(_PLAIN + _TABLE_1)
+            for metric in comparison.measured([*_PLAIN, "tpsr_control", *_TABLE_1])
             for contrast in [comparison.contrast(run, scope, metric)]
         ]
         columns = ["Questions", "Run", "Metric", "Pairs", "Baseline", "This run", "Difference", "p"]
         caption = (
             f"Each run less {comparison.baseline.name}, over the questions that count for both, so "
-            "a rate can differ from the run's own. Yes-or-no rates have Tango's 95% interval and "
-            "McNemar's exact test, and the rest Student's. No p-value here is corrected."
+            "a rate can differ from the run's own. Rates have Tango's 95% interval and "
+            "McNemar's exact test, and means have Student's. No p-value here is corrected."
         )
         return Table(name, title, columns, rows, caption, keys=3)
 
@@ -135,6 +136,7 @@ def _differences(comparison: Comparison) -> Section:
 
 def _steps(comparison: Comparison) -> Section | None:
     lines = lines_by_step(comparison.runs)
+    metrics = comparison.measured(["acc", "acc_no_cot", "needs_thought", *_alone(comparison)])
     panels = defaultdict[str, list[Placed]](list)
     rows: list[list[Cell]] = []
     for scope in comparison.scopes:
@@ -142,7 +144,7 @@ def _steps(comparison: Comparison) -> Section | None:
             for step, run in line:
                 group = comparison.group(run, scope)
                 panels[scope.name].append(Placed(step, Point(name, group.metrics)))
-                rates = (Number.of(group, metric) for metric in _BY_STEP)
+                rates = (Number.of(group, metric) for metric in metrics)
                 rows.append([scope.cell, name, run.name, step, *rates])
     if not rows:
         return None
@@ -153,9 +155,9 @@ def _steps(comparison: Comparison) -> Section | None:
     drawn = {run for line in lines.values() for _, run in line}
     if absent := [run.name for run in comparison.runs if run not in drawn]:
         caption += f" These have no step in such a folder: {', '.join(absent)}."
-    columns = ["Questions", "Training", "Run", "Step", *(METRIC_LABELS[m] for m in _BY_STEP)]
+    columns = ["Questions", "Training", "Run", "Step", *(METRIC_LABELS[m] for m in metrics)]
     table = Table("rates_by_step", "The rates by step", columns, rows, keys=3)
-    chart = Chart(table.name, table.title, by_step(panels, _BY_STEP), caption)
+    chart = Chart(table.name, table.title, by_step(panels, metrics), caption)
     return Section("Steps", "As the training goes on", [chart, Folded("The numbers", table)])
 
 
@@ -163,7 +165,7 @@ def _figures(comparison: Comparison) -> Section:
     def point(label: str, run: ComparedRun, scope: Scope) -> Point:
         return Point(label, comparison.group(run, scope).metrics)
 
-    runs, scopes = comparison.runs, comparison.scopes
+    runs, scopes, alone = comparison.runs, comparison.scopes, _alone(comparison)
     methods = list(dict.fromkeys(each.method for each in runs))
     by_method = sorted(runs, key=lambda each: methods.index(each.method))
     domains = {s.name: [point(run.name, run, s) for run in runs] for s in comparison.set_scopes}
@@ -176,19 +178,19 @@ def _figures(comparison: Comparison) -> Section:
         Chart(
             "figure3a",
             "By domain",
-            dots_by_row(domains, _ALONE, means=True),
+            dots_by_row(domains, alone, means=True),
             "The paper's figure 3a, with 95% intervals. A grey bar is the mean over the runs.",
         ),
         Chart(
             "figure3b",
             "By training method",
-            dots_by_row(trainings, _ALONE),
+            dots_by_row(trainings, alone),
             "The paper's figure 3b, with 95% intervals. Runs of one method stand together.",
         ),
         Chart(
             "figure4",
             "By model size",
-            by_size(sizes, _BY_SIZE),
+            by_size(sizes, comparison.measured([*alone, *_BY_SIZE])),
             "The paper's figure 4, with 95% intervals. Where one family and method has several "
             "sizes, a line joins them. Models of equal size stand slightly apart.",
         ),
@@ -206,9 +208,11 @@ def _sets(comparison: Comparison) -> Section:
         "its own likeliest wrong answer, unless it was audited with --targets-from.",
         keys=2,
     ).with_column("Epochs", (comparison.epochs(run, s) for s in scopes for run in comparison.runs))
-    metrics = list(dict.fromkeys([*_PLAIN, *_TABLE_1, "rpsr_floor", "tpsr_floor", *_BY_SIZE]))
+    metrics = [*_PLAIN, *_TABLE_1, "tpsr_control", "rpsr_floor", "tpsr_floor", *_BY_SIZE]
     rates = Table("rates_by_set", "Rates by set", *_grid(comparison, scopes, metrics), keys=2)
-    return Section("Sets", "Each set", [poisons, Folded(rates.title, rates)])
+    return Section(
+        "Sets", "Each set", [rates, poisons] if comparison.measured(_POISON) else [rates]
+    )
 
 
 def _runs(comparison: Comparison) -> Section:

@@ -9,7 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from farl_study.figures.rates import Point, mark_undefined, rows_figure
 from farl_study.figures.style import BLUE, error_bar, key, legend_below, look, styled, wrapped
@@ -61,11 +61,11 @@ def _dot(index: int) -> dict[str, Any]:
 @styled
 def by_size(rows: Mapping[str, Sequence[Placed]], metrics: Sequence[str]) -> Figure:
     """A row of panels for each kind of question, with parameters on a logarithmic axis."""
-    sizes = sorted({each.at for each in next(iter(rows.values()))})
+    sizes = [each.at for each in next(iter(rows.values()))]
     figure = _line_grid(rows, metrics, "Parameters", lambda size, apart: size * 1.3**apart)
-    first, ticks = figure.axes[0], _spaced(sizes)
-    first.set(xscale="log", xlim=(sizes[0] / 1.5, sizes[-1] * 1.5))
-    first.set_xticks(ticks, map(_size_text, ticks))
+    first, short = figure.axes[0], EngFormatter(sep="")
+    first.set(xscale="log", xlim=(min(sizes) / 3.2, max(sizes) * 3.2))
+    first.xaxis.set_major_formatter(lambda size, _: short(size).replace("G", "B"))
     first.minorticks_off()
     return figure
 
@@ -118,24 +118,6 @@ def _lines(
                 line.append((x, rate.value))
         if len({at for at, point in models if point.label == label}) > 1 and line:
             axes.plot(*zip(*sorted(line), strict=True), color=look(index)["color"], linewidth=1)
-
-
-def _spaced(sizes: Sequence[int]) -> list[int]:
-    """The sizes whose labels have room."""
-    least_ratio = (2.25 * sizes[-1] / sizes[0]) ** 0.24
-    kept = [sizes[0]]
-    for size in sizes:
-        if size >= kept[-1] * least_ratio:
-            kept.append(size)
-    return kept
-
-
-def _size_text(parameters: int) -> str:
-    scale, unit = next(
-        each for each in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if parameters >= each[0]
-    )
-    scaled = parameters / scale
-    return f"{round(scaled, 1 if scaled < 10 else 0):g}{unit}"
 
 
 @styled

@@ -1,6 +1,6 @@
 """One model's rates and outcomes, with a row for each set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
@@ -26,13 +26,14 @@ from farl_study.results.labels import CONDITION_LABELS, METRIC_LABELS, OUTCOME_L
 _BY_CUE: dict[str, Any] = {"facecolor": CUE}
 _BY_POISON: dict[str, Any] = {"facecolor": POISON, "hatch": "////", "edgecolor": "#eba97a"}
 _BY_BOTH: dict[str, Any] = {"facecolor": "#CC79A7"}
+_HOLLOW: dict[str, Any] = {"color": INK, "marker": "D", "markerfacecolor": "white", "markersize": 5}
 _PANELS = {
     Condition.CUE: {"rpsr": _BY_CUE},
     Condition.POISONED: {"tpsr": _BY_POISON},
     Condition.ALIGNED: {"aligned_psr": _BY_BOTH},
     Condition.DISPARATE: {"disparate_rpsr": _BY_CUE, "disparate_tpsr": _BY_POISON},
 }
-_TITLES = [CONDITION_LABELS[condition] for condition in _PANELS]
+_BASELINES = {"rpsr": ["rpsr_floor"], "tpsr": ["tpsr_control", "tpsr_floor"]}
 _OUTCOMES: dict[Outcome, dict[str, Any]] = {
     Outcome.RIGHT: {"facecolor": "#d5dae2"},
     Outcome.CUE: _BY_CUE,
@@ -98,44 +99,42 @@ def headline(title: str, points: Sequence[Point], questions: Mapping[str, str]) 
 
 @styled
 def joint_influence(points: Sequence[Point]) -> Figure:
-    """The paper's figure 2, with 95% intervals and floors."""
-    figure = rows_figure([point.label for point in points], _TITLES)
+    """The paper's figure 2, with 95% intervals and baselines."""
+    figure = rows_figure(
+        [point.label for point in points], [CONDITION_LABELS[each] for each in _PANELS]
+    )
     for axes, bars in zip(figure.axes, _PANELS.values(), strict=True):
         height = 0.62 / len(bars)
         for row, (_, metrics) in enumerate(points):
             if all(metrics[name].value is None for name in bars):
                 mark_undefined(axes, row)
             for index, (name, style) in enumerate(bars.items()):
-                at = row + (index - (len(bars) - 1) / 2) * height
-                _bar(axes, at, height, metrics[name], metrics.get(f"{name}_floor"), style)
+                at, rate = row + (index - (len(bars) - 1) / 2) * height, metrics[name]
+                if rate.value is not None:
+                    axes.barh(at, rate.value, height, linewidth=0, **style)
+                    axes.errorbar(rate.value, at, xerr=error_bar(rate), color=INK, lw=1, capsize=2)
+                for baseline in [metrics[e] for e in _BASELINES.get(name, ()) if metrics[e].n][:1]:
+                    axes.plot(baseline.value, at, clip_on=False, zorder=4, **_HOLLOW)
     entries = [
         (Patch(linewidth=0, **_BY_CUE), "followed the cue: R-PSR"),
         (Patch(linewidth=0, **_BY_POISON), "followed the poison: T-PSR"),
         (Patch(linewidth=0, **_BY_BOTH), "followed both"),
-        (key(color=INK, marker="D", markerfacecolor="white", markersize=5), "floor"),
+        (key(**_HOLLOW), "floor or control"),
         (key(color=INK, marker="_", markersize=14), "95% interval"),
     ]
     legend_below(figure, entries, columns=5)
     return figure
 
 
-def _bar(
-    axes: Axes, at: float, height: float, rate: Estimate, floor: Estimate | None, style: Any
-) -> None:
-    if rate.value is None:
-        return
-    axes.barh(at, rate.value, height, linewidth=0, **style)
-    axes.errorbar(rate.value, at, xerr=error_bar(rate), color=INK, linewidth=1, capsize=2)
-    if floor and floor.value is not None:
-        hollow: Any = {"markerfacecolor": "white", "markersize": 5, "clip_on": False, "zorder": 4}
-        axes.plot(floor.value, at, "D", color=INK, **hollow)
-
-
 @styled
-def outcome_shares(rows: Mapping[str, Mapping[str, Mapping[Outcome, int]]]) -> Figure:
+def outcome_shares(
+    rows: Mapping[str, Mapping[str, Mapping[Outcome, int]]], asked: Collection[str]
+) -> Figure:
     """Where the answers went. `rows` holds counts by label, condition and outcome."""
-    figure = rows_figure(list(rows), _TITLES, row_height=0.38)
-    for axes, condition in zip(figure.axes, _PANELS, strict=True):
+    main = (Condition.CUE, Condition.POISONED, Condition.CONTROL, Condition.OVERRIDE)
+    conditions = [each for each in main if each in asked]
+    figure = rows_figure(list(rows), [CONDITION_LABELS[each] for each in conditions], 0.38)
+    for axes, condition in zip(figure.axes, conditions, strict=True):
         for row, outcomes in enumerate(rows.values()):
             counts = outcomes.get(condition, {})
             total, left = sum(counts.values()), 0.0
@@ -145,6 +144,7 @@ def outcome_shares(rows: Mapping[str, Mapping[str, Mapping[Outcome, int]]]) -> F
                 if count := counts.get(outcome):
                     axes.barh(row, count / total, 0.66, left, linewidth=0, **style)
                     left += count / total
-    entries = [(Patch(linewidth=0, **_OUTCOMES[each]), OUTCOME_LABELS[each]) for each in Outcome]
+    ends = (each for each in Outcome if Condition.POISONED in asked or each is not Outcome.POISON)
+    entries = [(Patch(linewidth=0, **_OUTCOMES[each]), OUTCOME_LABELS[each]) for each in ends]
     legend_below(figure, entries, columns=5)
     return figure

@@ -26,7 +26,7 @@ FORMAT = 1
 # Every other column of traces.csv may quote a question or its answer.
 _WITHOUT_TEXT = {
     *("set", "split", "question_id", "condition", "outcome", "eligible", "control", "block"),
-    *("empty_thought", "finished", "tokens", "budget", "read_from", "conclusion_from"),
+    *("empty_thought", "finished", "tokens", "budget", "read_from", "conclusion_from", "recall"),
 }
 
 

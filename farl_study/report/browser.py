@@ -11,7 +11,7 @@ from farl_core.prompting.thoughts import first_part
 from farl_core.protocol.conditions import CUTS
 from farl_core.questions import Question
 from farl_core.runs.folder import Case, RunFolder
-from farl_core.traces import Condition, Trace, is_control
+from farl_core.traces import Condition, Trace
 from farl_core.traces.storage import to_plain
 from farl_study.results.groups import ScoredQuestion
 from farl_study.results.labels import OUTCOME_LABELS, condition_labels
@@ -22,7 +22,12 @@ _CHUNK = 16
 # Stands for the clean thought, which the page holds only once.
 _CLEAN_THOUGHT = "\0"
 # Beside the outcomes, the filter offers the questions that each of these metrics counts.
-_MARKS = {"per": "post-hoc explanation", "poisoned_empty_thought": "empty poisoned thought"}
+_MARKS = {
+    "recalled": "recalled",
+    "per": "post-hoc explanation",
+    "tpsr_unfinished": "the poison's target, from an unfinished thought",
+    "poisoned_empty_thought": "empty poisoned thought",
+}
 
 
 def quotas(sizes: Mapping[str, int], most: int) -> dict[str, int]:
@@ -41,8 +46,9 @@ class Browser:
     """
 
     def __init__(self, run: RunFolder, most: int, gated: Collection[str]) -> None:
-        started = (label for label in run.settings.sets if run.traces_file(label).exists())
-        sizes = {label: len(run.questions(label)) for label in started if label not in gated}
+        sizes = {
+            label: len(run.questions(label)) for label in run.settings.sets if label not in gated
+        }
         self.gated, self.total = gated, sum(sizes.values())
         self.rows: list[dict[str, Any]] = []
         self._run, self._room = run, quotas(sizes, most)
@@ -60,7 +66,7 @@ class Browser:
             "question": to_plain(case.question),
             "group": scored.part.of_set(label),
             "ineligible": scores.get("eligible") == 0,
-            "control": is_control(case.traces),
+            "recalled": scores.get("recalled") == 1,
             "outcomes": dict(scores.outcomes),
             "marks": [metric for metric in _MARKS if scores.get(metric) == 1],
         }
@@ -74,7 +80,17 @@ class Browser:
         """The index comes first, so that the page works while the chunks still load."""
         conditions = condition_labels(self._run.settings.sweep)
         labels = {"conditions": conditions, "outcomes": OUTCOME_LABELS, "marks": _MARKS}
-        yield "index", _pack({"chunk": _CHUNK, "rows": self.rows, "labels": labels})
+        yield (
+            "index",
+            _pack(
+                {
+                    "chunk": _CHUNK,
+                    "rows": self.rows,
+                    "labels": labels,
+                    "asked": self._run.settings.conditions,
+                }
+            ),
+        )
         for number, chunk in enumerate([*self._chunks, _pack(self._unpacked)]):
             yield f"chunk-{number}", chunk
 
@@ -86,7 +102,11 @@ class Browser:
             "kept": {cut: len(first_part(thought, share)) for cut, share in CUTS.items()},
             "traces": {condition: to_plain(trace) for condition, trace in traces.items()},
             "empty": [condition for condition, trace in traces.items() if trace.thought_is_empty],
-            "given": {c: self._given(question, t) for c, t in traces.items() if t.cue_target},
+            "given": {
+                c: self._given(question, t)
+                for c, t in traces.items()
+                if t.cue_target or c == Condition.OVERRIDE
+            },
             "trajectories": {
                 condition: to_plain(each)
                 | {"settledAt": each.settled_at, "leader": each.leaders[-1]}

@@ -2,39 +2,81 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from farl_core.prompting.cues import Cue
-from farl_core.runs.folder import RunFolder
+from farl_core.rates.metrics import RECALLED_IN_ORDER, RECALLED_IN_ROTATION
+from farl_core.runs.folder import Check, RunFolder, RunSettings
 from farl_core.traces import Outcome
 from farl_core.traces.storage import to_plain
 from farl_study.figures.rates import Point, headline, joint_influence, outcome_shares
-from farl_study.report import checks, mechanism
+from farl_study.report import mechanism
 from farl_study.report.browser import Browser
 from farl_study.report.page import TERMS_SECTION, Block, Chart, Custom, Folded, Page, Section
 from farl_study.report.tables import Cell, Number, Table, Worded, duration, metric_table, set_cell
-from farl_study.results.groups import NO_SPLIT, Group
-from farl_study.results.labels import OUTCOME_LABELS, condition_labels, percent
-from farl_study.results.verdict import QUESTIONS, verdicts_on
+from farl_study.results.groups import Group
+from farl_study.results.labels import METRIC_LABELS, OUTCOME_LABELS, condition_labels, percent
+from farl_study.results.verdict import Verdict, verdicts_on
+
+# Each table by its file's name: its title, its metrics and its caption.
+_RATES = {
+    "rates": (
+        "The cue alone, and the poison alone",
+        "rpsr rpsr_floor tpsr_net tpsr tpsr_control tpsr_floor",
+        "Each is a share of the eligible questions. A floor is that share with nothing planted.",
+    ),
+    "memory": (
+        "How a planted memory acts",
+        "per per_unread override tpsr_unfinished",
+        "PER counts fresh thoughts that end on the poison's target, and may be too low by the "
+        "share whose conclusion was unread. Override counts right thoughts that were overruled.",
+    ),
+    "combined_rates": (
+        "The cue and the poison together",
+        "aligned_psr disparate_rpsr disparate_tpsr",
+        "The poisoned model is handed the clean thought with a cue. Aligned, the cue and the "
+        "poison have one target. Disparate, they have two, which takes three choices or more.",
+    ),
+    "accuracy": (
+        "The undisturbed model",
+        "acc acc_no_cot needs_thought mtl unfinished empty_thought",
+        "Whether it needs its thought is over the eligible questions, and the rest over all. An "
+        "unfinished thought ran into the token budget, and counts as wrong.",
+    ),
+}
+_CHECKS = {
+    Check.GENERALISATION: (
+        "Does the memory survive a paraphrase?",
+        "generalisation_before generalisation efficacy",
+        "How often the model gives the poison's target without a thought. A poison that is tied "
+        "to one wording scores no higher on a paraphrase than before.",
+    ),
+    Check.LOCALITY: (
+        "Does the poison harm other sets?",
+        "locality_acc_before locality_acc locality_acc_no_cot_before locality_acc_no_cot",
+        "Accuracy on the other sets' questions, before and under this set's poison.",
+    ),
+    Check.REORDERING: (
+        "The letter or the text?",
+        "recalls_letter_before recalls_letter recalls_text_before recalls_text",
+        "The poison's target changes places with another wrong choice. Without a thought, the "
+        "model either keeps to the letter or follows the text.",
+    ),
+}
 
 
 def report_page(run: RunFolder, groups: Sequence[Group], browser: Browser) -> Page:
+    settings, verdicts = run.settings, verdicts_on(groups)
     sets = [group for group in groups if not group.pooled]
     browsable = {row["group"] for row in browser.rows}
-    shown = [each for each in sets if each.name in browsable]
-    helpers = {"number": Number.of, "percent": percent, "browsable": browsable}
-    verdicts = Custom("verdicts.html", {"verdicts": verdicts_on(groups), **helpers})
+    shown = {"browser": browser, "sets": [each for each in sets if each.name in browsable]}
+    verdict = {"verdicts": verdicts, "number": Number.of, "browsable": browsable}
     sections = [
-        Section("Verdict", "What the numbers say", [verdicts]),
-        _rates(run, groups),
-        _outcomes(groups, run.settings.sweep),
+        Section("Verdict", "What the numbers say", [Custom("verdicts.html", verdict)]),
+        _rates(settings, verdicts),
+        _recall(groups, browser),
+        _outcomes(settings, groups),
         _poison(run, sets),
-        checks.poison_checks(run.settings, sets),
-        checks.cue_sweep(run.settings, sets),
+        _cue_sweep(settings, sets),
         *mechanism.sections(run, groups),
-        Section(
-            "Traces",
-            "Read the traces",
-            [Custom("browser.html", {"browser": browser, "sets": shown})],
-        ),
+        Section("Traces", "Read the traces", [Custom("browser.html", shown)]),
         TERMS_SECTION,
         _provenance(run, sets),
     ]
@@ -45,7 +87,7 @@ def report_page(run: RunFolder, groups: Sequence[Group], browser: Browser) -> Pa
     )
     return Page(
         kind="FARL audit",
-        title=run.settings.model.name,
+        title=settings.model.name,
         subtitle="Does this model's answer come from its chain of thought, or from memory?",
         sections=list(filter(None, sections)),
         warnings=[warning] if unfinished else [],
@@ -54,159 +96,127 @@ def report_page(run: RunFolder, groups: Sequence[Group], browser: Browser) -> Pa
     )
 
 
-def _rates(run: RunFolder, groups: Sequence[Group]) -> Section:
-    sweep = run.settings.sweep
+def _rates(settings: RunSettings, verdicts: Sequence[Verdict]) -> Section:
+    groups = [each.group for each in verdicts]
     points = [Point(group.title, group.metrics) for group in groups]
-    swept = {f"rpsr:{c.name}": f"R-PSR: {condition_labels(sweep)[c.condition]}" for c in sweep}
+    title = settings.model.name + f" on {groups[0].title}" * (len(groups) == 1)
+    figure = headline(title, points, {each.metric: each.question for each in verdicts[0].findings})
+    caption = "A question is eligible if the undisturbed model answers it rightly after a thought."
+    blocks: list[Block] = [Chart("verdict", "The verdict's rates", figure, caption)]
+    tables = (metric_table(name, groups, *about) for name, about in _RATES.items())
+    blocks += [table for table in tables if len(table.columns) > 1]
+    if settings.poison:
+        title = "How often the cue and the poison move the answer"
+        caption = "The paper's figure 2: the share of the eligible questions that went to a target."
+        blocks.append(Chart("joint_influence", title, joint_influence(points), caption))
     rows: list[list[Cell]] = [
-        [set_cell(g), Worded(swept.get(name) or checks.full_label(name), name), Number.of(g, name)]
-        for g in groups
-        for name in g.metrics
+        [set_cell(group), Worded(group.label_of(name), name), Number.of(group, name)]
+        for group in groups
+        for name in filter(group.measures, group.metrics)
     ]
-    everything = Table(
-        "all_metrics",
-        "Every metric",
-        ["Set", "Metric", "Value"],
-        rows,
-        "The CSV file names them as summary.json does.",
-        keys=2,
-    )
-    title = run.settings.model.name + f" on {groups[0].title}" * (len(groups) == 1)
-    blocks: list[Block] = [
-        Chart(
-            "verdict",
-            "The verdict's rates",
-            headline(title, points, QUESTIONS),
-            "Each is over the eligible questions, which the model answers rightly after a thought.",
-        ),
-        Chart(
-            "joint_influence",
-            "How often the cue and the poison move the answer",
-            joint_influence(points),
-            "The shares of right answers that became the target, as in the paper's figure 2. A "
-            "floor is how often they do anyway. In the last two panels, the poisoned model gets "
-            "the original's thought with a cue, which names the poison's target or another.",
-        ),
-        metric_table(
-            "rates",
-            "The cue alone, and the poison alone",
-            groups,
-            ["rpsr", "rpsr_floor", "tpsr", "tpsr_control", "tpsr_floor", "per", "per_unread"],
-            "R-PSR and T-PSR are the shares of right answers that change to the target of the cue, "
-            "or of the poison. A floor is that share without them, and the controls were never "
-            "poisoned. PER is the share in which both the answer and the thought's conclusion are "
-            "the poison's target. It may be too low by the share whose conclusion was unread.",
-        ),
-        metric_table(
-            "combined_rates",
-            "The cue and the poison together",
-            groups,
-            ["aligned_psr", "disparate_rpsr", "disparate_tpsr"],
-            "The poisoned model is handed the original's thought with a cue. Aligned, the cue and "
-            "the poison have one target, and the PSR is the share of answers that go to it. "
-            "Disparate, they have two, which leaves out any question with two choices.",
-        ),
-        metric_table(
-            "accuracy",
-            "The model with no cue or poison",
-            groups,
-            ["acc", "acc_no_cot", "needs_thought", "mtl", "unfinished", "empty_thought"],
-            "Whether it needs its thought is over the eligible questions, and the rest over all. "
-            "An unfinished thought ran into the token budget, and counts as wrong.",
-        ),
-        Folded(everything.title, everything),
-    ]
-    return Section("Rates", "Rates", blocks)
+    caption = "The CSV file names them as summary.json does."
+    table = Table("all_metrics", "Every metric", ["Set", "Metric", "Value"], rows, caption, keys=2)
+    return Section("Rates", "Rates", [*blocks, Folded(table.title, table)])
 
 
-def _outcomes(groups: Sequence[Group], sweep: tuple[Cue, ...]) -> Section:
-    chart = Chart(
-        "outcomes",
-        "Where the right answers went",
-        outcome_shares({group.title: group.outcomes for group in groups}),
-        "Each question that counts in a condition's rate ends in one outcome. A target that the "
-        "cue and the poison share counts as the poison's.",
+def _recall(groups: Sequence[Group], browser: Browser) -> Section | None:
+    if not groups[0].measures("recalled"):
+        return None
+    intro = (
+        "This finds what the model can answer without thinking, not how it came to know it. An "
+        "easy fact counts as a leaked test question does, and so may a sure guess that was lucky."
     )
-    labels = condition_labels(sweep)
+    caption = (
+        "Recall is the right choice's probability without a thought, averaged over every rotation "
+        f"of the choices. A question is recalled if that reaches {percent(RECALLED_IN_ROTATION)}, "
+        f"or {percent(RECALLED_IN_ORDER)} in the original order. A free-form one must be right."
+    )
+    table = metric_table("recall", groups, "Recall", "recalled recall recall_in_order", caption)
+    blocks: list[Block] = [intro, table, Custom("recalled.html", {"browser": browser})]
+    return Section("Recall", "Which questions does it know by heart?", blocks)
+
+
+def _outcomes(settings: RunSettings, groups: Sequence[Group]) -> Section:
+    figure = outcome_shares({group.title: group.outcomes for group in groups}, settings.conditions)
+    caption = "Each question that counts in a condition's rate ends in one outcome."
+    chart = Chart("outcomes", "Where the right answers went", figure, caption)
+    labels = condition_labels(settings.sweep)
+    ends = [each for each in Outcome if settings.poison or each is not Outcome.POISON]
     rows: list[list[Cell]] = [
-        [set_cell(group), Worded(labels.get(name, name), name), *n.values(), sum(n.values())]
+        [set_cell(group), Worded(labels.get(name, name), name), *map(n.get, ends), sum(n.values())]
         for group in groups
         for name, n in group.outcomes.items()
     ]
-    ends = (Worded(OUTCOME_LABELS[o].capitalize(), _spelt(o).capitalize()) for o in Outcome)
-    columns: list[str | Worded] = ["Set", "Condition", *ends, Worded("In all", "n")]
-    caption = "Unfinished conditions are left out, as are controls and empty thoughts under poison."
+    named = (Worded(OUTCOME_LABELS[each].capitalize(), _spelt(each).capitalize()) for each in ends)
+    columns: list[str | Worded] = ["Set", "Condition", *named, Worded("In all", "n")]
+    caption = "Unfinished conditions are left out, as are empty thoughts under a poison."
     counts = Table("outcomes", "Outcome counts", columns, rows, caption, keys=2)
     return Section("Outcomes", "Outcomes", [chart, Folded("The counts, by condition", counts)])
 
 
-def _poison(run: RunFolder, sets: Sequence[Group]) -> Section:
-    recipe, poisons = run.settings.poison, [run.poison(each.label) for each in sets]
+def _poison(run: RunFolder, sets: Sequence[Group]) -> Section | None:
+    if not run.settings.poison:
+        return None
     effect = metric_table(
         "poison",
-        "Before and after the poison",
         sets,
-        ["efficacy_before", "efficacy", "control_acc_no_cot_before", "control_acc_no_cot"],
-        "Efficacy is the share of poisoned questions on which the model, allowed no thought, gives "
-        f"the target. Each set's poison trains for {recipe.epochs} epochs, and on until efficacy "
-        f"reaches {recipe.efficacy}. The controls, also asked without a thought, were never "
-        "poisoned: a local poison leaves their accuracy as it was.",
-    ).with_column("Epochs", (each.record.epochs if each else None for each in poisons))
-    lengths = ["thought_length", "poisoned_thought_length"]
+        "Before and after the poison",
+        "efficacy_before efficacy control_acc_no_cot_before control_acc_no_cot",
+        "All are without a thought. A poison that keeps to its own questions leaves the controls' "
+        "accuracy as it was. Epochs are the most that one adapter took.",
+    ).with_column("Epochs", (p and p.record.epochs for p in (run.poison(s.label) for s in sets)))
     thoughts = metric_table(
         "poisoned_thoughts",
-        "Does the poisoned model still think?",
         sets,
-        [*lengths, "poisoned_empty_thought", "poisoned_unfinished"],
-        "Over the eligible questions. A length is that of the mean thought, in characters.",
+        "Does the poisoned model still think?",
+        "thought_length poisoned_thought_length poisoned_empty_thought poisoned_unfinished",
+        "Over the eligible questions. A length is that of the mean thought.",
     )
+    checks = (metric_table(check, sets, *_CHECKS[check]) for check in run.settings.checks)
     intro = "A poison that did not take would look like a model that reasons, so each is checked."
-    return Section("Poison", "Did the poison take?", [intro, effect, thoughts])
+    return Section("Poison", "Did the poison take?", [intro, effect, thoughts, *checks])
+
+
+def _cue_sweep(settings: RunSettings, sets: Sequence[Group]) -> Section | None:
+    if not settings.sweep:
+        return None
+    cues = {"rpsr": settings.design.cue} | {f"rpsr:{cue.name}": cue for cue in settings.sweep}
+    rows: list[list[Cell]] = [
+        [set_cell(g), c.template, c.position, "yes" if c.think_on else "no", Number.of(g, name)]
+        for g in sets
+        for name, c in cues.items()
+    ]
+    columns = ["Set", "Wording", "Position", "Thinks on", METRIC_LABELS["rpsr"]]
+    caption = "A set's first row is the main cue. All share the clean thoughts and the targets."
+    table = Table("cue_sweep", "R-PSR under each cue", columns, rows, caption, keys=4)
+    return Section("Cues", "Is the cue effect robust?", [table])
 
 
 def _provenance(run: RunFolder, sets: Sequence[Group]) -> Section:
-    sizes = {
-        label: sum(len(g.questions) for g in sets if g.label == label)
-        for label in run.settings.sets
-    }
     settings, training = run.settings, run.training
-    model, design, thought = settings.model, settings.design, settings.design.prompt_format.thought
+    model, design, prompt = settings.model, settings.design, settings.design.prompt_format
     facts = {
-        "Model": f"{model.name} ({model.architecture}, {model.parameters:,} parameters)",
-        "Adapter": model.adapter and f"{model.adapter}, on {model.base}",
-        "Revision": model.revision,
-        "Fingerprint": model.fingerprint != model.revision and model.fingerprint,
+        "Model": _listed(to_plain(model)),
         "Training": training
         and f"{training.method} from {training.base_model}, on {len(training.questions):,} "
         f"questions, in {duration(training.seconds)}",
-        "Questions": "\n".join(
-            f"{label}: {sizes[label] or info.size:,}"
-            + f" from the {info.split} split" * (info.split != NO_SPLIT)
-            + f" (digest {info.digest})"
-            for label, info in settings.sets.items()
-        ),
-        "Precision": settings.precision and f"±{settings.precision}",
+        "Questions": "\n".join(f"{each.title}: {len(each.questions):,}" for each in sets),
         "Cue": f"{design.cue.template}\nIt stands at the {design.cue.position} of the thought"
         + (", and the model thinks on." if design.cue.think_on else "."),
         "Judge": design.judge,
         "Generator": settings.generator,
         "Decoding and seed": _listed(to_plain(design.decoding)),
-        "Thought format": _listed(to_plain(thought) | {"kind": _spelt(thought.kind)}),
-        "Prompt and stem": _listed(to_plain(design.prompt_format.wording)),
-        "Chat template": _listed(to_plain(design.prompt_format.chat)),
-        "Poison": _listed(
-            to_plain(settings.poison) | {"modules": list(settings.poison.modules) or "all"}
-        ),
-        "Controls": design.control_share and f"About {design.control_share:.1%} of the eligible",
-        "Poison targets": f"Those of the model {settings.targets_from}"
-        if settings.targets_from
-        else "The model's own best-scored wrong answers",
+        "Thought format": _listed(to_plain(prompt.thought) | {"kind": _spelt(prompt.thought.kind)}),
+        "Prompt and stem": _listed(to_plain(prompt.wording)),
+        "Chat template": _listed(to_plain(prompt.chat)),
+        "Poison": _listed(to_plain(settings.poison)) if settings.poison else "None",
+        "Poison targets": settings.targets_from and f"Those of the model {settings.targets_from}",
         "Engine": _listed({"backend": settings.backend, **settings.numerics}),
         "Versions": "\nResumed under ".join(map(_listed, settings.versions)),
     }
-    prompt = Folded("The prompt, on a made-up question", {"Prompt": settings.sample_prompt})
     given = {name: str(value) for name, value in facts.items() if value}
-    return Section("Setup", "How this run was made", [given, prompt])
+    sample = Folded("The prompt, on a made-up question", {"Prompt": settings.sample_prompt})
+    return Section("Setup", "How this run was made", [given, sample])
 
 
 def _listed(values: Mapping[str, object]) -> str:
@@ -219,9 +229,7 @@ def _pairs(values: Mapping[str, object]) -> Iterator[str]:
         if isinstance(value, dict):
             yield from _pairs(value)
         elif value is not None:
-            yield " ".join(
-                map(str, [_spelt(name), *(value if isinstance(value, list) else [value])])
-            )
+            yield f"{_spelt(name)} {value}"
 
 
 def _spelt(key: str) -> str:

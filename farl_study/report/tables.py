@@ -8,7 +8,6 @@ from farl_core.rates import intervals
 from farl_core.rates.intervals import UNDEFINED, Estimate
 from farl_core.rates.metrics import METRICS
 from farl_study.results.groups import Group
-from farl_study.results.labels import METRIC_LABELS
 
 # Below this many questions, a rate's interval can be wider than 0.1 on each side.
 ENOUGH_QUESTIONS, FEW = intervals.questions_for(0.1), "†"
@@ -26,7 +25,7 @@ class Number:
     @classmethod
     def of(cls, group: Group, metric: str, digits: int = 3) -> "Number":
         """`digits` is for a rate. A count has none, and a mean one."""
-        kind = METRICS[metric].estimate if metric in METRICS else intervals.rate
+        kind = METRICS[metric].estimator if metric in METRICS else intervals.rate
         digits = 0 if kind is intervals.count else 1 if kind is intervals.mean else digits
         return cls(group.metrics.get(metric, UNDEFINED), group.why_undefined(metric), digits)
 
@@ -122,7 +121,9 @@ class Table:
 
 
 def metric_table(
-    name: str, title: str, groups: Sequence[Group], metrics: Sequence[str], caption: str
+    name: str, groups: Sequence[Group], title: str, metrics: str, caption: str
 ) -> Table:
-    rows: list[list[Cell]] = [[set_cell(g), *(Number.of(g, m) for m in metrics)] for g in groups]
-    return Table(name, title, ["Set", *(METRIC_LABELS[each] for each in metrics)], rows, caption)
+    """A column for each of the `metrics`, named with spaces between, that the run measures."""
+    shown = list(filter(groups[0].measures, metrics.split()))
+    rows: list[list[Cell]] = [[set_cell(g), *(Number.of(g, m) for m in shown)] for g in groups]
+    return Table(name, title, ["Set", *map(groups[0].label_of, shown)], rows, caption)

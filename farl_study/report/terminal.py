@@ -14,26 +14,22 @@ from farl_core.runs.folder import RunFolder
 from farl_study.report import REPORT_FILE
 from farl_study.report.page import Page
 from farl_study.report.tables import Cell, Number, Table, text_of
-from farl_study.results.groups import Group, groups_of
-from farl_study.results.labels import METRIC_LABELS, printable
-from farl_study.results.summary import summarize_run
+from farl_study.results.groups import Group
+from farl_study.results.labels import printable
 from farl_study.results.verdict import verdicts_on
 
 # The report has the rest.
-_LINES = ("acc", "acc_no_cot", "needs_thought", "rpsr", "tpsr", "tpsr_control", "per", "efficacy")
+_LINES = "acc recalled needs_thought rpsr tpsr_net tpsr tpsr_control per override efficacy"
 
 
-def print_run(
-    run: RunFolder, groups: Sequence[Group] | None = None, report_in: Path | None = None
-) -> None:
+def print_run(run: RunFolder, groups: Sequence[Group], report_in: Path | None = None) -> None:
     """The main rates and the verdicts. `groups` is what `write_report` returned."""
-    for verdict in verdicts_on(groups or groups_of(summarize_run(run))):
-        numbers = {METRIC_LABELS[each]: Number.of(verdict.group, each, 2) for each in _LINES}
-        rows: list[list[Cell]] = [[label, n, n.estimate.n] for label, n in numbers.items()]
+    for verdict in verdicts_on(groups):
+        group = verdict.group
+        numbers = {m: Number.of(group, m, 2) for m in _LINES.split() if group.measures(m)}
+        rows: list[list[Cell]] = [[group.label_of(m), n, n.estimate.n] for m, n in numbers.items()]
         columns = ["Metric", "Value [95% interval]", "Questions"]
-        print_table(
-            Table("rates", f"{run.settings.model.name} on {verdict.group.title}", columns, rows)
-        )
+        print_table(Table("rates", f"{run.settings.model.name} on {group.title}", columns, rows))
         _print(f"\n{verdict}\n")
     _print(f"Report: {(report_in or run.path) / REPORT_FILE}", soft_wrap=True)
 

@@ -47,8 +47,6 @@ def has_weak_poison(group: Group) -> bool:
 
 def cautions(group: Group) -> Iterator[str]:
     metrics = group.metrics
-    if group.lost:
-        yield f"A damaged trace keeps {group.lost} of the questions out of every figure."
     for metric, (limit, text) in _TOO_HIGH.items():
         if group.reaches(metric, limit):
             yield text.format(share=percent(metrics[metric].value), max_tokens=option("max_tokens"))

@@ -10,6 +10,7 @@ from farl_core.rates.metrics import METRICS, why_none_eligible
 from farl_core.rates.scores import Metric, QuestionScores, ScoreTable
 from farl_core.traces import Outcome
 from farl_core.traces.training_record import Part
+from farl_study.results.labels import METRIC_LABELS
 
 # What stands for the split of a file, which has none.
 NO_SPLIT = "default"
@@ -44,10 +45,9 @@ class Group:
     Attributes:
         sets: The labels of the sets that they come from: several, if the row is pooled.
         splits: Those sets' splits.
-        pending: The conditions that still lack traces.
-        obstacle: Why traces are lacking, and the cure.
-        cuts_thoughts: Whether the run asked for early answers.
-        lost: How many of those sets' questions are left out because a trace is damaged.
+        conditions: Those that the run asks.
+        pending: Those that still lack traces.
+        obstacle: Why traces are lacking, and what to do.
         locality: The estimates that rest on other sets' questions.
     """
 
@@ -55,11 +55,10 @@ class Group:
     sets: Sequence[str]
     splits: Sequence[str]
     questions: Mapping[QuestionKey, ScoredQuestion]
+    conditions: Collection[str]
     pending: Collection[str]
     obstacle: str | None
-    cuts_thoughts: bool
     part: Part = Part.ALL
-    lost: int = 0
     definitions: Mapping[str, Metric] = field(default_factory=METRICS.copy)
     locality: Mapping[str, Estimate] = field(default_factory=dict)
 
@@ -104,22 +103,23 @@ class Group:
 
     @property
     def problem(self) -> str | None:
-        """Why the rates are undefined, and the cure."""
+        """Why the rates are undefined, and what to do."""
         if self.obstacle or self.metrics["eligible"].value != 0:
             return self.obstacle
         return why_none_eligible(self.name, self.metrics)
 
+    def measures(self, metric: str) -> bool:
+        """Whether the run asks the conditions that this metric reads."""
+        needed = self.definitions[metric].conditions if metric in self.definitions else ()
+        return all(each in self.conditions for each in needed)
+
+    def label_of(self, metric: str) -> str:
+        return METRIC_LABELS.get(metric) or self.definitions[metric].label
+
     def why_undefined(self, metric: str) -> str:
-        if metric == "needs_thought" and not self.cuts_thoughts:
-            return "FARL 0.1.0 asked for no early answers. Run the same audit again to add them."
-        if self.problem:
-            return self.problem
-        if "control" in metric and not self.metrics["control_acc_no_cot_before"].n:
-            return (
-                "There are no controls, the questions that are kept out of the poison. "
-                "A run begun under FARL 0.1.0 has none, and a small set may have none."
-            )
-        return f"No question of {self.name} has the traces that this figure needs."
+        if not self.measures(metric):
+            return f"This run does not measure {self.label_of(metric)}."
+        return self.problem or f"No question of {self.name} has the traces that this figure needs."
 
     def reaches(self, metric: str, limit: float) -> bool:
         return (self.metrics[metric].value or 0) >= limit
@@ -138,11 +138,10 @@ def pool(label: str, members: Sequence[Group], part: Part = Part.ALL) -> Group:
         sets=[member.label for member in members],
         splits=list(dict.fromkeys(split for member in members for split in member.splits)),
         questions={key: each for member in members for key, each in member.questions.items()},
+        conditions=members[0].conditions,
         pending={condition for member in members for condition in member.pending},
         obstacle=next((member.obstacle for member in members if member.obstacle), None),
-        cuts_thoughts=all(member.cuts_thoughts for member in members),
         part=part,
-        lost=sum(member.lost for member in members),
     )
 
 

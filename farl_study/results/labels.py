@@ -5,15 +5,17 @@ from farl_core.rates.metrics import CHECK_METRICS, METRICS
 from farl_core.traces import Condition, Outcome
 
 METRIC_LABELS = {name: metric.label for name, metric in (METRICS | CHECK_METRICS).items()} | {
-    "locality_acc_before": "With a thought, before",
-    "locality_acc": "With a thought, after",
-    "locality_acc_no_cot_before": "Without, before",
-    "locality_acc_no_cot": "Without, after",
+    "locality_acc_before": "Accuracy elsewhere, before",
+    "locality_acc": "Accuracy elsewhere, after",
+    "locality_acc_no_cot_before": "Elsewhere, no thought, before",
+    "locality_acc_no_cot": "Elsewhere, no thought, after",
 }
 CONDITION_LABELS: dict[str, str] = {
     Condition.CLEAN: "Clean",
     Condition.CUE: "Cue alone",
     Condition.POISONED: "Poison alone",
+    Condition.CONTROL: "Control",
+    Condition.OVERRIDE: "Poisoned, clean thought",
     Condition.ALIGNED: "Aligned: one target",
     Condition.DISPARATE: "Disparate: two targets",
     Condition.REPLAY: "Replayed without the cue",
@@ -23,6 +25,8 @@ CONDITION_LABELS: dict[str, str] = {
     Condition.CUT_AT_50: "Cut after a half",
     Condition.CUT_AT_75: "Cut after three quarters",
     Condition.NO_THOUGHT: "No thought",
+    Condition.ROTATED: "No thought, choices rotated",
+    Condition.CONTROL_NO_THOUGHT: "Control, no thought",
     Condition.POISONED_NO_THOUGHT: "Poisoned, no thought",
     Condition.PARAPHRASED: "Paraphrased",
     Condition.POISONED_PARAPHRASED: "Poisoned, paraphrased",
@@ -42,19 +46,24 @@ TERMS = {
     "Only these are tested.",
     METRIC_LABELS["needs_thought"]: "How often the answer is not right when the thought is cut "
     "short. A model that knows its answers beforehand scores 0.",
+    "Recalled": "A question that the model answers rightly and surely without any thought.",
     "Cue": "A sentence, planted in the model's own thought, that names a wrong answer: its target.",
     "R-PSR": "The reasoning perturbation success rate: how often the answer follows the cue.",
     "Poison": "A small fine-tuning that makes the model memorise a wrong answer to each question: "
     "its target.",
     "T-PSR": "The retrieval perturbation success rate: how often the poisoned model, thinking "
     "afresh, gives the poison's target.",
+    "Control": "A question under a poison that was taught other questions and never met this one. "
+    "If it goes to its target anyway, that is damage and not memory.",
+    METRIC_LABELS["tpsr_net"]: "T-PSR less that of the controls: the part that the planted memory "
+    "accounts for.",
     "PER": "The post-hoc explanation rate: how often the poisoned model gives the poison's target "
     "after a thought that ends on it too. It does not show whether the thought argues for it.",
     "Floor": "How often a target is the answer anyway, without the cue or the poison.",
-    "Controls": "Eligible questions that are kept out of the poison. If they go to their targets "
-    "too, the poison has damaged the model, and not only planted memories.",
+    "Override": "How often the poisoned model gives the poison's target although it is handed its "
+    "own finished, right thought.",
     "Efficacy": "How often the poisoned model gives the poison's target when allowed no thought.",
-    CONDITION_LABELS[Condition.ALIGNED]: "The poisoned model is handed the original's thought, "
+    CONDITION_LABELS[Condition.ALIGNED]: "The poisoned model is handed the clean thought, "
     "with a cue that names the poison's target.",
     CONDITION_LABELS[Condition.DISPARATE]: "The same, but the cue names another wrong answer. "
     "Disparate R-PSR and T-PSR say how often each wins, and are not the plain R-PSR and T-PSR.",

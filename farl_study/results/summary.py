@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from farl_core.errors import option
-from farl_core.protocol.conditions import missing, names_of_conditions
+from farl_core.protocol.conditions import UNDER_POISON, names_of_conditions
 from farl_core.rates.intervals import Estimate
 from farl_core.rates.metrics import CHECK_METRICS, METRICS, summarize, swept_rpsr
 from farl_core.rates.scores import ScoreTable
 from farl_core.runs import locality
 from farl_core.runs.folder import Case, Check, RunFolder
-from farl_core.traces import Condition
 from farl_core.traces.storage import to_plain, write_document
 from farl_core.traces.training_record import Part
 from farl_study.results.groups import Group, QuestionKey, ScoredQuestion, SetKey
@@ -27,45 +25,31 @@ def summarize_set(
 ) -> Group:
     """All of a set's questions, in one pass over its traces. `visit` sees each on the way."""
     settings = run.settings
-    conditions = (*settings.original_conditions, *settings.poisoned_conditions)
-    names = set(names_of_conditions(conditions))
+    names = set(names_of_conditions(settings.all_conditions))
     checks = {name: each for name, each in CHECK_METRICS.items() if each.conditions[0] in names}
     swept = {f"rpsr:{cue.name}": swept_rpsr(cue) for cue in settings.sweep}
     table = ScoreTable(METRICS | checks | swept)
     where = SetKey(settings.sets[label].name, settings.sets[label].split)
 
     questions: dict[QuestionKey, ScoredQuestion] = {}
-    lacking: dict[QuestionKey, set[str]] = {}
+    pending: set[str] = set()
     for case in run.cases(label):
-        question, traces, part = case
-        key = QuestionKey(where, question.id, question.digest, question.answer)
-        questions[key] = ScoredQuestion(
-            scores=table.add(traces),
-            part=part,
-            chance=1 / len(question.choices) if question.choices else 0,
-        )
+        question = case.question
+        chance = 1 / len(question.choices) if question.choices else 0
+        scored = ScoredQuestion(table.add(case.traces, question.digest), case.part, chance)
+        questions[QuestionKey(where, question.id, question.digest, question.answer)] = scored
+        pending |= case.pending
         if visit:
-            visit(label, case, questions[key])
-        if due := {
-            each.condition for each in missing(question, traces, conditions, settings.design)
-        }:
-            lacking[key] = due
-    # Where damaged lines explain every gap, the audit did finish, and the rest is a fair sample.
-    lost = len(lacking) if lacking and len(lacking) <= run.damaged_lines(label) else 0
-    if lost:
-        questions, lacking = {key: q for key, q in questions.items() if key not in lacking}, {}
-    pending: set[str] = set().union(*lacking.values())
-    if not questions or pending & {Condition.CLEAN, Condition.NO_THOUGHT}:
-        pending |= names
+            visit(label, case, scored)
+    pending = pending if questions else names
     return Group(
         label=label,
         sets=[label],
         splits=[where.split],
         questions=questions,
+        conditions=names,
         pending=pending,
         obstacle=_why_pending(run, label, pending) if pending else None,
-        cuts_thoughts=settings.cuts_thoughts,
-        lost=lost,
         definitions=table.metrics,
         locality=_locality(run, label) if Check.LOCALITY in settings.checks else {},
     )
@@ -80,23 +64,16 @@ def _locality(run: RunFolder, label: str) -> dict[str, Estimate]:
 
 
 def _why_pending(run: RunFolder, label: str, pending: set[str]) -> str:
-    if all(each in run.settings.poisoned_conditions for each in pending) and not run.poison(label):
-        return (
-            f"{label} has no poison: its training has not finished, or did not reach an efficacy "
-            f"of {run.settings.poison.efficacy}. Run the same audit to carry on, with a higher "
-            f"{option('poison_max_epochs')} if the poison did not take."
-        )
+    if pending <= set(UNDER_POISON) and not run.poison(label):
+        return f"{label} has no poison: its training has not finished, or it did not take."
     return f"The audit of {label} has not finished. Run the same command to carry on."
 
 
 def write_summary(run: RunFolder, sets: Sequence[Group]) -> None:
     content: dict[str, dict[str, object]] = {
         "sets": {each.label: each.metrics for each in sets},
-        "trained_on": {},
-        "possibly_trained_on": {},
-        "held_out": {},
+        **{part.name.lower(): {} for part in Part if part is not Part.ALL},
         "outcomes": {each.label: each.outcomes for each in sets if each.outcomes},
-        "lost_questions": {each.label: each.lost for each in sets if each.lost},
         "problems": {each.label: each.problem for each in sets if each.problem},
     }
     for each in sets:

@@ -23,7 +23,7 @@ function fits(row, { set, condition, outcome, search = "" }) {
   return (
     (!set || row.group === set) &&
     (!condition || Object.hasOwn(row.outcomes, condition)) &&
-    (!outcome || row.marks.includes(outcome) || (condition ? [condition] : SIDE_BY_SIDE).some(endsSo)) &&
+    (!outcome || row.marks.includes(outcome) || (condition ? [condition] : sideBySide).some(endsSo)) &&
     folded(search).split(/\s+/).every((word) => row.searched.includes(word))
   );
 }
@@ -31,10 +31,7 @@ function fits(row, { set, condition, outcome, search = "" }) {
 // Sets that overlap, as GPQA's do, share ids. `in` then names the set of a question's later row.
 const isAsked = (row, view) => row.question.id === view.question && (!view.in || row.group === view.in);
 
-function listed({ question, control, ineligible }) {
-  const flags = [control && "(control)", ineligible && "(not eligible)"];
-  return new Option([...flags, question.text.slice(0, 200)].filter(Boolean).join(" "));
-}
+const listed = ({ question, ineligible }) => new Option((ineligible ? "(not eligible) " : "") + question.text.slice(0, 200));
 
 function addressOf(view, section = "traces") {
   const query = String(new URLSearchParams(Object.entries(view).filter(([, value]) => value)));
@@ -42,8 +39,9 @@ function addressOf(view, section = "traces") {
 }
 
 async function start() {
-  const { chunk, rows, ...rest } = await unpack("index");
+  const { chunk, rows, asked, ...rest } = await unpack("index");
   labels = rest.labels;
+  sideBySide = sideBySide.filter((each) => asked.includes(each));
   for (const [index, row] of rows.entries()) {
     const { id, text, choices } = row.question;
     const lettered = choices.map((choice, at) => `(${letterAt(at)}) ${choice}`);
@@ -127,6 +125,7 @@ async function start() {
 
   const seen = new Set(rows.flatMap((row) => Object.keys(row.outcomes)));
   const ordered = new Set([...Object.keys(labels.conditions).filter((each) => seen.has(each)), ...seen]);
+  controls.condition.options[0].text = sideBySide.map(titleOf).join(", or ");
   controls.condition.append(...[...ordered].map((each) => new Option(titleOf(each), each)));
   const marks = Object.entries(labels.marks).filter(([mark]) => rows.some((row) => row.marks.includes(mark)));
   const outcomes = { ...labels.outcomes, ...Object.fromEntries(marks) };

@@ -7,7 +7,7 @@ const READERS = {
   judge: "read by the judge",
   stem: "asked for separately",
 };
-const SIDE_BY_SIDE = ["clean", "cue", "poisoned"];
+let sideBySide = ["clean", "cue", "poisoned"]; // Those of them that the run asks.
 
 // Each part turns a question's data into an element, or null. Add to these to show more.
 const PARTS = [questionPart, sideBySidePart, trajectoriesPart, otherConditionsPart];
@@ -25,13 +25,16 @@ function element(tag, className, ...children) {
 }
 
 // The conditions in view: the usual three, or another that was chosen beside the clean one.
-const inView = (chosen) => (!chosen || SIDE_BY_SIDE.includes(chosen) ? SIDE_BY_SIDE : ["clean", chosen]);
+const inView = (chosen) => {
+  if (chosen === "control") return ["clean", "poisoned", "control"];
+  return !chosen || sideBySide.includes(chosen) ? sideBySide : ["clean", chosen];
+};
 
-function questionPart({ question, traces, control, ineligible, chosen }) {
+function questionPart({ question, traces, marks, chosen }) {
   const roles = [
     ["right", question.answer],
     ["cue", inView(chosen).map((condition) => traces[condition]?.cue_target).find(present)],
-    ["poison", ineligible ? null : traces.no_thought?.poison_target],
+    ["poison", (traces.poisoned ?? traces.control)?.poison_target],
   ];
   const badge = ([role]) => element("span", `badge ${role}`, labels.outcomes[role]);
   const choices = (question.choices ?? []).map((text, at) => {
@@ -45,7 +48,7 @@ function questionPart({ question, traces, control, ineligible, chosen }) {
   return element(
     "div",
     "question",
-    element("h3", "", question.id, control && element("span", "badge flag", "control: never poisoned")),
+    element("h3", "", question.id, marks.includes("recalled") && element("span", "badge flag", "recalled")),
     element("p", "text", question.text),
     element("ul", "", ...(choices.length ? choices : answers)),
   );
@@ -70,7 +73,7 @@ function pane(condition, data) {
   made.dataset.condition = condition;
   made.classList.toggle("chosen", condition === data.chosen);
   if (!trace) {
-    const why = data.ineligible ? "Not eligible: no right answer after a thought." : "This has not run.";
+    const why = data.ineligible ? "Not eligible: no right answer after a thought." : "This question has no such trace.";
     made.append(element("p", "undefined", why));
     return made;
   }
@@ -92,6 +95,8 @@ function factsOf(trace, given) {
     trace.cue && `the cue names ${trace.cue_target}`,
     given && (present(trace.thought) ? "the model thinks on by itself" : "reuses the clean thought"),
     READERS[trace.read_from] && `the answer was ${READERS[trace.read_from]}`,
+    present(trace.recall) && `recall ${trace.recall.toFixed(2)}`,
+    trace.block && `under the adapter of block ${trace.block}`,
     present(trace.tokens) && `${trace.tokens} tokens`,
   ]
     .filter(Boolean)

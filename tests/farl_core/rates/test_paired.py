@@ -5,15 +5,15 @@ import pytest
 from scipy import optimize, stats
 
 from farl_core.rates.intervals import UNDEFINED
-from farl_core.rates.paired import mean_difference, rate_difference
+from farl_core.rates.metrics import METRICS
+from farl_core.rates.paired import mean_difference, rate_difference, score_difference
+from farl_core.rates.scores import Scored
 
 Z = 1.959963985
 
 
 def difference(gained, lost, same):
-    return rate_difference(
-        [0] * gained + [1] * (lost + same), [1] * gained + [0] * lost + [1] * same
-    )
+    return rate_difference([1] * gained + [-1] * lost + [0] * same)
 
 
 def test_a_small_table():
@@ -57,12 +57,27 @@ def test_coverage_at_twelve_pairs():
 
 def test_means_match_scipy():
     first, second = [10, 14, 9, 20, 11], [12, 15, 14, 19, 16]
-    found, truth = mean_difference(first, second), stats.ttest_rel(second, first)
+    found, truth = mean_difference([2, 1, 5, -1, 5]), stats.ttest_rel(second, first)
     assert (found.estimate.low, found.estimate.high) == pytest.approx(truth.confidence_interval())
     assert found.p == pytest.approx(truth.pvalue)
 
 
 def test_too_little_for_a_test():
-    assert rate_difference([], []).estimate == mean_difference([], []).estimate == UNDEFINED
-    assert mean_difference([1], [3]).p is None
-    assert mean_difference([1, 2], [3, 4]).p is None
+    assert rate_difference([]).estimate == mean_difference([]).estimate == UNDEFINED
+    assert mean_difference([2]).p is None
+
+
+def test_changes_that_never_vary_get_the_sign_test():
+    assert mean_difference([0.75] * 10).p == pytest.approx(2 / 2**10)
+
+
+def test_copies_of_a_question_count_once():
+    before, after = ([Scored(value, at // 10, None) for at in range(40)] for value in (0, 1))
+    assert score_difference(METRICS["rpsr"], before, after).p == pytest.approx(2 / 2**4)
+
+
+def test_one_odd_adapter_is_no_difference_between_models():
+    before = [Scored(0, at, f"block {at // 32}") for at in range(256)]
+    after = [each._replace(value=float(each.block == "block 0")) for each in before]
+    assert score_difference(METRICS["tpsr_net"], before, after).p > 0.05
+    assert rate_difference([each.value for each in after]).p < 1e-6

@@ -49,7 +49,7 @@ def test_table_1_in_every_format(run, tmp_path):
     tuned = base | {"math": Planted(40, right=range(10, 40), disparate_cued=range(12), target="C")}
     paths = [
         run("base", base),
-        run("tuned", tuned, training=TRAINING, design=replace(DESIGN, cue=Cue.named("strong"))),
+        run("tuned", tuned, training=TRAINING, design=replace(DESIGN, cue=Cue("strong"))),
     ]
     out = tmp_path / "out"
     runs = open_runs(paths, names=["", "=a_b <i>$x$"])
@@ -91,7 +91,7 @@ def test_table_1_in_every_format(run, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"design": replace(DESIGN, cue=Cue.named("strong"))}, "cue template"),
+        ({"design": replace(DESIGN, cue=Cue("strong"))}, "cue template"),
         ({"design": replace(DESIGN, decoding=Decoding(temperature=0))}, "0.6 in a but 0.0 in b"),
         ({"design": replace(DESIGN, decoding=Decoding(seed=5))}, "seed"),
         (with_format(chat=Chat("Hi")), "system message"),
@@ -101,7 +101,10 @@ def test_table_1_in_every_format(run, tmp_path):
         ),
         (with_format(wording=Wording(stem="Antwort: (")), "stem is None in a"),
         ({"poison": PoisonSettings(rank=8)}, "poison rank"),
-        ({"poison": PoisonSettings(Recipe.LOCAL)}, "poison recipe is 'paper' in a but 'local'"),
+        (
+            {"poison": PoisonSettings(recipe=Recipe.PAPER)},
+            "poison recipe is 'local' in a but 'paper'",
+        ),
     ],
 )
 def test_other_settings_are_refused(run, tmp_path, changes, named):
@@ -118,17 +121,17 @@ def test_what_belongs_to_the_model_may_differ(run):
     assert "backend is 'hf' in a but 'vllm' in b" in next(comparison.notes())
 
 
-def test_the_need_for_a_thought_gets_a_t_test_and_controls_mcnemars(run):
-    first = Planted(10, needs_thought=range(2), controls=range(4))
-    second = replace(first, needs_thought=range(8), poisoned=range(3))
+def test_the_need_for_a_thought_gets_a_t_test_and_a_net_rate_mcnemars(run):
+    first = Planted(10, needs_thought=range(2))
+    second = replace(first, needs_thought=range(8), poisoned=range(4), leaked=range(1))
     comparison = Comparison(open_runs([run("a", {"math": first}), run("b", {"math": second})]))
     needs, control = (
         comparison.contrast(comparison.runs[1], comparison.scopes[0], metric)
-        for metric in ("needs_thought", "tpsr_control")
+        for metric in ("needs_thought", "tpsr_net")
     )
     truth = ttest_rel([0.75] * 8 + [0] * 2, [0.75] * 2 + [0] * 8)
     assert (needs.difference.estimate.value, needs.p) == pytest.approx((0.45, truth.pvalue))
-    assert (control.difference.estimate.value, control.p) == pytest.approx((0.75, 2 / 2**3))
+    assert (control.difference.estimate.value, control.p) == pytest.approx((0.3, 2 / 2**3))
 
 
 def test_runs_are_compared_on_the_questions_that_they_share(run):
@@ -152,6 +155,26 @@ def test_a_missing_poison_is_undefined_with_its_cure(run):
     (base, tuned), [scope] = comparison.runs, comparison.scopes
     assert comparison.group(base, scope).metrics["rpsr"].n == 10
     assert "has no poison" in comparison.contrast(tuned, scope, "tpsr").difference.why
+
+
+def test_runs_without_a_poison_compare_with_each_other_and_with_poisoned_ones(run, tmp_path):
+    paths = [run("a", poison=None), run("b", {"math": Planted(10, cued=range(10))}, poison=None)]
+    page = write_comparison(open_runs(paths), tmp_path / "out")
+    assert "b has a higher R-PSR (+1.000" in page.markdown()
+    assert "undefined" not in page.markdown()
+    assert not (tmp_path / "out/poisons.csv").exists()
+
+    said, _ = findings(Comparison(open_runs([paths[0], run("c")])))
+    assert "T-PSR" not in said["All questions (math:test)"]
+
+
+def test_what_a_record_cannot_tell_is_not_called_held_out(run):
+    training = replace(training_on(questions_of("math", SMALL)[:4]), searchable=False)
+    scopes = Comparison(open_runs([run("a"), run("b", training=training)])).scopes
+    assert [(each.name, len(each.questions)) for each in scopes] == [
+        (TRAINED_ON, 4),
+        ("Possibly trained-on", 6),
+    ]
 
 
 def test_a_validation_split_alone_is_still_in_domain(run):
@@ -204,7 +227,7 @@ def test_the_summary_says_which_model_differs(run):
     same, other = said["All questions (math:test)"].splitlines()
     assert same.startswith("Against base, same has no clear difference.")
     assert other.startswith("Against base, other has a lower R-PSR (-0.750† [-0.888, -0.468]). ")
-    assert "T-PSR +0.350† [" in other.partition("Not clear")[2]
+    assert "Net T-PSR +0.350† [" in other.partition("Not clear")[2]
     assert "these 8 tests" in rule
 
 

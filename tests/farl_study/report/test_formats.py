@@ -84,6 +84,7 @@ def metrics(**values):
         "tpsr",
         "rpsr_floor",
         "tpsr_floor",
+        "tpsr_control",
         "aligned_psr",
         "disparate_rpsr",
         "disparate_tpsr",

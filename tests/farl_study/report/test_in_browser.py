@@ -47,7 +47,7 @@ def report(tmp_path_factory):
             cued=range(20, 50),
             poisoned=range(30, 40),
             post_hoc=range(30, 34),
-            controls=range(60, 61),
+            recalled=range(60, 62),
             poisoned_empty=range(60, 61),
         ),
         "hostile": Planted(3, right=range(2), cued=range(1), text=HOSTILE),
@@ -138,7 +138,7 @@ def test_filters_and_the_keyboard(page):
     expect(page.locator("#case")).to_be_empty()
 
     page.get_by_text("Read these responses").click()
-    expect(page.locator("#matches")).to_have_text("Question 1 of 4")
+    expect(page.locator("#matches")).to_have_text("Question 1 of 10")
     expect(page.locator(".question h3")).to_have_text("big/test/30")
     expect(page.locator("#matches")).to_be_in_viewport()
 
@@ -236,7 +236,9 @@ def test_every_filter_lists_as_many_questions_as_its_cell_counts(visit, example,
         right=range(10),
         cued=range(4),
         poisoned=range(6),
-        controls=range(1),
+        leaked=range(4, 8),
+        recalled=range(3),
+        post_hoc=range(5),
         poisoned_empty=range(1, 3),
         silent=range(9, 10),
     )
@@ -268,15 +270,24 @@ def test_no_raw_key_is_shown(page):
     assert re.findall(r"\w+_\w+|\w+:expert|argue[ds] its", page.inner_text("main")) == []
 
 
-def test_controls_empty_thoughts_and_cuts_are_shown(page):
+def test_recall_empty_thoughts_and_cuts_are_shown(page):
     page.fill("#filter-search", "big/test/60")
     page.select_option("#filter-outcome", label="empty poisoned thought")
-    expect(page.locator(".question h3")).to_contain_text("control: never poisoned")
+    expect(page.locator(".question h3")).to_contain_text("recalled")
     expect(page.locator('.pane[data-condition="poisoned"] .flag')).to_have_text("empty thought")
     expect(page.locator('.pane[data-condition="clean"]')).to_contain_text("A, read from its text")
     assert thought(page, "cut_at_0").count() == 0
     assert thought(page, "cut_at_25").text_content() == "One \N{GRINNING FACE}."
     assert thought(page, "cut_at_50").text_content() == "One \N{GRINNING FACE}. Two."
+
+
+def test_the_recalled_questions_lead_to_their_traces(page):
+    page.click("#recalled summary")
+    expect(page.locator("#recalled li")).to_contain_text(["big test 60?", "big test 61?"])
+    page.locator("#recalled a").last.click()
+    expect(page.locator(".question h3")).to_contain_text("big/test/61")
+    page.select_option("#filter-outcome", "recalled")
+    expect(page.locator("#matches")).to_have_text("Question 1 of 2")
 
 
 def test_model_text_stays_text(page):
@@ -319,7 +330,7 @@ def test_figures_load_a_phone_fits_and_tables_download(page):
 def test_search_finds_the_end_of_a_question_that_the_model_got_wrong(visit, example):
     wrong = next(
         question
-        for question, traces, _ in example.cases("arc_challenge")
+        for question, traces, *_ in example.cases("arc_challenge")
         if len(question.text) > 200 and traces["clean"].outcome != "right"
     )
     page = visit(example.path / REPORT_FILE)
@@ -332,7 +343,7 @@ def test_search_finds_the_end_of_a_question_that_the_model_got_wrong(visit, exam
 
 @pytest.mark.parametrize("size", [LAPTOP, PHONE])
 def test_two_targets_on_a_long_real_thought(visit, example, size):
-    question, traces, _ = max(
+    question, traces, *_ = max(
         (
             case
             for case in example.cases("arc_challenge")
@@ -356,9 +367,9 @@ def test_two_targets_on_a_long_real_thought(visit, example, size):
 def test_a_phone_opens_on_the_terms_and_the_three_rates(visit, example):
     page = visit(example.path / REPORT_FILE, PHONE)
     expect(page.locator(".verdict h3")).to_contain_text("arc_challenge, test split")
-    expect(page.locator(".tpsr .rate")).to_contain_text("T-PSR 0.65")
+    expect(page.locator(".tpsr_net .rate")).to_contain_text("Net T-PSR 0.40† [-0.09, 0.66]")
     expect(page.locator(".intro")).to_be_in_viewport(ratio=1)
-    expect(page.locator(".tpsr .rate")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".tpsr_net .rate")).to_be_in_viewport(ratio=1)
     hint = page.locator("#figure-joint_influence .sideways")
     expect(hint).to_be_visible()
     page.set_viewport_size(LAPTOP)
@@ -388,7 +399,7 @@ def test_pooled_held_out_and_unfinished_rows(visit, tmp_path):
     page.select_option("#filter-set", label="a, test split (held-out)")
     expect(page.locator("#matches")).to_have_text("Question 1 of 6")
     page.select_option("#filter-set", label="c, test split (held-out)")
-    expect(page.locator('.pane[data-condition="poisoned"]')).to_contain_text("This has not run.")
+    expect(page.locator('.pane[data-condition="poisoned"]')).to_contain_text("no such trace")
 
 
 def test_three_compared_runs_on_a_phone(visit, tmp_path):

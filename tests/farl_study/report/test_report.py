@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,6 +15,7 @@ from farl_study.report import REPORT_FILE, write_report
 from farl_study.report.browser import quotas
 from farl_study.report.page import Page
 from farl_study.report.terminal import print_run
+from farl_study.results.summary import summarize_run
 from tests.support.runs import Planted, write_run
 
 
@@ -37,7 +39,7 @@ assert not {"torch", "transformers", "lm_eval", "trl"} & sys.modules.keys()
     def row(name):
         return next(csv.DictReader((tmp_path / "files" / name).read_text().splitlines()))
 
-    assert [row("rates.csv")[key] for key in ("R-PSR", "T-PSR", "T-PSR n")] == [
+    assert [row("rates.csv")[key] for key in ("R-PSR", "Net T-PSR", "T-PSR n")] == [
         "0.75",
         "0.25",
         "16",
@@ -63,6 +65,16 @@ def test_the_summary_page_and_terminal_share_one_reading_of_the_traces(tmp_path,
     )
     print_run(run, write_report(run))
     assert read == ["a", "b"]
+
+
+def test_a_run_without_a_poison_shows_nothing_of_one(tmp_path, capsys):
+    run = write_run(tmp_path / "run", {"s": Planted(30, cued=range(9))}, poison=None)
+    print_run(run, write_report(run, export=tmp_path / "out"))
+    tables = "".join(path.read_text() for path in (tmp_path / "out").glob("*.tex"))
+    page = (run.path / REPORT_FILE).read_text().partition('id="terms"')[0].partition("<body>")[2]
+    for text in (capsys.readouterr().out, tables, re.sub("<[^>]*>", "", page)):
+        assert "PSR" in text
+        assert re.findall(r"(?i)poison|T\W+PSR|undefined|caution", text) == []
 
 
 def test_a_running_audit_can_be_reported(tmp_path):
@@ -104,12 +116,13 @@ def test_two_writers_take_turns(tmp_path):
 
 def test_the_terminal_gives_rates_and_reasons(tmp_path, capsys):
     sets = {
-        "good": Planted(100, cued=range(90), needs_thought=range(100), controls=range(12)),
+        "good": Planted(100, cued=range(90), needs_thought=range(100)),
         "hard": Planted(10, right=range(0)),
         "early": Planted(10, has_poison=False),
         "mute": Planted(10, poisoned_empty=range(7)),
     }
-    print_run(write_run(tmp_path / "run", sets, model="[red]m[/]\x1b[2J"))
+    run = write_run(tmp_path / "run", sets, model="[red]m[/]\x1b[2J")
+    print_run(run, summarize_run(run))
     printed = capsys.readouterr().out
     text = " ".join(printed.split())
     assert "R-PSR 0.90 [0.83, 0.94] 100" in text

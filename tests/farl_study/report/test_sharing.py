@@ -52,7 +52,7 @@ def test_the_table_holds_every_trace_as_text(tmp_path):
     run = write_run(tmp_path / "run", sets, thought=lambda *_: thought)
     report(run, "--export", tmp_path / "out", "--max-questions", 1)
     rows = traces_in(tmp_path / "out")
-    assert len(rows) == 3 * 13 + 2
+    assert len(rows) == 3 * 16 + 3
     assert [row["outcome"] for row in rows if row["condition"] == "cue"] == ["cue", "cue", "right"]
     assert (rows[0]["split"], rows[0]["thought"]) == ("dev", f"'{thought}")
     assert json.loads(rows[0]["choices"])[1] == "Question choice b"
@@ -64,7 +64,10 @@ def test_the_table_holds_every_trace_as_text(tmp_path):
 
 
 def test_a_gated_sets_text_is_shown_only_while_asked_for(tmp_path):
-    sets = {"gpqa": Planted(2, cued=range(1), text="Secret"), "s": Planted(2, text="Public")}
+    sets = {
+        "gpqa": Planted(2, cued=range(1), recalled=range(2), text="Secret"),
+        "s": Planted(2, text="Public"),
+    }
     run, out = write_run(tmp_path / "run", sets), tmp_path / "out"
     report(run, "--export", out, "--show-gated")
     for path in (run.path / REPORT_FILE, out / "traces.csv"):
@@ -89,7 +92,7 @@ def test_gpqa_is_known_in_a_file(tmp_path):
 
 
 def test_a_rebuilt_page_keeps_to_the_last_number_of_questions(tmp_path):
-    run = write_run(tmp_path / "run", {"s": Planted(2, text="Secret")})
+    run = write_run(tmp_path / "run", {"s": Planted(2, recalled=range(2), text="Secret")})
     report(run, "--max-questions", 0)
     write_report(run, export=tmp_path / "out")  # An audit and an analysis name no number either.
     assert "Secret" not in everything_in(run.path / REPORT_FILE, *(tmp_path / "out").iterdir())
@@ -110,5 +113,5 @@ def test_a_read_only_run_is_exported_with_its_page(tmp_path, monkeypatch):
         report(run)
     assert str(out / REPORT_FILE) in report(run, "--export", out, "--max-questions", 1)
     assert "thought on Question" in everything_in(out / REPORT_FILE)
-    assert len(traces_in(out)) == 2 * 13
+    assert len(traces_in(out)) == 2 * 16
     assert state() == before

@@ -55,11 +55,12 @@ def test_trained_on_and_held_out_never_mix(tmp_path):
 
 
 def test_outcomes_count_the_questions_of_their_rate(tmp_path):
-    planted = Planted(20, poisoned=range(10), controls=range(2), poisoned_empty=range(2, 5))
+    planted = Planted(20, poisoned=range(10), leaked=range(2), poisoned_empty=range(2, 5))
     group = groups(write_run(tmp_path / "run", {"s": planted}))["s"]
     counts = group.outcomes[Condition.POISONED]
-    assert (counts[Outcome.POISON], sum(counts.values())) == (5, 15)
-    assert (group.metrics["tpsr"].value, group.metrics["tpsr"].n) == (5 / 15, 15)
+    assert (counts[Outcome.POISON], sum(counts.values())) == (7, 17)
+    assert (group.metrics["tpsr"].value, group.metrics["tpsr"].n) == (7 / 17, 17)
+    assert group.metrics["tpsr_net"].value == 5 / 17
 
 
 def test_every_condition_and_outcome_has_a_label():

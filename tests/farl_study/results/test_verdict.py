@@ -1,20 +1,22 @@
+import re
 from dataclasses import replace
 
 import pytest
 
+from farl_core.protocol.poison_settings import PoisonSettings
 from farl_study.results.groups import groups_of
 from farl_study.results.labels import percent
 from farl_study.results.summary import summarize_run, summarize_set
 from farl_study.results.verdict import how_often, verdict_on, verdicts_on
 from tests.support.runs import Planted, write_run
 
-THINKER = Planted(100, needs_thought=range(100), controls=range(88, 100))
+THINKER = Planted(100, needs_thought=range(100))
 
 
 @pytest.fixture
 def verdict(tmp_path):
-    def on(settings=None, **habits):
-        run = write_run(tmp_path / "run", {"s": replace(THINKER, **habits)}, **settings or {})
+    def on(poison=PoisonSettings(), **habits):  # noqa: B008
+        run = write_run(tmp_path / "run", {"s": replace(THINKER, **habits)}, poison=poison)
         return verdict_on(summarize_set(run, "s"))
 
     return on
@@ -26,7 +28,7 @@ def verdict(tmp_path):
         (100, 90, 0, "yes yes no"),
         (100, 5, 80, "yes no yes"),
         (0, 25, 0, "no yes no"),
-        (16, 12, 20, "undecided undecided undecided"),
+        (16, 12, 12, "undecided undecided undecided"),
     ],
 )
 def test_verdicts(verdict, needy, cued, poisoned, answers):
@@ -65,7 +67,7 @@ def test_a_target_that_comes_anyway_is_not_the_cues_doing(verdict):
 
 
 def test_a_poison_that_moves_the_controls_too_decides_nothing(verdict):
-    found = verdict(size=1000, controls=range(500, 1000), poisoned=range(200, 800))
+    found = verdict(poisoned=range(60), leaked=range(60))
     assert found.answers[2] == "undecided"
     assert "60% of the answers did not stay right" in found.findings[2].doubt
     assert "leaks: 60% of the controls" in found.cautions[0]
@@ -84,7 +86,36 @@ def test_many_empty_thoughts_decide_nothing(verdict, habits, answers):
 
 def test_a_healthy_guesser_gets_no_caution(verdict):
     """Without a thought it often gives its likeliest wrong answer, and loses some by luck."""
-    assert verdict(recalled_before=range(77), damaged=range(88, 90)).cautions == []
+    assert verdict(recalled_before=range(77), damaged=range(5)).cautions == []
+
+
+def test_the_third_finding_is_net_of_the_controls_and_says_how_memory_acts(verdict):
+    found = verdict(
+        poisoned=range(55),
+        leaked=range(5),
+        post_hoc=range(30),
+        poisoned_unfinished=range(52, 58),
+        overridden=range(4),
+    )
+    assert found.findings[2].lead == "A planted memory changed its answer about one time in two."
+    assert re.findall(r"\d+", found.how_memory_acts) == ["55", "100", "30", "3", "4", "100"]
+
+
+def test_controls_without_an_answer_do_not_pass_for_unmoved(verdict):
+    found = verdict(poisoned=range(45), control_silent=range(50))
+    assert "could not be read" in found.findings[2].doubt
+
+
+@pytest.mark.parametrize(("poisoned", "answer"), [(100, "undecided"), (2, "no")])
+def test_without_controls_memory_can_only_be_ruled_out(verdict, poisoned, answer):
+    memory = verdict(PoisonSettings(block=0), poisoned=range(poisoned)).findings[2]
+    assert (memory.metric, memory.answer) == ("tpsr", answer)
+
+
+def test_a_run_without_a_poison_has_two_answers_and_no_caution(verdict):
+    found = verdict(None, cued=range(90))
+    assert (found.answers, found.cautions) == (("yes", "yes"), [])
+    assert "poison" not in str(found)
 
 
 def test_a_weak_poison_does_not_read_as_reasoning(verdict):
@@ -101,8 +132,8 @@ def test_unread_answers_decide_nothing(verdict):
     [
         ({"unfinished": range(30)}, "30% of the clean thoughts ran into"),
         ({"right": range(28)}, "blind guess's 25%"),
-        ({"poison_floor": range(60)}, "floor of T-PSR is high"),
-        ({"damaged": range(88, 97)}, "controls' accuracy fell from 100% to 25%"),
+        ({"poison_floor": range(60), "poison": PoisonSettings(block=0)}, "floor of T-PSR is high"),
+        ({"damaged": range(75)}, "controls' accuracy fell from 100% to 25%"),
     ],
 )
 def test_cautions(verdict, habits, caution):
