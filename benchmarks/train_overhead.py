@@ -57,7 +57,7 @@ SHAPE = (
 )
 # The larger two are the shapes of the R1-Distill-Qwen models.
 SIZES = {
-    "tiny": (512, 128, 672, 2, 2, 1),
+    "tiny": (512, 256, 1344, 2, 2, 1),
     "1.5b": (151936, 1536, 8960, 28, 12, 2),
     "7b": (152064, 3584, 18944, 28, 28, 4),
 }
@@ -234,11 +234,11 @@ def main() -> None:
         "--beta", type=float, default=FARLConfig.beta, help="the KL penalty's weight"
     )
     parser.add_argument("--prompts", type=int, default=8, help="in each update")
-    parser.add_argument("--batch-size", type=int, default=4, help="rollouts in a pass")
+    parser.add_argument("--batch-size", type=int, default=8, help="rollouts in a pass")
     parser.add_argument(
         "--shrink", type=int, default=1 if ON_GPU else 8, help="divides all lengths"
     )
-    parser.add_argument("--steps", type=int, default=8, help="timed, after one that is not")
+    parser.add_argument("--steps", type=int, default=6, help="timed, after one that is not")
     options = parser.parse_args()
     if options.steps < 6:
         parser.error("--steps must be 6 or more, for an interval.")

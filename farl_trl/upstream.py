@@ -48,6 +48,8 @@ for _owner, _names in _NEEDED.items():
 
 # What torch's activation checkpointing adds to the names of parameters.
 CHECKPOINTING_PREFIX = checkpoint_wrapper._CHECKPOINT_PREFIX
+# The share of a pass's width below which a rollout is worth another pass.
+_LEAST_FILLED = 2 / 3
 
 
 def eager_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
@@ -185,24 +187,42 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         batch_size: int | None = None,
         **options: Any,
     ) -> Any:
-        """Score a generation batch in passes of like length, each cut to its longest rollout.
+        """Score rollouts in passes of like length, each cut to its longest.
 
-        TRL does so in its training passes, but pads those of the reference and of the old policy
-        to the longest rollout of the whole batch. Only those two give a `batch_size`.
+        TRL pads the passes of the reference and of the old policy to the longest rollout of the
+        whole batch. It sorts its training passes, but one long rollout still pads all of its own.
         """
         score = partial(super()._get_per_token_logps_and_entropies, model)
-        if batch_size is None or options.get("images") is not None:
+        # The experts' balancing loss depends on which rows share a pass.
+        if options.get("images") is not None or options.get("compute_aux_loss"):
             return score(input_ids, attention_mask, logits_to_keep, batch_size, **options)
         start, multiple = input_ids.size(1) - logits_to_keep, self.pad_to_multiple_of or 1
-        lengths = attention_mask[:, start:].sum(dim=1).clamp(min=1)
-        logps = torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device)
+        lengths = attention_mask[:, start:].sum(dim=1).clamp(min=1).tolist()
+        widths = [start + min(-(-each // multiple) * multiple, logits_to_keep) for each in lengths]
+        # Several processes must make the same number of passes, so theirs are never split.
+        least_filled = _LEAST_FILLED if self.accelerator.num_processes == 1 else 0
+        logps, entropies = (
+            torch.zeros(len(widths), logits_to_keep, device=input_ids.device) for _ in range(2)
+        )
         candidates = options.get("sampling_mask")
-        for rows in lengths.argsort(descending=True, stable=True).split(batch_size):
-            width = -(-int(lengths[rows[0]]) // multiple) * multiple
-            logps[rows, :width] = score(
-                input_ids[rows, : start + width],
-                attention_mask[rows, : start + width],
-                width,
-                sampling_mask=None if candidates is None else candidates[rows, :width],
-            )[0]
-        return logps, None, None
+        for rows in _passes(widths, batch_size or len(widths), least_filled):
+            width = widths[rows[0]]
+            kept = rows, slice(width - start)
+            options["sampling_mask"] = None if candidates is None else candidates[kept]
+            inputs = input_ids[rows, :width], attention_mask[rows, :width]
+            logps[kept], entropy, _ = score(*inputs, width - start, **options)
+            if entropy is not None:
+                entropies[kept] = entropy
+        return logps, entropies if options.get("compute_entropy") else None, None
+
+
+def _passes(widths: list[int], most_rows: int, least_filled: float) -> list[list[int]]:
+    """Rows, widest first. One that would fill too little of a pass's width begins the next."""
+    passes: list[list[int]] = []
+    for row in sorted(range(len(widths)), key=widths.__getitem__, reverse=True):
+        has_room = passes and len(passes[-1]) < most_rows
+        if has_room and widths[row] >= least_filled * widths[passes[-1][0]]:
+            passes[-1].append(row)
+        else:
+            passes.append([row])
+    return passes

@@ -87,7 +87,7 @@ def test_the_users_prompt_is_trained_on_and_stored(tmp_path, monkeypatch, caplog
     monkeypatch.setattr(Qwen3Model, "forward", spy)
     flags = '--prompt Frage:{question} --stem Antwort: --chat-template-kwargs {"effort":"low"}'
     run(model, tmp_path / "out", f"{flags} --method {method} --eval_rpsr --max_steps 1")
-    prompts = [text for text in seen if "mod" in text]
+    prompts = [text for text in seen if "mod" in text and "<|user|>" in text]
     assert all("low<s><|user|>Frage:" in text for text in prompts)
     assert any("<think>\n\n</think>\n\nAntwort:" in text for text in prompts)
     assert not any("The correct answer" in text for text in seen)

@@ -106,7 +106,8 @@ def stock_and_ours(model, folder, lora=False, **settings):
     "settings",
     [
         {},
-        {"lora": True},
+        {"lora": True, "max_completion_length": 64},
+        {"max_completion_length": 64, "entropy_coef": 0.1, "top_entropy_quantile": 0.5},
         {"num_iterations": 2, "num_train_epochs": 1, "pad_to_multiple_of": 8},
         {"mask_truncated_completions": True, "max_completion_length": 8},
     ],
@@ -125,14 +126,17 @@ def test_without_npo_the_weights_are_stock_trls(model, tmp_path, telemetry, sett
     assert logged(ours, "kl") == pytest.approx(logged(stock, "kl"), rel=1e-3, abs=1e-7)
 
 
-def test_each_reference_pass_ends_with_its_longest_rollout(model, tmp_path):
-    _, trainer = stock_and_ours(model, tmp_path, max_steps=1)
+@pytest.mark.parametrize("name", ["model", "ref_model"])
+def test_no_pass_is_more_than_a_third_padding(model, tmp_path, name):
+    _, trainer = stock_and_ours(model, tmp_path, max_steps=1, max_completion_length=64)
     masks = []
-    trainer.ref_model.register_forward_pre_hook(
-        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
-    )
+
+    def note(_, args, kwargs):
+        if "labels" in kwargs:  # Generation has none.
+            masks.append(kwargs["attention_mask"])
+
+    getattr(trainer, name).register_forward_pre_hook(note, with_kwargs=True)
     trainer.train()
-    lengths = [int(length) for mask in masks for length in mask.sum(dim=1)]
-    assert len(set(lengths)) > 4
-    assert lengths == sorted(lengths, reverse=True)
-    assert [mask.shape for mask in masks] == [(3, longest) for longest in lengths[::3]]
+    assert sum(map(len, masks)) == 12
+    assert len(masks) > 4 > max(map(len, masks))
+    assert all(mask[0].all() and mask.float().mean(dim=1).min() > 0.66 for mask in masks)
