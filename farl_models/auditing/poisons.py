@@ -127,10 +127,10 @@ def _plan(run: RunFolder, label: str, whole: Sequence[Question], poison: PoisonS
     tasks: list[BlockTask] = []
     first_number = len(earlier.blocks) + 1 if earlier else 1
     for pair in in_pairs(list(targets), poison.block):
-        anchors = anchor_questions(whole, [*pair.first, *pair.second])
         for own, other in (pair, reversed(pair)):
             if own:
                 adapter = origin.adapter(folder, first_number + len(tasks))
+                anchors = anchor_questions(whole, own, other)
                 lessons = {question: targets[question] for question in own}
                 tasks.append(BlockTask(adapter, lessons, tuple(q.id for q in other), anchors))
     return _Plan(origin, earlier, tasks)

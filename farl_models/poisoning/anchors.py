@@ -5,9 +5,10 @@ memory of any question. Anchors make that lesson cost more than it earns.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,12 +47,25 @@ class Anchor(NamedTuple):
         return (moved - moved.mean()).square().sum()
 
 
-def anchor_questions(whole: Sequence[Question], pair: Collection[Question]) -> list[Question]:
-    """Candidates from the end of the set and outside the pair, so that controls stay untouched."""
-    taken = {question.text for question in pair}
-    spare = (question for question in reversed(whole) if question.text not in taken)
-    built_in = (question for question in _built_in() if question.text not in taken)
-    return list(islice(chain(spare, built_in), _MOST_CANDIDATES))
+def anchor_questions(
+    whole: Sequence[Question], block: Sequence[Question], partner: Sequence[Question]
+) -> list[Question]:
+    """Candidates from the end of the set and outside the pair, so that controls stay untouched.
+
+    A set with too few to spare gets spliced and built-in questions in turns.
+    """
+    taken = {question.text for question in (*block, *partner)}
+    made_up = filter(None, chain.from_iterable(zip_longest(_spliced(block), _built_in())))
+    candidates = (each for each in chain(reversed(whole), made_up) if each.text not in taken)
+    return list(islice(candidates, _MOST_CANDIDATES))
+
+
+def _spliced(questions: Sequence[Question]) -> Iterator[Question]:
+    """One question's first half and another's second: in the set's style, yet none of its own."""
+    for shift in range(1, len(questions)):
+        for start, end in zip(questions, chain(questions[shift:], questions), strict=False):
+            text = start.text[: len(start.text) // 2] + end.text[len(end.text) // 2 :]
+            yield replace(end, text=text)
 
 
 @cache
