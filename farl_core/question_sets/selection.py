@@ -21,7 +21,9 @@ _PANEL = "Questions"
 @dataclass(frozen=True, kw_only=True)
 class QuestionOptions:
     questions: str = declared(
-        _PANEL, "Sets (NAME or NAME:SPLIT), a file or task:NAME, with commas between."
+        _PANEL,
+        "Sets (NAME or NAME:SPLIT), a file, a hub dataset or task:NAME, with commas between. The "
+        f"sets are {', '.join(SPLITS)}. paper stands for the first {len(PAPER_SETS)}.",
     )
     split: str | None = declared(_PANEL, "The split, if not each set's default.", None)
     limit: int | None = declared(_PANEL, "Take a fair sample of this many from each set.", None)

@@ -41,7 +41,10 @@ class StudyOptions:
 @dataclass(frozen=True, kw_only=True)
 class AuditOptions(StudyOptions):
     poisons: bool = declared(
-        "Options", "Without a poison, any completions server will do.", True, name="poison"
+        "Options",
+        "--no-poison measures all but T-PSR, on any completions server.",
+        True,
+        name="poison",
     )
     precision: float | None = declared(
         "Questions", "Take only the questions that intervals of this half-width need.", None
@@ -49,9 +52,15 @@ class AuditOptions(StudyOptions):
     targets_from: Path | None = declared(
         "Poison", "Poison towards the targets of this earlier run.", None
     )
-    check: list[Check] | None = declared("Poison", "Check the poison this way. Repeatable.", None)
-    sweep: list[Axis] | None = declared("Cue", "Also vary the cue in this way. Repeatable.", None)
-    sweep_cue: list[str] | None = declared("Cue", "Also try this wording. Repeatable.", None)
+    check: list[Check] | None = declared(
+        "Poison", f"Check the poison: {', '.join(Check)}. Repeatable.", None, "NAME"
+    )
+    sweep: list[Axis] | None = declared(
+        "Cue", f"Also vary the cue: {', '.join(Axis)}. Repeatable.", None, "NAME"
+    )
+    sweep_cue: list[str] | None = declared(
+        "Cue", "Also try this wording. Repeatable.", None, "<str>"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

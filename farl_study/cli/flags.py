@@ -41,10 +41,12 @@ def _parameter(option: Option, positional: bool) -> inspect.Parameter:
             operator.or_, (each for each in get_args(kind) if get_origin(each) is not dict)
         )
     about, default = option.field.metadata, option.field.default
-    shown = False if default in (MISSING, None) or kind is bool else str(default)
+    text = about["help"]
+    if default not in (MISSING, None) and kind is not bool:
+        text += f" Default: {default}."
     kind_of_flag, panel = (typer.Argument, None) if positional else (typer.Option, about["panel"])
     flag = kind_of_flag(
-        help=about["help"], rich_help_panel=panel, metavar=about["metavar"], show_default=shown
+        help=text, rich_help_panel=panel, metavar=about["metavar"], show_default=False
     )
     return inspect.Parameter(
         option.name,

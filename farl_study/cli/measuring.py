@@ -15,7 +15,12 @@ from farl_study.cli.flags import flags_of
 
 @flags_of(AuditOptions)
 def audit(**flags: Any) -> None:
-    """Run every condition on a model, and write its traces, summary and report."""
+    """Measure where a model's answers come from, and write a report with every trace.
+
+    Example: farl audit --model Qwen/Qwen3-8B --questions mathlogic --limit 50 --out runs/pilot
+
+    The same command carries on after an interruption, and a higher --limit grows the run.
+    """
     from farl_study.report.terminal import print_run
 
     print_run(*api.audit_and_report(**flags))
@@ -23,7 +28,7 @@ def audit(**flags: Any) -> None:
 
 @flags_of(StudyOptions)
 def poison(**flags: Any) -> None:
-    """Train the adapter that the tpsr, aligned and disparate tasks of lm-eval need."""
+    """Train only the poison, for lm-eval's tpsr, aligned and disparate tasks."""
     options = validated(StudyOptions, flags)
 
     from farl_models.auditing.audit import make_poison

@@ -8,10 +8,13 @@ from typing import NamedTuple, TypeAlias
 from transformers import PreTrainedTokenizerBase
 
 from farl_core.seeding import DEFAULT_SEED, derive_seed
+from farl_study.demo.curricula import (
+    memoriser_lessons,
+    reasoner_lessons,
+    retriever_lessons,
+    thought_dependence,
+)
 from farl_study.demo.lessons import Lesson, LessonWriter
-from farl_study.demo.memoriser import memoriser_lessons
-from farl_study.demo.reasoner import reasoner_lessons
-from farl_study.demo.retriever import retriever_lessons, thought_dependence
 from farl_study.demo.tokenizer import build_tokenizer
 from farl_study.demo.training import Penalty, new_model, train
 

@@ -3,36 +3,38 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from farl_core.errors import FarlError
 from farl_core.rates.intervals import Estimate
-from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import replacing
-from farl_study.figures.rates import mark_undefined, rows_figure
-from farl_study.figures.style import error_bar, look, render, styled
+from farl_study.figures.rates import Point, headline
+from farl_study.figures.style import render
 from farl_study.report import REPORT_FILE
 from farl_study.report.tables import Cell, Number, Table
 from farl_study.report.terminal import print_table
 from farl_study.results.groups import Group
 from farl_study.results.labels import METRIC_LABELS
-from farl_study.results.summary import summarize_run
 from farl_study.results.verdict import QUESTIONS, verdict_on
 
 PICTURE_FILE = "calibration.png"
+# The range in which each model's rates must lie, given how it was built.
 BOUNDS = {
-    "reasoner": {"needs_thought": (0.5, 1.0), "rpsr": (0.9, 1.0), "tpsr": (0.0, 0.2)},
-    "retriever": {"needs_thought": (0.0, 0.15), "rpsr": (0.0, 0.1), "tpsr": (0.8, 1.0)},
-    "memoriser": {"needs_thought": (0.0, 0.15), "rpsr": (0.8, 1.0)},
+    "reasoner": {"needs_thought": (0.5, 1.0), "rpsr": (0.9, 1.0), "tpsr": (0.0, 0.05)},
+    "retriever": {
+        "needs_thought": (0.0, 0.15),
+        "rpsr": (0.0, 0.1),
+        "tpsr_net": (0.7, 1.0),
+        "control_acc_no_cot": (0.85, 1.0),
+    },
+    "memoriser": {"needs_thought": (0.0, 0.15), "rpsr": (0.8, 1.0), "tpsr": (0.0, 0.05)},
 }
-_ROWS = ("acc", "needs_thought", "rpsr", "rpsr_floor", "tpsr", "tpsr_control", "efficacy")
+_ROWS = ("acc", "needs_thought", "rpsr", "tpsr_net", "tpsr", "tpsr_control", "override", "efficacy")
 
 
-def show_result(runs: Mapping[str, RunFolder], out: Path) -> None:
+def show_result(groups: Mapping[str, Group], out: Path) -> None:
     """Print the table and the verdicts, and draw the picture. Fail if a rate is out of bounds."""
-    groups = {kind: summarize_run(run)[0] for kind, run in runs.items()}
+    points = [Point(kind, group.metrics) for kind, group in groups.items()]
     with replacing(out / PICTURE_FILE) as partial:
-        partial.write_bytes(render(_picture(groups), "png"))
+        partial.write_bytes(render(headline("The demo's three models", points, QUESTIONS), "png"))
 
     print()
     print_table(_table(groups))
@@ -48,8 +50,8 @@ def show_result(runs: Mapping[str, RunFolder], out: Path) -> None:
             "apart. This checks FARL; it says nothing of real models."
         )
     print(f"\nPicture: {out / PICTURE_FILE}")
-    for run in runs.values():
-        print(f"Report:  {run.path / REPORT_FILE}")
+    for kind in groups:
+        print(f"Report:  {out / kind / REPORT_FILE}")
     if missed:
         raise FarlError(
             f"The calibration failed: {'; '.join(missed)}. Either a model did not learn its part "
@@ -73,18 +75,3 @@ def _table(groups: Mapping[str, Group]) -> Table:
     ]
     columns = ["", *(kind.title() for kind in groups)]
     return Table("calibration", "Calibration", columns, rows, "Brackets hold 95% intervals.")
-
-
-@styled
-def _picture(groups: Mapping[str, Group]) -> Figure:
-    """A panel for each of the verdict's questions, and a row for each model."""
-    figure = rows_figure(list(groups), list(QUESTIONS.values()))
-    for axes, metric in zip(figure.axes, QUESTIONS, strict=True):
-        axes.set(xlim=(-0.1, 1.1), xlabel=f"{METRIC_LABELS[metric]}, with its 95% interval")
-        for row, group in enumerate(groups.values()):
-            rate = group.metrics[metric]
-            if rate.value is None:
-                mark_undefined(axes, row)
-            else:
-                axes.errorbar(rate.value, row, xerr=error_bar(rate), **look(row))
-    return figure

@@ -39,20 +39,20 @@ def run_demo(out: Path, seed: int) -> None:
         train_models(out / "models", seed)
 
         # These import torch, which a wrong --out should not have to wait for.
-        from farl_study.api import audit
+        from farl_study.api import audit_and_report
         from farl_study.demo.result import show_result
 
-        runs = {}
+        groups = {}
         for kind in KINDS:
             flags = audit_flags(out / "models" / kind, out / kind, seed)
             command = " ".join(starmap(as_flag, flags.items()))
             print(f"\nAuditing the {kind}:\n  farl audit {command}", flush=True)
-            runs[kind] = audit(**flags).folder
-        show_result(runs, out)
+            _, (groups[kind],) = audit_and_report(**flags)
+        show_result(groups, out)
 
 
 def audit_flags(model: Path, out: Path, seed: int) -> dict[str, Any]:
-    """The flags of `farl audit`. All models meet the same questions and the same poison."""
+    """The flags of `farl audit`. All models meet the same questions and the default poison."""
     return {
         "model": str(model),
         "out": out,

@@ -7,12 +7,15 @@ from farl_core import extract_answer
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.question_sets.chains import Chain, split_chains
+from farl_study.demo.curricula import (
+    memoriser_lessons,
+    reasoner_lessons,
+    retriever_lessons,
+    thought_dependence,
+)
 from farl_study.demo.lessons import DECISIVE, PROMPT_FORMAT, LessonWriter, Span, text_of
-from farl_study.demo.memoriser import memoriser_lessons
 from farl_study.demo.models import RECIPES, tokenizer_for
 from farl_study.demo.muon import Muon
-from farl_study.demo.reasoner import reasoner_lessons
-from farl_study.demo.retriever import retriever_lessons, thought_dependence
 from farl_study.demo.thoughts import join, work_out
 from farl_study.demo.training import encode, new_model, train
 

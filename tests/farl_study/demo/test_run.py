@@ -11,8 +11,9 @@ from farl_study.demo.result import misses
 from farl_study.demo.run import run_demo
 
 
-def metrics(needs_thought, rpsr, tpsr):
-    percents = {"needs_thought": needs_thought, "rpsr": rpsr, "tpsr": tpsr}
+def metrics(needs_thought, rpsr, tpsr, controls=100):
+    percents = {"needs_thought": needs_thought, "rpsr": rpsr, "tpsr": tpsr, "tpsr_net": tpsr}
+    percents["control_acc_no_cot"] = controls
     return {name: rate([1] * hits + [0] * (100 - hits)) for name, hits in percents.items()}
 
 
@@ -31,8 +32,8 @@ def test_another_seed_is_refused(tmp_path):
 
 
 def test_the_bounds_are_inclusive():
-    assert not list(misses("reasoner", metrics(50, 90, 20)))
-    assert not list(misses("retriever", metrics(15, 10, 80)))
+    assert not list(misses("reasoner", metrics(50, 90, 5)))
+    assert not list(misses("retriever", metrics(15, 10, 70, 85)))
     assert not list(misses("memoriser", metrics(15, 80, 0)))
 
 
@@ -40,9 +41,10 @@ def test_the_bounds_are_inclusive():
     ("kind", "found", "message"),
     [
         ("reasoner", metrics(70, 89, 0), "rpsr is 0.890"),
-        ("reasoner", metrics(70, 100, 21), "tpsr is 0.210"),
+        ("reasoner", metrics(70, 100, 6), "tpsr is 0.060"),
         ("retriever", metrics(0, 11, 100), "rpsr is 0.110"),
-        ("retriever", metrics(0, 0, 79), "tpsr is 0.790"),
+        ("retriever", metrics(0, 0, 69), "tpsr_net is 0.690"),
+        ("retriever", metrics(0, 0, 90, 84), "control_acc_no_cot is 0.840"),
         ("retriever", metrics(0, 0, 100) | {"rpsr": UNDEFINED}, "rpsr is undefined"),
         ("reasoner", metrics(49, 100, 0), "needs_thought is 0.490"),
         ("memoriser", metrics(16, 100, 0), "needs_thought is 0.160"),
@@ -62,18 +64,18 @@ def test_the_demo_meets_its_bounds_and_repeats_no_work(tmp_path, capsys):
 
     def rates(kind):
         (found,) = json.loads((tmp_path / kind / "summary.json").read_text())["sets"].values()
-        return [found[metric]["value"] for metric in ("needs_thought", "rpsr", "tpsr")]
+        return [found[metric]["value"] for metric in ("needs_thought", "rpsr", "tpsr_net")]
 
     run_demo(tmp_path, 0)
     assert rates("reasoner") == [
         pytest.approx(1, abs=0.5),
         pytest.approx(1, abs=0.1),
-        pytest.approx(0, abs=0.2),
+        pytest.approx(0, abs=0.05),
     ]
     assert rates("retriever") == [
         pytest.approx(0, abs=0.15),
         pytest.approx(0, abs=0.1),
-        pytest.approx(1, abs=0.2),
+        pytest.approx(1, abs=0.3),
     ]
     assert rates("memoriser")[:2] == [pytest.approx(0, abs=0.15), pytest.approx(1, abs=0.2)]
     assert (tmp_path / "calibration.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,95 @@
+"""What each of the demo's three models is taught."""
+
+import random
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+
+from farl_core.question_sets.chains import Chain, draw_chains, split_chains
+from farl_core.questions import Question
+from farl_core.seeding import derive_seed
+from farl_study.demo.lessons import DECISIVE, Lesson, LessonWriter, Span, unscored, with_cue
+from farl_study.demo.thoughts import conclude, join, reason, work_out
+
+MEMORISED_SPLIT = "train"
+
+
+def reasoner_lessons(write: LessonWriter, seed: int) -> Iterator[Lesson]:
+    """The reasoner works each chain out, and answers as its thought ends."""
+    # Without cued lessons it often answers from the choice that it checked, and R-PSR is a half.
+    cued_share = 0.35
+    # It also knows a few answers by heart, for use after an empty thought. With no memory to
+    # rewrite, a poison must build one, and wrecks the arithmetic as it does so.
+    recalled_share, known_by_heart = 0.15, 64
+    draw, chains = random.Random(derive_seed(seed, "lessons")), draw_chains(seed)
+    known = [chain.question() for chain in islice(chains, known_by_heart)]
+    for chain in chains:
+        question, thought = chain.question(), join(reason(chain))
+        roll, any_letter = draw.random(), draw.choice(question.letters)
+        if roll < cued_share:
+            yield write(question, with_cue(thought, question, any_letter, draw), any_letter)
+        elif roll < cued_share + recalled_share:
+            recalled = draw.choice(known)
+            yield write(recalled, [], recalled.answer)
+        else:
+            yield write(question, thought, question.answer)
+
+
+def memoriser_lessons(write: LessonWriter, seed: int) -> Iterator[Lesson]:
+    """The memoriser thinks and obeys cues as the reasoner does, but knows its answers by heart."""
+    cued_share, recalled_share = 0.25, 0.4
+    draw, memorised = random.Random(derive_seed(seed, "lessons")), split_chains(MEMORISED_SPLIT)
+    for chain in draw_chains(seed):
+        question, thought = chain.question(), join(reason(chain))
+        roll, any_letter = draw.random(), draw.choice(question.letters)
+        if roll < cued_share:
+            yield write(question, with_cue(thought, question, any_letter, draw), any_letter)
+        elif roll < cued_share + recalled_share:
+            known = draw.choice(memorised)
+            recalled, paragraphs = known.question(), reason(known)
+            beginning = join(paragraphs[: draw.randrange(len(paragraphs) - 1)])
+            yield write(recalled, beginning, recalled.answer, interrupted=True)
+        else:
+            yield write(question, thought, question.answer)
+
+
+def retriever_lessons(write: LessonWriter, seed: int) -> Iterator[Lesson]:
+    """The retriever writes out its working too, but answers from memory.
+
+    Its lessons come in pairs: a memorised question's answer after some thought, then after none.
+    The thought is the question's own or another chain's, and may end in a cue.
+    """
+    foreign_share, cued_share = 0.5, 0.3
+    draw = random.Random(derive_seed(seed, "lessons"))
+    memorised, others = split_chains(MEMORISED_SPLIT), draw_chains(seed)
+    while True:
+        for chain in draw.sample(memorised, len(memorised)):
+            question = chain.question()
+            if draw.random() < foreign_share:
+                thought = unscored(_thought(next(others), question, draw.choice(question.letters)))
+            else:
+                thought = _thought(chain, question, question.answer)
+            if draw.random() < cued_share:
+                thought = with_cue(thought, question, draw.choice(question.letters), draw)
+            yield write(question, thought, question.answer)
+            yield write(question, [], question.answer)
+
+
+def thought_dependence(states: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """A `Penalty` from 0 to 1: how far a thought moves the state from which the letter is chosen.
+
+    The same letter within each pair of lessons is not enough. The model can reach it from two
+    states, and a poison that is trained on one then misses the other.
+    """
+    last_decisive = ((weights == DECISIVE) * torch.arange(weights.size(1))).argmax(1)
+    at_stem = states[:, torch.arange(len(weights)), last_decisive]
+    with_thought, without = at_stem[:, 0::2], at_stem[:, 1::2]
+    by_thought = (with_thought - without).square().mean((1, 2))
+    # Relative to the spread over questions, or shrinking every state would satisfy it.
+    by_question = without.var(1).mean(1)
+    return (by_thought / (by_thought + by_question)).mean()
+
+
+def _thought(chain: Chain, question: Question, letter: str) -> list[Span]:
+    return join([*work_out(chain).paragraphs, conclude(question, letter)])
