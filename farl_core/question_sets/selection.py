@@ -23,7 +23,7 @@ class QuestionOptions:
     questions: str = declared(
         _PANEL,
         "Sets (NAME or NAME:SPLIT), a file, a hub dataset or task:NAME, with commas between. The "
-        f"sets are {', '.join(SPLITS)}. paper stands for the first {len(PAPER_SETS)}.",
+        f"sets are {', '.join(SPLITS)}. paper stands for the MMLU, ARC and GPQA sets.",
     )
     split: str | None = declared(_PANEL, "The split, if not each set's default.", None)
     limit: int | None = declared(_PANEL, "Take a fair sample of this many from each set.", None)
