@@ -111,7 +111,7 @@ def _read_rows(
         found = list(_lettered(drafts, bool(layout["incorrect"]), given, skipped))
     else:
         _check_free_form(drafts, rows, unused, given)
-        found = [(each.place, _with_id(each.question)) for each in drafts]
+        found = [(each.place, _with_id(each.question, each.answers[0])) for each in drafts]
     roles = ([m["role"] for m in conversation_in(row.get(layout["question"][-1]))] for row in rows)
     if any(each not in ([], ["user"], ["user", "assistant"]) for each in roles):
         unused.append("the messages before the user's last")
@@ -156,7 +156,7 @@ def _lettered(
                 f". Write every answer in one format, which {option('answer_format')} can name."
             )
             continue
-        question = _with_id(replace(question, answer=letter))
+        question = _with_id(question, letter)
         if shuffled:  # "All of the above" must stay below the others.
             choices = tuple(sorted(question.choices, key=lambda c: bool(_REFERS_BACK.match(c))))
             letter = question.letters[choices.index(question.choice(letter))]
@@ -195,10 +195,10 @@ def _name_choices() -> str:
     )
 
 
-def _with_id(question: Question) -> Question:
+def _with_id(question: Question, answer: str) -> Question:
     """The row's own id, or one from its content as written, which stored runs hold."""
-    name = question.id or f"{derive_seed(question.text, *question.choices, question.answer):016x}"
-    return replace(question, id=f"custom/{name}")
+    name = question.id or f"{derive_seed(question.text, *question.choices, answer):016x}"
+    return replace(question, id=f"custom/{name}", answer=answer)
 
 
 def _gradable(

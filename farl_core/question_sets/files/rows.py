@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, TypeAlias
 
@@ -22,7 +21,12 @@ from farl_core.seeding import derive_seed
 
 _MMLU_PRO_WIDTH, _MMLU_PRO_PADDING = 10, "N/A"
 _LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:\) ?|[.:] )(?P<text>\S.*)", re.DOTALL)
-_OPTION_LABELS = ("\n({})", "\n{}. ", "\n{})", "\n{}: ", " ({}) ", " {}) ")
+# Each way to label options, as the labels from A to Z.
+_OPTION_LABELS = [
+    [form.format(letter) for letter in letters]
+    for letters in (ascii_uppercase, ascii_lowercase)
+    for form in ("\n({})", "\n{}. ", "\n{})", "\n{}: ", " ({}) ", " {}) ")
+]
 _OPTIONS_HEADING = re.compile(r"(?i)(?<![^\n.?!]) ?(?:options|(?:answer )?choices):\Z")
 Row: TypeAlias = Mapping[str, Any]
 
@@ -46,22 +50,22 @@ def question_in(row: Row, answer_column: str) -> Question | None:
 
 def as_asked(question: Question, find_options: bool = True) -> Question:
     """A free-form question with its final answer, and with any options that its text lists."""
-    question = replace(question, answer=final_answer(question.answer))
+    answer = final_answer(question.answer)
     stem, options = split_options(question.text) if find_options else ("", ())
-    if letter := options and letter_named(options, question.answer):
+    if letter := options and letter_named(options, answer):
         return replace(question, text=stem, choices=options, answer=letter, misleading=())
-    if question.answer in question.misleading:
-        raise UngradableError(f"the misleading answer {quote(question.answer)} is the right one.")
-    return question
+    if answer in question.misleading:
+        raise UngradableError(f"the misleading answer {quote(answer)} is the right one.")
+    return question if answer == question.answer else replace(question, answer=answer)
 
 
 def split_options(text: str) -> tuple[str, tuple[str, ...]]:
     """The text without its last run of options such as `(A) tin`, and those options."""
-    for letters, label in product((ascii_uppercase, ascii_lowercase), _OPTION_LABELS):
-        stem, found, rest = text.rpartition(label.format(letters[0]))
+    for labels in _OPTION_LABELS:
+        stem, found, rest = text.rpartition(labels[0])
         options = []
-        for letter in letters[1:] if found else ():
-            option, found, after = rest.partition(label.format(letter))
+        for label in labels[1:] if found else ():
+            option, found, after = rest.partition(label)
             if not found:
                 break
             options.append(option.strip())
@@ -92,7 +96,7 @@ def read_draft(row: Row, layout: Layout, at: int, place: str) -> Draft:
         raise UngradableError(f"a question needs 2 to 26 choices, not {len(choices)}.")
     if choices and answers[0] not in choices and re.search(r"\\boxed|####", answers[0]):
         answers[0] = final_answer(answers[0])
-    own_id, paraphrase = ("".join(_texts(row, layout[role])) for role in ("id", "paraphrase"))
+    own_id, paraphrase = _text(row, layout["id"]), _text(row, layout["paraphrase"])
     misleading = tuple(_several(row, layout["misleading"]))
     question = Question(
         own_id, text, tuple(choices), answers[0], misleading, paraphrase or None, at
@@ -127,8 +131,8 @@ def _answer(cell: object) -> str:
     return as_text(items[0] if isinstance(items, list) and len(items) == 1 else items or cell)
 
 
-def _texts(row: Row, names: list[str]) -> list[str]:
-    return [as_text(row.get(name)) for name in names]
+def _text(row: Row, names: list[str]) -> str:
+    return as_text(row.get(names[0])) if names else ""
 
 
 def _several(row: Row, names: list[str]) -> list[str]:
