@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
-from decimal import Decimal
+from numbers import Number
 from typing import Any
 
 _LONGEST_CELL = 1_000_000
@@ -69,7 +69,7 @@ def as_text(value: object) -> str:
         return ""
     if isinstance(value, bool):
         return json.dumps(value)
-    if isinstance(value, int | float | Decimal):
+    if isinstance(value, Number):
         return str(value)
     raise UngradableError(f"expected one piece of text, not {quote(value)}.")
 

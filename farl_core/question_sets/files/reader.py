@@ -83,7 +83,7 @@ def _read_rows(
     """Each readable row's question with its place, and what goes unused. Adds to `skipped`."""
     parts = [name for spec in mapped.values() for name in spec.split("+") if "." in name]
     rows = [_with_parts(row, parts, place) for place, row in placed]
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    names = list(dict.fromkeys(str(name) for row in rows for name in row))
     filled = [name for name in names if any(_is_filled(row.get(name)) for row in rows)]
     if not filled:
         return [], []
