@@ -1,5 +1,6 @@
 """The runs that test_distributed.py compares. Under torchrun: two_processes.py MODELS OUT."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -76,6 +77,7 @@ if __name__ == "__main__":
     for name, run in RUNS.items():
         train(models, out / name, **run)
         train(models, out / f"{name}-resumed", str(out / name / "checkpoint-3"), **run)
-    # Left to the interpreter's exit, one process may tear gloo down while the other still saves.
     PartialState().wait_for_everyone()
-    PartialState().destroy_process_group()
+    # After FSDP2, gloo's threads outlive `destroy_process_group`. One that is still freeing its
+    # last tensors while the interpreter shuts down aborts the process, so skip that shutdown.
+    os._exit(0)
