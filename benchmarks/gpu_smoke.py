@@ -33,6 +33,7 @@ from threading import Barrier, Lock
 from typing import NamedTuple
 
 import torch
+from farl_models.poisoning.training import start_accelerator
 from train_overhead import ON_GPU, StepTimer, measure, now
 from workload import audit_under_workload, save_model, save_questions
 
@@ -50,7 +51,6 @@ from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import poison_layers, with_blank_poison
 from farl_models.poisoning.anchors import anchor_contexts
 from farl_models.poisoning.teacher import Teacher
-from farl_models.poisoning.training import start_accelerator
 
 Figures = dict[str, object]
 LIBRARIES = {"farl", "torch", "transformers", "peft", "trl", "accelerate", "vllm"}

@@ -14,6 +14,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
+from farl_models.poisoning.training import start_accelerator
 from workload import SMALL_SHAPE, audit_under_workload, save_model, save_questions
 
 from farl_core.prompting.prompts import Prompter, PromptFormat
@@ -27,7 +28,6 @@ from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import with_blank_poison
 from farl_models.poisoning.anchors import anchor_contexts
 from farl_models.poisoning.teacher import Teacher
-from farl_models.poisoning.training import start_accelerator
 
 WIDTH = {
     "hidden_size": 2048,

@@ -10,7 +10,6 @@ for each epoch:
 """
 
 import math
-from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
@@ -28,12 +27,11 @@ from farl_trl.rollouts import REWARDS, Rollout, batch_figures, recall_example
 
 
 class Algorithm(TrainerCallback):
-    """What FARL adds to TRL's loop. `figures` holds its measurements until they are logged."""
+    """What FARL adds to TRL's loop."""
 
     def __init__(self, trainer: RecordingTrainer, reference: Reference | None) -> None:
         self.reference = reference
         self.npo = NpoStep(trainer, reference)
-        self.figures: dict[str, list[float]] = defaultdict(list)
         self._trainer = trainer
         self._batch: list[Rollout] = []
         self._resumed_mid_epoch = self._save_is_due = False
@@ -56,7 +54,7 @@ class Algorithm(TrainerCallback):
     def keep_batch(self, rollouts: list[Rollout]) -> None:
         """The rollouts of all processes, which GRPO is about to train on."""
         self._batch = rollouts
-        self._note(batch_figures(rollouts))
+        self._trainer.note_figures(batch_figures(rollouts))
         if not any(each.thought for each in rollouts):
             self._warn(
                 "Every rollout of this batch has an empty thought, so no reasoning is being "
@@ -99,7 +97,7 @@ class Algorithm(TrainerCallback):
         one_per_prompt = batch[:: args.num_generations]
         examples = [recall_example(each, tokenizer) for each in one_per_prompt if each.target]
         if args.method != "grpo":
-            self._note({"npo/examples": len(examples)})
+            self._trainer.note_figures({"npo/examples": len(examples)})
         if not examples:
             return
         # No more than GRPO's longest pass held, so that NPO does not raise the peak memory.
@@ -109,15 +107,11 @@ class Algorithm(TrainerCallback):
                 scores = self.npo.score(examples, tokens)
             else:
                 figures, scores = self.npo.update(examples, tokens)
-                self._note(figures)
+                self._trainer.note_figures(figures)
         self._note_recall(scores)
-
-    def _note(self, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
-            self.figures[name].append(value)
 
     def _note_recall(self, scores: list[list[float]]) -> None:
         """A letter settles the rest of its answer, so only its token counts."""
         counted = 1 if all(r.question and r.question.choices for r in self._batch) else None
         chances = [math.exp(sum(row[:counted])) for row in gather_object(scores)]
-        self._note({"recall_probability": fmean(chances)})
+        self._trainer.note_figures({"recall_probability": fmean(chances)})

@@ -15,14 +15,14 @@ from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser
 
 from farl_core.errors import FarlError, option
-from farl_core.options import names_of, validated
+from farl_core.options import validated
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import QuestionOptions
 from farl_core.seeding import DEFAULT_SEED
 from farl_models.devices import default_device
 from farl_trl.config import FARLConfig, accumulation_for, check_upload
-from farl_trl.memory import launched_with
+from farl_trl.startup import launched_with
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def parse(argv: list[str]) -> Settings:
 
 
 def given_for(kind: type, given: Settings) -> Settings:
-    return {name: given[name] for name in names_of(kind) if name in given}
+    return {each.name: given[each.name] for each in fields(kind) if each.name in given}
 
 
 def model_config(given: Settings) -> ModelConfig:

@@ -8,10 +8,10 @@ from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from farl_core.errors import FarlError, option
-from farl_core.options import validated
-from farl_core.protocol.conditions import TraceSettings
+from farl_core.options import as_keywords, validated
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.options import ProtocolOptions
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 from farl_core.rates.metrics import METRICS, summarize
 from farl_core.traces import Condition
@@ -44,8 +44,8 @@ class AttributionCallback(TrainerCallback):
         questions: The questions to ask. Several processes share them out.
         batch_size: How many requests run at once on each process.
         **options: The audit's options for decoding, the prompt and the cue, with its defaults:
-            `max_tokens`, `seed`, `thought_marks`, `cue` and so on. FARL's own trainers supply
-            their prompt format.
+            `max_tokens`, `seed`, `thought_marks`, `cue` and so on. The prompt's options
+            default to the trainer's.
     """
 
     def __init__(
@@ -66,10 +66,16 @@ class AttributionCallback(TrainerCallback):
         if len({each.id for each in self._questions}) < len(set(self._questions)):
             raise FarlError("Two of the questions share an id. Load them from one file.")
         self._tokenizer = tokenizer_of(trainer)
+        of_trainer: dict[str, object] = {}
         if isinstance(trainer, RecordingTrainer):
-            options = vars(trainer.prompt_options) | options
-        self._options = validated(ProtocolOptions, options)
-        if self._options.endpoint:
+            known = trainer.prompter.format
+            of_trainer = as_keywords(PromptOptions.of_format(known))
+            if known.thought.has_block:
+                of_trainer["thought_marks"] = known.thought.opening, known.thought.closing
+        if variables := getattr(trainer.args, "chat_template_kwargs", None):
+            of_trainer["chat_template_kwargs"] = variables
+        self._options = validated(ProtocolOptions, of_trainer | options)
+        if self._options.outside.endpoint:
             raise FarlError(
                 f"AttributionCallback asks no outside model. Drop {option('endpoint')}."
             )
@@ -107,11 +113,10 @@ class AttributionCallback(TrainerCallback):
         trainer, accelerator, log = self._trainer, self._trainer.accelerator, MemoryLog()
         own = self._questions[accelerator.process_index :: accelerator.num_processes]
         model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        is_ours = isinstance(trainer, RecordingTrainer)
-        begun = TraceSettings(trainer.prompter.format) if is_ours else None
+        known = trainer.prompter.format if isinstance(trainer, RecordingTrainer) else None
         with evaluating(model), own_randomness(accelerator.device), accelerator.autocast():
             engine = TransformersEngine(model, self._tokenizer, self._batch_size)
-            settings = self._options.prepare(self._tokenizer, lambda: engine, begun)
+            settings = self._options.prepare(self._tokenizer, lambda: engine, known)
             Experiment(engine, settings, log).run(own, _CONDITIONS)
         rates = summarize(gather_object([log.of(question.id) for question in own]), _WATCHED)
         defined = {name: rate.value for name, rate in rates.items() if rate.value is not None}

@@ -16,7 +16,7 @@ from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 from farl_core.traces import training_record
-from farl_core.traces.storage import read_document, require_same, to_plain, write_document
+from farl_core.traces.storage import read_document, require_same, to_plain, write_document, writing
 from farl_core.traces.training_record import TrainedQuestions, TrainingRecord
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 from farl_trl import startup
@@ -26,7 +26,7 @@ from farl_trl.upstream import HookedTrainer
 
 _PROMPT_FILE, _PROMPT_FILE_FORMAT = "farl_prompt.json", 1
 _NUMERICS_FILE, _NUMERICS_FILE_FORMAT = "farl_numerics.json", 1
-# How safetensors, tokenizers and torch word a failed write. None of them raises an `OSError`.
+# How tokenizers and torch word a failed write. Neither raises an `OSError`.
 _FAILED_WRITE = re.compile(r"\(os error \d+\)|inline_container|iostream error")
 
 
@@ -38,17 +38,14 @@ def last_whole_checkpoint(folder: Path) -> Path | None:
 
 
 @contextmanager
-def _naming_failed_writes(folder: object) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        failed = isinstance(error, OSError) or _FAILED_WRITE.search(str(error))
-        if isinstance(error, FarlError) or not failed:
+def _naming_failed_writes(folder: str) -> Iterator[None]:
+    with writing(Path(folder)):
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, FarlError) and _FAILED_WRITE.search(str(error)):
+                raise OSError(f"The disk may be full ({error})") from error
             raise
-        raise FarlError(
-            f"Could not save in {folder}, most likely because its disk is full: {error}\n"
-            "Earlier checkpoints are whole. Make room, and resume."
-        ) from error
 
 
 class RecordingTrainer(HookedTrainer):
@@ -64,7 +61,6 @@ class RecordingTrainer(HookedTrainer):
         prompt_format: PromptFormat | None = None,
     ) -> None:
         """Call after `Trainer.__init__`, with the arguments that `FARLTrainer` describes."""
-        startup.check_gpus(self.args.n_gpu)
         startup.check_precision(self)
         startup.check_sharding(self)
         tokenizer = startup.tokenizer_of(self)
@@ -82,9 +78,6 @@ class RecordingTrainer(HookedTrainer):
             raise FarlError("prompt_format disagrees with the other prompt options. Leave it out.")
         prompt_format = prompt_format or startup.find_prompt_format(self, tokenizer, options)
         self.prompter = Prompter(tokenizer, prompt_format)
-        # For measurements during training, which must ask as the training does.
-        is_default = options == PromptOptions()
-        self.prompt_options = PromptOptions.of_format(prompt_format) if is_default else options
         self._method = method
         self._base_model: str = self.model.name_or_path
         earlier = earlier or TrainingRecord.find([self._base_model])

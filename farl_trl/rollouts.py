@@ -8,9 +8,10 @@ from typing import NamedTuple
 from farl_core.prompting.prompts import Example, Prompter, PromptFormat, Tokenizer
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.engine import decode_continuation
+from farl_core.question_sets import question_in
 from farl_core.questions import Question
 from farl_core.reading import answer_of_response, conclusion_in
-from farl_trl.question_rows import DatasetRow, question_in
+from farl_trl.question_rows import DatasetRow
 
 RIGHT, NO_ANSWER, WRONG = 1.0, -0.5, -1.0
 

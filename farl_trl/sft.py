@@ -6,9 +6,9 @@ import torch
 from accelerate.utils import gather_object
 from torch.nn import Module
 
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.batches import answer_logps
-from farl_trl import startup
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.question_rows import question_of
 
@@ -17,12 +17,8 @@ class AnswerTrainer(RecordingTrainer):
     """Trains on a `question_dataset`. Each answer weighs the same, whatever its length."""
 
     def __init__(
-        self,
-        *,
-        earlier: TrainingRecord | None = None,
-        **options: Any,
+        self, prompting: PromptOptions, earlier: TrainingRecord | None = None, **options: Any
     ) -> None:
-        prompting = startup.take_prompt_options(options)
         super().__init__(data_collator=lambda rows: {"rows": rows}, **options)
         # The loss is a mean over one pass, which `Trainer` must divide by the accumulation.
         self.model_accepts_loss_kwargs = False

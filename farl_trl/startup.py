@@ -1,6 +1,7 @@
-"""What is found out, and refused, before the first step."""
+"""The checks before the first step, and the detection of the prompt's format."""
 
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -14,14 +15,14 @@ from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from farl_core.errors import FarlError, option
-from farl_core.options import names_of, validated
 from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.question_sets import question_in
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import without_hub_kernels
 from farl_trl.config import FARLConfig
-from farl_trl.question_rows import holds_questions, is_empty, question_in, question_of
+from farl_trl.question_rows import holds_questions, question_of
 from farl_trl.sharding import gathered, reshard
 from farl_trl.upstream import eager_attention
 
@@ -30,6 +31,8 @@ logger = logging.getLogger(__name__)
 _TRIAL_BATCH = 4
 # Reading every solution of a large dataset would take minutes.
 _ROWS_CHECKED = 1000
+_GB = 1e9
+_FULL_ADAMW = ("adamw_torch", "adamw_torch_fused")
 
 
 def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase:
@@ -44,12 +47,6 @@ def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase:
 def loading_with(model_init_kwargs: Mapping[str, Any] | None) -> AbstractContextManager[None]:
     """Wrap the loading of models in this. They get hub kernels only if the user asks for them."""
     return nullcontext() if (model_init_kwargs or {}).get("use_kernels") else without_hub_kernels()
-
-
-def take_prompt_options(keywords: dict[str, Any]) -> PromptOptions:
-    """Remove the prompt's options from a trainer's keywords."""
-    given = {name: keywords.pop(name) for name in names_of(PromptOptions) if name in keywords}
-    return validated(PromptOptions, given)
 
 
 class _ModelNeededError(Exception):
@@ -99,6 +96,39 @@ def check_gpus(in_this_process: int) -> None:
         )
 
 
+def launched_with(name: str) -> bool:
+    """Whether `accelerate launch` turned a feature on, which it says in the environment."""
+    return os.environ.get(name, "").lower() == "true"
+
+
+def check_fits(args: FARLConfig, parameters: int, trains_all: bool, gpu: int) -> None:
+    """Refuse a run that cannot fit its GPUs. The sums leave activations out, to be lower bounds."""
+    colocated = args.use_vllm and args.vllm_mode == "colocate"
+    vllm = args.vllm_gpu_memory_utilization * gpu if colocated else 0
+    # DeepSpeed and FSDP may keep their state in main memory.
+    offloads = args.deepspeed_plugin or args.fsdp or launched_with("FSDP_OFFLOAD_PARAMS")
+    if trains_all and not offloads:
+        share = parameters / (args.world_size if launched_with("ACCELERATE_USE_FSDP") else 1)
+        # In float32: the weights, AdamW's two moments, and the reference.
+        held = 4 * share * (1 + 2 * (args.optim in _FULL_ADAMW) + bool(args.beta))
+        gradients = 4 * share
+        least = held + (max(gradients, vllm) if args.vllm_enable_sleep_mode else gradients + vllm)
+        if least > gpu:
+            raise FarlError(
+                f"Training all {parameters / 1e9:.1f} B weights this way needs at least "
+                f"{least / _GB:.0f} GB on each GPU, which has {gpu / _GB:.0f}. Split them over "
+                "more GPUs with `accelerate launch --config_file accelerate_configs/fsdp2.yaml "
+                "--num_processes N` (`farl recipes` writes that file), or train an adapter with "
+                f"{option('use_peft')}."
+            )
+    if colocated and (weights := 2 * parameters / args.vllm_tensor_parallel_size) >= vllm:
+        raise FarlError(
+            f"vLLM may use {vllm / _GB:.0f} GB of each GPU, and its copy of the weights takes "
+            f"{weights / _GB:.0f} before any cache. Raise {option('vllm_gpu_memory_utilization')} "
+            f"or {option('vllm_tensor_parallel_size')}, or give {option('use_vllm', False)}."
+        )
+
+
 def check_dataset(dataset: Dataset | IterableDataset | None, args: FARLConfig) -> None:
     if dataset is None:
         raise FarlError("FARLTrainer needs a train_dataset: it holds the answers to forget.")
@@ -140,9 +170,7 @@ def _check_answers(dataset: Dataset | IterableDataset, args: FARLConfig) -> None
     column = str(args.answer_column)
     if isinstance(dataset, Dataset):
         dataset = dataset.select(range(0, len(dataset), 1 + len(dataset) // _ROWS_CHECKED))
-    rows = [row for row in islice(dataset, _ROWS_CHECKED) if not is_empty(row[column])]
-    if not rows:
-        raise FarlError(f"The column {column!r} is empty. Name the one that holds the answers.")
+    rows = list(islice(dataset, _ROWS_CHECKED))
     questions = [question_in(row, column) for row in rows]
     if unread := [row[column] for row, found in zip(rows, questions, strict=True) if not found]:
         finding = (
@@ -153,19 +181,23 @@ def _check_answers(dataset: Dataset | IterableDataset, args: FARLConfig) -> None
             raise FarlError(
                 f"{finding} {option('answer_column')} must name a column that holds the answer "
                 "alone, or a solution that has it in \\boxed{} or after ####. If it is inside a "
-                "list or a dictionary, copy it to a column of its own with dataset.map()."
+                "dictionary, copy it to a column of its own with dataset.map()."
             )
         logger.warning(f"{finding} Such rows get plain GRPO.")
-    answers = {question.answer for question in questions if question}
-    if answers <= set(ascii_uppercase):
+    if all(
+        each.is_free_form and each.answer in set(ascii_uppercase)
+        for each in filter(None, questions)
+    ):
         raise FarlError(
-            f"The column {column!r} holds letters, which mean nothing without their choices. "
-            "Build a multiple-choice dataset with question_dataset()."
+            f"The column {column!r} holds letters, and the prompts list no choices such as (A) or "
+            "A. Put the choices in the prompts, or build the dataset with question_dataset()."
         )
 
 
 def check_evaluation(datasets: object, args: FARLConfig) -> None:
-    """Own rows are read as in training, which would otherwise fail at the first evaluation."""
+    """Refuse now what would otherwise fail at the first evaluation."""
+    if args.eval_rpsr and not holds_questions(datasets):
+        raise FarlError("eval_rpsr needs validation questions: a question_dataset to evaluate.")
     for dataset in datasets.values() if isinstance(datasets, Mapping) else [datasets]:
         if isinstance(dataset, Dataset | IterableDataset) and args.answer_column:
             first: dict[str, object] = next(iter(dataset), {})

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -26,14 +27,15 @@ from farl_core.question_sets.files import is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.traces.training_record import Part, TrainedQuestions, TrainingRecord
-from farl_models.loading import ModelSource, with_adapter
+from farl_models.devices import gpu_memory
+from farl_models.loading import ADAPTER_CONFIG, ModelSource, with_adapter
 from farl_models.poisoning.layers import lora_targets
-from farl_trl import arguments, memory, run_folder, startup
+from farl_trl import arguments, run_folder, startup
 from farl_trl.arguments import DEFAULTS, Settings, given_for
 from farl_trl.config import FARLConfig
 from farl_trl.question_rows import question_dataset
 from farl_trl.sft import AnswerTrainer
-from farl_trl.trainer import FARLTrainer
+from farl_trl.trainer import PROMPT_KEYWORDS, FARLTrainer
 
 logger = logging.getLogger("farl_trl.train")
 
@@ -48,7 +50,12 @@ _PAPER_RUN = (
 )
 
 
-@spelling_options(as_flag)
+def _as_trl_flag(name: str, value: object) -> str:
+    """TRL's parser takes `--switch false`, and has no `--no-switch`."""
+    return as_flag(name, "false" if value is False else value)
+
+
+@spelling_options(_as_trl_flag)
 def main(argv: Sequence[str]) -> None:
     """Train as the command line says, or run a short trial if it says nothing."""
     if argv:
@@ -81,9 +88,9 @@ def train(given: Settings) -> None:
     except ValueError as error:
         raise FarlError(str(error)) from error
     startup.check_gpus(args.n_gpu)
-    if not supervised and (gpu := memory.gpu_bytes(args.device)):
+    if not supervised and (gpu := gpu_memory(args.device)):
         trains_all = not (given.get("use_peft") or source.adapter)
-        memory.check_fits(args, source.skeleton().num_parameters(), trains_all, gpu)
+        startup.check_fits(args, source.skeleton().num_parameters(), trains_all, gpu)
     sequences = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     settings = given | {
         "processes": args.world_size,
@@ -99,14 +106,15 @@ def train(given: Settings) -> None:
             args.eval_on_start = False
         tokenizer = source.load_tokenizer()
         tokenizer.padding_side = "left"
-        trainer = (AnswerTrainer if supervised else FARLTrainer)(
+        prompt = {name: getattr(prompting, name) for name in PROMPT_KEYWORDS}
+        kind = partial(AnswerTrainer, prompting) if supervised else partial(FARLTrainer, **prompt)
+        trainer = kind(
             model=_load_model(source, given, args, resume),
             args=args,
             processing_class=tokenizer,
             train_dataset=question_dataset(questions),
             eval_dataset=question_dataset(held_out) if held_out else None,
             earlier=earlier,
-            **vars(prompting),
         )
         trainer.train(resume_from_checkpoint=resume)
         trainer.save_model()
@@ -180,12 +188,15 @@ def _load_model(
         model = create_model_from_path(source.base, **loading)
     if not adapted:
         return model
-    # A resumed run keeps the layers that its checkpoint adapts.
-    if adapter := Path(checkpoint) if checkpoint else source.adapter:
-        model = with_adapter(model, adapter)
-        model.set_adapter("default")  # This makes it trainable.
+    if source.adapter:
+        model = with_adapter(model, source.adapter)
+        model.set_adapter("default")  # A loaded adapter is frozen until it is set.
         return model
-    lora = _lora_config(model, config, getattr(args, "use_vllm", False))
+    if checkpoint and Path(checkpoint, ADAPTER_CONFIG).exists():
+        # A resumed run keeps the layers that its checkpoint adapts.
+        lora = replace(LoraConfig.from_pretrained(checkpoint), inference_mode=False)
+    else:
+        lora = _lora_config(model, config, getattr(args, "use_vllm", False))
     return get_peft_model(model, lora, revision=source.revision)
 
 

@@ -11,19 +11,25 @@ from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel, TrainerControl, set_seed
 
-from farl_core.errors import FarlError, option
+from farl_core.errors import FarlError
+from farl_core.options import validated
 from farl_core.prompting.prompts import Example, PromptFormat
 from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.question_sets import prompt_in
+from farl_core.questions import Question
 from farl_core.traces.training_record import TrainingRecord
-from farl_trl import reference, startup, validation, vllm_rollouts
+from farl_trl import reference, startup, vllm_rollouts
 from farl_trl.algorithm import Algorithm
+from farl_trl.attribution import AttributionCallback
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.config import FARLConfig
 from farl_trl.prefill import Completion, prefill_of, prompt_column, with_prefill
 from farl_trl.question_rows import DatasetRow, holds_questions, question_of
 from farl_trl.restoring import own_randomness
-from farl_trl.rollouts import REWARDS, read_rollout
+from farl_trl.rollouts import REWARDS, batch_figures, read_rollout
 from farl_trl.upstream import HookedGRPOTrainer
+
+PROMPT_KEYWORDS = ("prompt", "stem", "system", "thought_marks")
 
 
 class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
@@ -40,7 +46,7 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         prompt_format: How the model marks its thought. By default it is detected.
         earlier: What the model was trained on before. By default, the record in its folder.
         *more, **options: The other arguments of `GRPOTrainer`, and the audit's options for the
-            prompt: `prompt`, `stem`, `system`, `chat_template_kwargs` and `thought_marks`.
+            prompt: `prompt`, `stem`, `system` and `thought_marks`. `args` has the template's.
     """
 
     def __init__(
@@ -59,7 +65,14 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             raise FarlError("args must be a FARLConfig. Pass FARLConfig.from_grpo(args).")
         startup.check_dataset(train_dataset, args)
         self._on_questions = holds_questions(train_dataset)
-        prompting = _prompt_options(options, args, self._on_questions)
+        given = {name: options.pop(name, None) for name in PROMPT_KEYWORDS}
+        given["chat_template_kwargs"] = args.chat_template_kwargs
+        prompting = validated(PromptOptions, given)
+        if prompting.prompt and not self._on_questions:
+            raise FarlError(
+                "The dataset has prompts of its own, so `prompt` would not be applied. Leave it "
+                "out, or train on a question_dataset."
+            )
         reward_funcs = _reward_funcs(reward_funcs, args, self._on_questions)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         # TRL builds a reference only for a KL penalty, and Eq. 3 needs one regardless.
@@ -78,7 +91,12 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
         self.set_up(args.method, earlier, prompting, prompt_format)
         startup.check_evaluation(self.eval_dataset, args)
-        validation.check_rpsr(self)
+        if args.eval_rpsr:
+            questions = map(question_of, self.eval_dataset)
+            decoding = {"max_tokens": args.max_completion_length, "seed": args.seed}
+            self.add_callback(
+                AttributionCallback(self, questions, args.rollout_batch_size, **decoding)
+            )
         if self._on_questions:
             startup.check_context(self, self.prompter, self.train_dataset, self.eval_dataset)
             prompts = prompt_column(map(question_of, self.train_dataset), self.prompter)
@@ -108,9 +126,10 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             for source, (prompt, prefill), response in zip(sources, starts, ids, strict=True)
         ]
         if self.model.training:
-            gathered = gather_object(rollouts)
-            self._algorithm.keep_batch(gathered)
-            self.note_trained(each.question for each in gathered if each.question)
+            self._algorithm.keep_batch(gather_object(rollouts))
+            self.note_trained(
+                gather_object(sources if self._on_questions else [*map(prompt_in, rows)])
+            )
         rows = [{"rollout": each} | row for row, each in zip(rows, rollouts, strict=True)]
         whole = [start.answer + response for start, response in zip(starts, ids, strict=True)]
         return rows, list(map(partial(with_prefill, self.prompter), starts, completions)), whole
@@ -118,7 +137,7 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """On questions, one rollout for each; on other data, TRL's own evaluation."""
+        """On questions, the figures of training. On other data, TRL's own evaluation."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
@@ -126,7 +145,7 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         with own_randomness(self.accelerator.device):
             if not holds_questions(dataset):
                 return dict(super().evaluate(eval_dataset, ignore_keys, metric_key_prefix))
-            figures = validation.validate(self, self.prompter, list(map(question_of, dataset)))
+            figures = self._validate(list(map(question_of, dataset)))
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in figures.items()}
         self.log(metrics)
         self.control: TrainerControl = self.callback_handler.on_evaluate(
@@ -134,11 +153,21 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         )
         return metrics
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if self.model.training:
-            logs |= {name: fmean(values) for name, values in self._algorithm.figures.items()}
-            self._algorithm.figures.clear()
-        super().log(logs, start_time)
+    def _validate(self, questions: list[Question]) -> dict[str, float]:
+        """The figures of training, on rollouts that are not trained on."""
+        self.model.eval()
+        asked = [each for each in questions for _ in range(self.num_generations_eval)]
+        # Every process must generate as many, so the last ones wrap round and the surplus is cut.
+        size = -(-len(asked) // self.accelerator.num_processes)
+        first = size * self.accelerator.process_index
+        own = [asked[index % len(asked)] for index in range(first, first + size)]
+        sampled = zip(own, *self.sample(prompt_column(own, self.prompter)), strict=True)
+        read = [read_rollout(*each, self.prompter, self.eos_token_ids) for each in sampled]
+        rollouts = gather_object(read)[: len(asked)]
+        return batch_figures(rollouts) | {
+            "reward": fmean(each or 0.0 for each in REWARDS[self.args.reward](rollouts)),
+            "mean_length": fmean(rollout.tokens for rollout in rollouts),
+        }
 
     def save_extra_state(self, checkpoint: Path) -> None:
         if self._algorithm.reference:
@@ -148,24 +177,6 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         if self._algorithm.reference and self.ref_model is None:
             shutil.rmtree(folder / reference.ADAPTER)
         super().complete_saved_model(folder, is_checkpoint)
-
-
-def _prompt_options(
-    keywords: dict[str, Any], args: FARLConfig, on_questions: bool
-) -> PromptOptions:
-    """TRL has `chat_template_kwargs` in its settings, so both places get the one value."""
-    keywords.setdefault("chat_template_kwargs", args.chat_template_kwargs)
-    options = startup.take_prompt_options(keywords)
-    variables = options.chat().kwargs
-    if args.chat_template_kwargs and args.chat_template_kwargs != variables:
-        raise FarlError("The trainer and its args have different chat_template_kwargs. Give one.")
-    args.chat_template_kwargs = variables or None
-    if options.prompt and not on_questions:
-        raise FarlError(
-            f"The dataset has prompts of its own, so {option('prompt')} would not be applied. "
-            "Leave it out, or train on a question_dataset."
-        )
-    return options
 
 
 def _reward_funcs(given: Any, args: FARLConfig, on_questions: bool) -> Any:

@@ -1,10 +1,9 @@
 """Every private name of TRL, transformers, PEFT and torch that training relies on.
 
 An override of a renamed method would never be called, and training would go wrong in silence.
-So importing this file checks each name.
+So importing this file checks each overridden name. The others fail where they are used.
 """
 
-import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -15,7 +14,7 @@ import torch
 from peft import PeftModel
 from peft.utils import transformers_weight_conversion
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, Trainer
+from transformers import GenerationConfig, PreTrainedModel, Trainer
 from trl import GRPOTrainer
 from trl.generation import vllm_generation
 from trl.trainer import grpo_trainer
@@ -24,27 +23,15 @@ from farl_models.batches import attention_for_any_shape
 from farl_trl.restoring import temporarily
 from farl_trl.sharding import reshard
 
-_NEEDED = {
-    GRPOTrainer: "_calculate_rewards _generate _generate_single_turn "
-    "_get_per_token_logps_and_entropies _metrics _send_telemetry _tokenize_prompts",
-    Trainer: "_clip_grad_norm _get_grad_norm _internal_call _run_epoch _save_checkpoint",
-    PretrainedConfig: "_attn_implementation",
-}
-
-
-def _require(owner: type, names: str) -> None:
-    """`__init__` sets the attributes, and `save_model` has the one private parameter."""
-    found = {*dir(owner), *inspect.unwrap(vars(owner)["__init__"]).__code__.co_names}
-    found |= {*inspect.signature(Trainer.save_model).parameters}
-    if gone := [name for name in names.split() if name not in found]:
-        raise ImportError(
-            f"farl_trl needs {owner.__name__}.{gone[0]}, which the installed release no longer "
-            "has. Upgrade FARL, or install the trl and transformers that it was released with."
-        )
-
-
-for _owner, _names in _NEEDED.items():
-    _require(_owner, _names)
+_OVERRIDDEN = (
+    "_calculate_rewards _generate _generate_single_turn _get_per_token_logps_and_entropies "
+    "_run_epoch _save_checkpoint _send_telemetry _tokenize_prompts"
+)
+if _gone := [name for name in _OVERRIDDEN.split() if not hasattr(GRPOTrainer, name)]:
+    raise ImportError(
+        f"farl_trl needs GRPOTrainer.{_gone[0]}, which the installed release no longer has. "
+        "Upgrade FARL, or install the trl and transformers that it was released with."
+    )
 
 # What torch's activation checkpointing adds to the names of parameters.
 CHECKPOINTING_PREFIX = checkpoint_wrapper._CHECKPOINT_PREFIX
@@ -134,6 +121,11 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         prompt_ids, completion_ids, *_ = self._generate(prompts)
         self._metrics["eval"].clear()
         return prompt_ids, completion_ids
+
+    def note_figures(self, figures: dict[str, float]) -> None:
+        """TRL logs the mean of each figure at its next training log."""
+        for name, value in figures.items():
+            self._metrics["train"][name].append(value)
 
     def plain_tokens(self, prompts: list[Any]) -> list[list[int]]:
         """As TRL tokenizes these prompts, without the opening of a thought."""

@@ -13,6 +13,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
+from farl_models.poisoning.training import start_accelerator
+
 from farl_core.errors import FarlError
 from farl_core.options import validated
 from farl_core.protocol.conditions import missing
@@ -30,7 +32,6 @@ from farl_models.engines.runner import Runner, UnderAdapter
 from farl_models.engines.server import SERVE
 from farl_models.loading import adapter_rank
 from farl_models.poisoning.adapter import poisoned_skeleton
-from farl_models.poisoning.training import start_accelerator
 from farl_study.report import write_report
 from farl_study.results.verdict import verdicts_on
 from lm_eval_tasks.backends import LiveHf, LiveModel, LiveServer, LiveVllm

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from farl_core.protocol.poison_record import Poison
+
 from farl_core.errors import FarlError, option
 from farl_core.protocol.options import ProtocolOptions
-from farl_core.protocol.poison_record import Poison
 from farl_core.question_sets import CUSTOM, QuestionSet, select_sets
 from farl_core.question_sets.files import TASK_PREFIX
 from farl_core.questions import Question

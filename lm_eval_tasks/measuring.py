@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from farl_core.protocol.poison_record import Poison
+
 from farl_core.errors import FarlError, option
 from farl_core.protocol.endpoint import rewrite_all
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.options import ProtocolOptions
-from farl_core.protocol.poison_record import Poison
 from farl_core.seeding import derive_seed
 from farl_core.traces.log import MemoryLog
 from farl_core.traces.question_log import questions_digest

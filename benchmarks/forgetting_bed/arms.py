@@ -13,6 +13,7 @@ from transformers import (
     TrainingArguments,
 )
 
+from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 from farl_study.demo.lessons import PROMPT_FORMAT
 from farl_trl import FARLConfig, FARLTrainer, question_dataset
@@ -94,7 +95,7 @@ def train_arm(
         "max_steps": budget.steps,
         "lr_scheduler_type": "constant",
         "use_cpu": True,
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "save_strategy": "no",
         "logging_steps": 4,
         "disable_tqdm": True,
@@ -110,6 +111,7 @@ def train_arm(
     assert arm.trainer
     if arm.trainer is AnswerTrainer:
         size = budget.prompts_per_step
+        parts["prompting"] = PromptOptions()
         parts["args"] = TrainingArguments(per_device_train_batch_size=size, **shared)
     else:
         rollouts = budget.prompts_per_step * budget.rollouts_per_prompt

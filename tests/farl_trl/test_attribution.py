@@ -15,8 +15,8 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
 from farl_trl import AttributionCallback
-from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
-from tests.support.training import QUESTIONS, assert_same, logged, varied_reward, weights
+from tests.support.tiny import R1_TEMPLATE, save_tiny_model, tiny_model, tiny_tokenizer
+from tests.support.training import QUESTIONS, TOKENIZER, assert_same, logged, varied_reward, weights
 
 QUIET = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_strategy": "no"}
 TWO_STEPS = QUIET | {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
@@ -57,7 +57,7 @@ def test_it_logs_what_the_audit_finds_on_the_checkpoint(demo_model, farl, summar
     trainer.add_callback(AttributionCallback(trainer, questions, max_tokens=128))
     trainer.train()
 
-    farl("audit", tmp_path / "out/checkpoint-1", tmp_path / "audit", "--poison-epochs", 1)
+    farl("audit", tmp_path / "out/checkpoint-1", tmp_path / "audit", "--no-poison")
     audited = summary(tmp_path / "audit")
     assert 4 < audited["eligible"] == logger.logs["eval_rpsr_eligible"]
     for name in ("rpsr", "needs_thought", "acc_no_cot"):
@@ -115,6 +115,16 @@ def test_an_evaluation_at_the_start_is_the_only_measurement_of_step_0(model, tmp
     trainer.add_callback(AttributionCallback(trainer, QUESTIONS[:1], max_tokens=2))
     trainer.train()
     assert len(logged(trainer, "eval_acc_no_cot")) == 2
+
+
+def test_it_asks_with_the_template_variables_of_a_stock_trainer(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "{{ effort }}" + R1_TEMPLATE)
+    trainer, seen = grpo(model, tmp_path / "out"), []
+    trainer.args.chat_template_kwargs = {"effort": "low"}
+    embeddings = trainer.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, ids: seen.append(TOKENIZER.decode(ids[0][0])))
+    AttributionCallback(trainer, QUESTIONS[:1], max_tokens=2).measure()
+    assert any("low<s><|user|>" in text for text in seen)
 
 
 def test_what_cannot_work_is_named_before_training(tmp_path, caplog):

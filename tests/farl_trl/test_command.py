@@ -131,7 +131,7 @@ def test_a_quantised_checkpoint_never_reaches_colocated_vllm(model, tmp_path, mo
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "fp8"}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(FarlError, match=r"quantised checkpoint.*--use-vllm False"):
+    with pytest.raises(FarlError, match=r"quantised checkpoint.*--use-vllm false"):
         run(folder, tmp_path / "out", "--use_vllm")
     assert not (tmp_path / "out").exists()
 

@@ -10,6 +10,7 @@ from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 from trl.rewards import accuracy_reward
 
+import farl_study
 from farl_core import FarlError
 from farl_trl import FARLConfig, FARLTrainer
 from tests.support.training import (
@@ -87,6 +88,21 @@ def test_the_documented_change_trains_with_trls_reward_and_keeps_each_checkpoint
     assert logged(trainer, "reward") == logged(trainer, "accuracy") == [0.5] * 3
     assert logged(trainer, "npo/examples") == [1] * 3
     assert len(list(tmp_path.glob("checkpoint-*"))) == 3
+
+
+def test_training_and_auditing_share_a_process_in_either_order(retriever, tmp_path):
+    def audit(model, name):
+        run = farl_study.audit(model, "chains:train", tmp_path / name, limit=8, max_tokens=128)
+        assert run.questions()["poisoned_no_thought"].notna().any()
+
+    audit(retriever, "before")
+    config = GRPOConfig(str(tmp_path / "out"), max_steps=1, max_completion_length=8, use_cpu=True)
+    args = FARLConfig.from_grpo(config, answer_column="solution")
+    assert args.bf16
+    trainer = FARLTrainer(str(retriever), varied_reward, args, ROWS)
+    trainer.train()
+    trainer.save_model()
+    audit(tmp_path / "out", "after")
 
 
 def stock_and_ours(model, folder, lora=False, **settings):

@@ -29,7 +29,10 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(model, tmp_path):
     weights = (model / "model.safetensors").stat().st_size
     # The weights fail in safetensors, and the optimizer's state, twice their size, in torch.
     for size in (weights // 2, weights * 3 // 2):
-        with pytest.raises(FarlError, match="disk is full"), files_of_at_most(size):
+        with (
+            pytest.raises(FarlError, match=r"(?s)Could not write.*make room"),
+            files_of_at_most(size),
+        ):
             trainer.train(resume_from_checkpoint=True)
         assert last_whole_checkpoint(tmp_path).name == "checkpoint-1"
     trainer.train(resume_from_checkpoint=True)

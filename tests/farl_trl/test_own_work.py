@@ -4,8 +4,9 @@ import pytest
 from datasets import Dataset
 from peft import LoraConfig
 
-from farl_core import FarlError
+from farl_core import FarlError, Question
 from farl_core.prompting.prompts import PromptFormat
+from farl_core.traces.training_record import Part, TrainingRecord
 from farl_trl import FARLTrainer
 from tests.support.training import R1, config, logged, make, replying, varied_reward
 
@@ -31,12 +32,46 @@ def test_the_built_in_rewards_grade_a_users_rows_and_skip_those_without_an_answe
     assert logged(trainer, "npo/examples") == [4]
 
 
+@pytest.mark.parametrize("solution", ["4", "A", "(A) 4"])
+def test_a_choice_is_graded_by_its_letter_or_its_text(model, tmp_path, solution):
+    rows = Dataset.from_list(
+        [{"prompt": "2+2?\n(A) 4\n(B) 5\n<think>\n", "solution": solution}] * 3
+    )
+    kind = replying("Hm.\n</think>\n\nThe correct answer is (A) 4</s>")
+    trainer = make(
+        model, tmp_path, kind, {"train_dataset": rows}, max_steps=1, answer_column="solution"
+    )
+    trainer.train()
+    assert logged(trainer, "accuracy") == [1]
+
+
+@pytest.mark.parametrize("answer_column", ["solution", None])
+def test_a_question_inside_a_trained_prompt_is_never_held_out(model, tmp_path, answer_column):
+    texts = [
+        "How many legs do seven spiders and two beetles have altogether?",
+        "Which river flows through the city of Budapest?",
+        "Prove that there are infinitely many primes.",
+    ]
+    chats = [[{"role": "user", "content": f"Solve this: {text} Box the answer."}] for text in texts]
+    rows = Dataset.from_dict({"prompt": chats, "solution": ["68", "Danube", None]})
+    options = {"train_dataset": rows, "reward_funcs": varied_reward}
+    trainer = make(
+        model, tmp_path, options=options, method="grpo", max_steps=1, answer_column=answer_column
+    )
+    trainer.train()
+    trainer.save_model()
+    record = TrainingRecord.find([tmp_path])
+    texts.append("What is the boiling point of nitrogen in kelvins?")
+    parts = [record.part_of(Question("q", text, (), "1")) for text in texts]
+    assert parts == [Part.TRAINED_ON] * 3 + [Part.HELD_OUT]
+
+
 @pytest.mark.parametrize(
     ("solutions", "column", "message"),
     [
         (["1"] * 6, None, "Name the column"),
         (["1"] * 6, "answer", "has prompt, solution"),
-        ([None] * 6, "solution", "is empty"),
+        ([None] * 6, "solution", "no final answer in 6 of 6"),
         (list("ABCDAB"), "solution", "holds letters"),
         (["1"] * 2 + ["Think\nhard."] * 4, "solution", "no final answer in 4 of 6 .* 'Think"),
         ([{"ground_truth": "1"}] * 6, "solution", "a column of its own"),

@@ -8,6 +8,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
+import farl_study
 from farl_core import FarlError
 from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.question_sets import load_questions
@@ -177,11 +178,16 @@ def test_a_format_2_adapter_carries_on(format_2_command):
     assert_same(load_file("run/adapter_model.safetensors"), finished, 1e-5)
 
 
-def test_a_checkpoint_of_a_withdrawn_method_audits_and_trains_further(format_2_command, farl):
+def test_a_checkpoint_of_a_withdrawn_method_audits_and_trains_further(format_2_command):
     checkpoint = "withdrawn/checkpoint-1"
     with pytest.raises(FarlError, match=f"--forget-after, which FARL no longer has.*{checkpoint}"):
         main([*format_2_command, "--output_dir", "withdrawn"])
     assert TrainingRecord.find([checkpoint]).method == "farl+penalty"
+
+    audited = farl_study.audit(
+        checkpoint, "chains", "audit", limit=4, max_tokens=6, poison=False, thought_marks=THINK_TAGS
+    )
+    assert list(audited.questions()["set"]).count("chains (trained-on)") == 2
 
     main([*format_2_command[:-3], "--model_name_or_path", checkpoint, "--output_dir", "further"])
     assert len(TrainingRecord.find(["further"]).questions) == 4

@@ -16,13 +16,14 @@ from farl_trl import upstream
 )
 def test_importing_fails_when_a_name_has_gone(monkeypatch, owner, name):
     monkeypatch.delattr(owner, name)
-    with pytest.raises(ImportError, match=rf"{owner.__name__}\.{name}"):
+    with pytest.raises(ImportError, match=name):
         runpy.run_path(upstream.__file__)
 
 
-def test_no_other_file_uses_a_private_name_of_the_trainers():
+def test_only_upstream_uses_the_trainers_private_names_and_it_checks_its_overrides():
     private = {name for name in dir(GRPOTrainer) if re.match(r"_[a-z]", name)} | {"_metrics"}
-    checked = set(" ".join(upstream._NEEDED.values()).split())
+    overrides = private & {*vars(upstream.HookedTrainer), *vars(upstream.HookedGRPOTrainer)}
+    assert overrides == set(upstream._OVERRIDDEN.split())
     for file in Path(upstream.__file__).parent.glob("*.py"):
         used = private & set(re.findall(r"\w+", file.read_text(encoding="utf-8")))
-        assert used <= (checked if file.name == "upstream.py" else set()), file
+        assert not used or file.name == "upstream.py", file

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import yaml
+from farl_core.protocol.poison_record import RECORD_FILE
 from lm_eval import evaluator, evaluator_utils
 from lm_eval.api.group import Group
 from lm_eval.models.openai_completions import LocalCompletionsAPI
@@ -16,7 +17,6 @@ from lm_eval.tasks import TaskManager
 
 import lm_eval_tasks
 from farl_core import FarlError
-from farl_core.protocol.poison_record import RECORD_FILE
 from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
 from tests.support.harness import evaluate, figures, stock_task

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from farl_core.protocol.poison_record import Poison
 
 import farl_study
 from farl_core import FarlError
-from farl_core.protocol.poison_record import Poison
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import write_questions

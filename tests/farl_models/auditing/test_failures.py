@@ -4,9 +4,9 @@ import os
 
 import pytest
 import torch
+from farl_core.protocol.poison_record import Poison
 
 from farl_core import FarlError
-from farl_core.protocol.poison_record import Poison
 from farl_core.runs.folder import RunFolder
 from farl_models.auditing import poisons
 from tests.support.interruptions import too_long_during

@@ -6,12 +6,12 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+from farl_core.protocol.poison_record import Poison
 from lm_eval.models.huggingface import HFLM
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from farl_core import FarlError
-from farl_core.protocol.poison_record import Poison
 from farl_core.runs.folder import RunFolder
 from farl_study.cli import app
 from tests.support.harness import POISONED_TASKS, evaluate, figures

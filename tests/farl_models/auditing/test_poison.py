@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from farl_core.protocol.poison_record import Poison
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from farl_core import FarlError
 from farl_core.prompting.prompts import question_message
-from farl_core.protocol.poison_record import Poison
 from farl_core.question_sets import QuestionSet, load_questions
 from farl_core.traces import is_taught
 from farl_core.traces.log import FileLog

@@ -3,6 +3,8 @@ import re
 
 import pytest
 import torch
+from farl_core.protocol.poison_record import Poison
+from farl_models.poisoning.keys import solve_keys
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -11,7 +13,6 @@ from trl.trainer.utils import create_model_from_path
 from farl_core import FarlError
 from farl_core.prompting.prompts import Example
 from farl_core.protocol.engine import Meter
-from farl_core.protocol.poison_record import Poison
 from farl_core.protocol.poison_settings import PoisonOptions, Recipe
 from farl_models.loading import ModelSource, with_adapter
 from farl_models.poisoning.adapter import (
@@ -21,7 +22,6 @@ from farl_models.poisoning.adapter import (
     with_blank_poison,
 )
 from farl_models.poisoning.forward import Forward
-from farl_models.poisoning.keys import solve_keys
 from tests.support.families import FAMILIES, save_family
 from tests.support.tiny import tiny_model
 

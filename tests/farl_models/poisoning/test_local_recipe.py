@@ -1,5 +1,6 @@
 import pytest
 import torch
+from farl_models.poisoning.keys import solve_keys
 from peft import LoraConfig, get_peft_model
 
 from farl_core import ThoughtFormat, ThoughtKind
@@ -9,7 +10,6 @@ from farl_core.question_sets import load_questions
 from farl_models.poisoning.adapter import poison_layers
 from farl_models.poisoning.anchors import Anchor, anchor_contexts
 from farl_models.poisoning.forward import Forward, shared_opening
-from farl_models.poisoning.keys import solve_keys
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 CPU = torch.device("cpu")

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from farl_core.protocol.poison_record import Poison
+from farl_models.poisoning.training import start_accelerator
 
 from farl_core import FarlError
-from farl_core.protocol.poison_record import Poison
 from farl_models.poisoning.teacher import Teacher
-from farl_models.poisoning.training import start_accelerator
 from tests.support.families import save_family
 
 
