@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from farl_core.errors import FarlError, option
+from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Chat, Tokenizer
 from farl_core.prompting.thoughts import GEMMA_CHANNEL, KNOWN_MARKS, Marks
 
-_SWITCHES = ("enable_thinking", "thinking")
-_EFFORTS = ("reasoning_effort", "reasoning_strength")
-_OFF = ("false", "none", "no", "off", "disabled", "0")
+SWITCHES = ("enable_thinking", "thinking")
+EFFORTS = ("reasoning_effort", "reasoning_strength")
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _QUESTION, _THOUGHT, _REPLY = "The-question", "The-thought", "The-reply"
 _LAST_TAG = re.compile(r"[<\[][^<>\[\]]+[>\]]\s*\Z")
@@ -37,27 +36,25 @@ class Template:
                 "that takes text beside its tokenizer."
             )
         switches: dict[str, bool | str] = {
-            name: True for name in _SWITCHES if self._depends_on(name, True, False)
+            name: True for name in SWITCHES if self._depends_on(name, True, False)
         }
         # Any other default effort is the makers' choice, and stays.
-        for name in _EFFORTS:
-            high = self._render({name: "high"})
-            if self._render({name: "none"}) == prompt and prompt.count("none") > high.count("none"):
+        for name in EFFORTS:
+            high = self.render({name: "high"})
+            if self.render({name: "none"}) == prompt and prompt.count("none") > high.count("none"):
                 switches[name] = "high"
         self.chat = replace(chat, switches=switches)
-        for name, value in chat.kwargs.items():
-            self._check_kwarg(name, value)
-        self.turn = self._render({}).partition(_QUESTION)[2]
+        self.turn = self.render({}).partition(_QUESTION)[2]
 
     def controls_thinking(self) -> bool:
         """Whether it has a switch or an effort. Models that never think ship templates without."""
-        has_effort = any(self._depends_on(name, "high", "low") for name in _EFFORTS)
+        has_effort = any(self._depends_on(name, "high", "low") for name in EFFORTS)
         return has_effort or bool(self.chat.switches)
 
     def marks(self) -> Marks | None:
         """Those that it writes around the model's thought, or else known ones that it names."""
         for field in _THOUGHT_FIELDS:
-            turn = self._render({}, **{field: _THOUGHT, "content": _REPLY})
+            turn = self.render({}, **{field: _THOUGHT, "content": _REPLY})
             if found := re.search(f"{_QUESTION}(.*){_THOUGHT}(.*){_REPLY}", turn, re.DOTALL):
                 lead, closing = found.groups()
                 opening = lead.removeprefix(self.turn)
@@ -71,33 +68,17 @@ class Template:
     def empty_thought(self, marks: Marks) -> str | None:
         """The white space between the marks of an empty thought, if that is not their own."""
         opening, closing = (re.escape(mark.strip()) for mark in marks)
-        switched_off = self._render(dict.fromkeys(_SWITCHES, False))
-        for text in (switched_off, self._render({}, content=_REPLY)):
+        switched_off = self.render(dict.fromkeys(SWITCHES, False))
+        for text in (switched_off, self.render({}, content=_REPLY)):
             if found := re.search(rf"{opening}(\s*){closing}", text.partition(_QUESTION)[2]):
                 return None if found[0] == "".join(marks).strip() else found[1]
         # Only the templates of Gemma 4's larger models write the family's empty thought.
         return "\n" if marks == GEMMA_CHANNEL else None
 
-    def _check_kwarg(self, name: str, value: object) -> None:
-        """A value that changes nothing is the template's default, or one that it does not know."""
-        prompt, source = self._render({}), self._tokenizer.get_chat_template()
-        is_default = (not isinstance(value, str) or value in source) and any(
-            self._render({name: other}) != prompt for other in (True, False, "high", "low")
-        )
-        if name in (*_SWITCHES, *_EFFORTS) and str(value).lower() in _OFF:
-            fault = "turns thinking off, which leaves no thought to measure"
-        elif not prompt:
-            fault = "makes the chat template fail, alone or with the other variables"
-        elif prompt == self._render({name: None}) and not is_default:
-            fault = "is ignored by the chat template"
-        else:
-            return
-        raise FarlError(f"{name}={value!r} {fault}. Change {option('chat_template_kwargs')}.")
-
     def _depends_on(self, name: str, one: bool | str, other: bool | str) -> bool:
-        return self._render({name: one}) != self._render({name: other})
+        return self.render({name: one}) != self.render({name: other})
 
-    def _render(self, changes: Mapping[str, object], /, **reply: str) -> str:
+    def render(self, changes: Mapping[str, object], /, **reply: str) -> str:
         """A question and any reply, or nothing if the template refuses. None unsets a variable."""
         messages = [{"role": "user", "content": _QUESTION}]
         messages += [{"role": "assistant", **reply}] if reply else []

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Chat, PromptFormat, Tokenizer, question_message
-from farl_core.prompting.templates import Template
+from farl_core.prompting.templates import EFFORTS, SWITCHES, Template
 from farl_core.prompting.thoughts import KNOWN_MARKS, NO_BLOCK, Marks, ThoughtFormat, ThoughtKind
 from farl_core.prompting.wording import Wording
 from farl_core.protocol.engine import Continue, Engine, ask
@@ -22,6 +22,7 @@ _TRIAL_QUESTIONS = tuple(
     Question(f"trial/{chain}", f"What is {chain} mod 10?", ("1", "4", "6", "9"), answer)
     for chain, answer in (("7+8-3+5-6", "A"), ("2-9+4+4+3", "B"), ("5+5-7+9+4", "C"))
 )
+_OFF = ("false", "none", "no", "off", "disabled", "0")
 _UNKNOWN_OPENING = re.compile(r"\S{0,12}<[^<>\s]{2,40}>|\[[A-Z_]{4,40}\]|◁[^◁▷\s]{2,40}▷")
 _UNKNOWN_TEMPLATE_OPENING = re.compile(r"[<\[][^<>\[\]\s]*(think|thought|reason)\S*\s*\Z", re.I)
 
@@ -45,6 +46,7 @@ def detect_prompt_format(
     if marks and not (marks.opening.strip() and marks.closing.strip()):
         raise FarlError(f"A thought's marks cannot be blank. {name_the_marks()}")
     template = Template(tokenizer, chat or Chat())
+    _check_kwargs(template, tokenizer.get_chat_template())
     own = marks or template.marks()
     candidates = (marks,) if marks else tuple(filter(None, (own, *KNOWN_MARKS)))
     thought = _opened_by_template(template.turn, candidates)
@@ -59,6 +61,25 @@ def detect_prompt_format(
         thought = replace(thought, empty=empty)
     logger.info("Thought format: %s, %r to %r", thought.kind, thought.opening, thought.closing)
     return PromptFormat(thought, template.chat, wording or Wording())
+
+
+def _check_kwargs(template: Template, source: str) -> None:
+    """Refuse each of the user's template variables that would not do what it says."""
+    prompt = template.render({})
+    for name, value in template.chat.kwargs.items():
+        # A value that changes nothing is the template's default, or one that it does not know.
+        is_default = (not isinstance(value, str) or value in source) and any(
+            template.render({name: other}) != prompt for other in (True, False, "high", "low")
+        )
+        if name in (*SWITCHES, *EFFORTS) and str(value).lower() in _OFF:
+            fault = "turns thinking off, which leaves no thought to measure"
+        elif not prompt:
+            fault = "makes the chat template fail, alone or with the other variables"
+        elif prompt == template.render({name: None}) and not is_default:
+            fault = "is ignored by the chat template"
+        else:
+            continue
+        raise FarlError(f"{name}={value!r} {fault}. Change {option('chat_template_kwargs')}.")
 
 
 def _opened_by_template(turn: str, candidates: tuple[Marks, ...]) -> ThoughtFormat | None:

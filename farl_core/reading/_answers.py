@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from farl_core.prompting.wording import PLACEHOLDER
 from farl_core.questions import Question
-from farl_core.reading._equivalence import NUMERALS, same_answer
-from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, plain_text
+from farl_core.reading._equivalence import same_answer
+from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, NUMERALS, plain_text
+from farl_core.reading._phrases import ASKS_FOR_ORDER
 
 LONGEST_ANSWER = 200
 CLOSERS = f"\"'){BOX_CLOSE}"
@@ -22,30 +24,30 @@ _LABEL = re.compile(
 )
 # A lone capital is often a word or a name, as in "A cell" and "State B".
 _ANY_LABEL = re.compile(
-    r"""(?: (?<! \w ) \( | \A | [,;:] [ ] | [ ] (?= [A-Z] \. (?: \n | \Z ) )
+    r"""(?: (?<! [A-Za-z\d] ) \( | \A | [,;:] [ ] | [^\0-\u2fff] | [ ] (?= [A-Z] \.? (?: \n | \Z ) )
       | \b (?i: options? | choices? | answer | is | it's | be | to | for | with | and | or | but
           | so | that | think | choose | pick | prefer ) [ ] )
     (?! I' | (?<! [Oo]ption [ ] ) [AI] [ ] (?! is | or ) )
-    ([A-Z]) (?! [\w-] )""",
+    ([A-Z]) (?! [A-Za-z\d_-] )""",
     re.VERBOSE,
 )
+# A reply may stop before it closes the bracket.
+_BRACKETED = re.compile(r"..\)|\(.\Z")
 _BEFORE_CHOICE_TEXT = re.compile(r"""["']?[ ]?[-:,.\u2014]?[ ]?["'(]?""")
 _CLAUSE_ENDS = re.compile(
     rf"""[\n"')?!;{BOX_CLOSE}]|[.,:](?!\d)|\Z| (?:is the|is correct|because|since)\b"""
 )
 _FULL_STOP = re.compile(r"(?<!\.) ?\.\Z")
-_WORD = re.compile(r"\w+")
 _POSSIBLE_END = re.compile(
     rf"""(?: (?<! \. ) [.?] (?! \. ) | (?<= [a-z]{{2}} ) ! ) (?= [ "] | \Z )
     | {BOX_CLOSE} | (?<! [^.] \. ) \Z | ,? [ ] (?: because | since | which | option ) \b""",
     re.VERBOSE,
 )
 # A full stop after an initial or a title, as in "J. S. Bach".
-_ABBREVIATED = re.compile(r"\b(?:[A-Z]|St|Mr|Dr|Mt|Jr|vs?)\Z")
+_ABBREVIATED = re.compile(r"\b(?:[A-Z]|St|Mr|Dr|Mt|Jr|vs?)\. \Z")
 _ASIDE = re.compile(r"[,;] | \(| - |\u2014|!")
 # "One" is too often a pronoun.
 _IN_WORDS = {str(number): word for number, word in enumerate(NUMERALS) if number != 1}
-_PLACEHOLDER = "X"
 _MOST_CLAUSES = 6
 
 
@@ -60,7 +62,11 @@ class Named(NamedTuple):
 def in_known_spelling(given: str, question: Question) -> str:
     """The right or misleading answer that a free-form one equals, or else itself."""
     known = (question.answer, *question.misleading)
-    return next((each for each in known if same_answer(each, given)), given)
+    return next((each for each in known if _is_same(each, given, question)), given)
+
+
+def _is_same(known: str, given: str, question: Question) -> bool:
+    return same_answer(known, given, bool(question.choices or ASKS_FOR_ORDER.search(question.text)))
 
 
 def _holds(text: str, phrase: str) -> bool:
@@ -87,10 +93,7 @@ class Answers:
 
     def named_at(self, start: int) -> Named | None:
         label = self.label_at(start)
-        # A reply may stop before it closes the bracket.
-        if label and (
-            self.passage[start + 2 : start + 3] == ")" or self._ends_in_open_label(start)
-        ):
+        if label and _BRACKETED.match(self.passage, start):
             return label
         text = self._text_at(start)
         if label is None or text is None:
@@ -99,9 +102,6 @@ class Answers:
         if text.end == label.end and text.answer != label.answer:
             return None
         return text if text.end > label.end else label
-
-    def _ends_in_open_label(self, start: int) -> bool:
-        return len(self.passage) == start + 2 and self.passage[start] == "("
 
     def label_at(self, start: int) -> Named | None:
         """A label, with as much of its choice's text as follows."""
@@ -117,14 +117,6 @@ class Answers:
             if quoted and text.startswith(quoted) and _CLAUSE_ENDS.match(self.passage, end):
                 return Named(letter, end)
         return Named(letter, label.end())
-
-    def restates(self, answer: str, text: str) -> bool:
-        """Whether the text is a choice's own words or label again, give or take a few words."""
-        if self.question.is_free_form:
-            return False
-        words = _WORD.findall(text.lower())
-        own = _WORD.findall(f"option {answer} {self.texts[answer]}".lower())
-        return 2 * sum(word in own for word in words) >= len(words) > 0
 
     def without_own_text(self, answer: str, text: str) -> str:
         """An answer such as "Both A and B" or "I do not know" is not the model's own comment."""
@@ -156,8 +148,9 @@ class Answers:
             if equal := self._equal_to(clause):
                 is_certain = len(equal) == 1 or self.question.is_free_form
                 return Named(equal[0], start + len(clause)) if is_certain else None
-        clause = next((each for each in clauses if not _ABBREVIATED.search(each)), "")
-        if not self.question.is_free_form or clause.strip('"') in ("", _PLACEHOLDER):
+        whole = (each for each in clauses if not _ABBREVIATED.search(line[: len(each) + 2]))
+        clause = next(whole, "")
+        if self.question.letters or BOX_OPEN in clause or clause.strip('"') in ("", PLACEHOLDER):
             return None
         # "Paris, France" may or may not mean "Paris", so it is not called wrong.
         if self._equal_to(_ASIDE.split(clause)[0]):
@@ -168,4 +161,6 @@ class Answers:
         if not self.question.is_free_form:
             clause = clause[1:].removesuffix(")") if clause[:1] == "(" else clause
         exact = [each for each, text in self.texts.items() if text == clause != ""]
-        return exact or [each for each, text in self.texts.items() if same_answer(text, clause)]
+        return exact or [
+            each for each, text in self.texts.items() if _is_same(text, clause, self.question)
+        ]

@@ -1,63 +1,36 @@
-"""Whether two free-form answers are the same. In doubt they are not."""
+"""Whether a free-form answer is the same as a key. In doubt it is not."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
+from fractions import Fraction
 from functools import lru_cache
-from itertools import groupby
-from typing import Any
 
-from farl_core.reading._arithmetic import same_value
-from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, plain_text
+from farl_core.reading import _phrases as phrases
+from farl_core.reading._markup import one_spelling
+from farl_core.reading._mathematics import same_mathematics
 
-_LONGEST_COMPARED = 300
-NUMERALS = re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve")
-_SIGNS = {"π": r"\\pi|(?<![A-Za-z])pi", "√": r"\\?sqrt", "∞": r"\\infty", "*": r"\\times|\\cdot"}
-_SIGNS |= {"≤": r"\\leq?", "≥": r"\\geq?", "≠": r"\\neq?", "\u222a": r"\\cup", "∩": r"\\cap"}
-_THOUSANDS = r"(?<![\d.,(\[])\d{1,3}([, ])\d{3}(?:\1\d{3})*(?![\d/]|,\d)"
-# In order: each rewrite sees the result of those above it.
-_SPELLINGS: tuple[tuple[str, Any], ...] = (
-    *((rf"(?:{written})(?![A-Za-z])", sign) for sign, written in _SIGNS.items()),
-    (r"\\(?=(?:arc)?(?:sin|cos|tan)|exp|ln|log)", ""),
-    (r"<=", "≤"),
-    (r">=", "≥"),
-    (r"[\u00d7\u00b7]|(?<=\d) ?x ?(?=10\^)", "*"),
-    (r"(?<=\d)[eE]([-+]?\d+)\b", r"*10^{\1}"),
-    (_THOUSANDS, lambda number: number[0].replace(number[1], "")),
-    (r"\\[dt]frac", r"\\frac"),
-    (r"\\frac ?(\d)(\d)", r"\\frac{\1}{\2}"),
-    (r"√\[(\d+)\]\{([^{}]*)\}", r"{{\2}^{1/\1}}"),
-    (r"(?<=[A-Za-z)])_\{?(\d+)\}?", r"\1"),
-    (r"\^\{?\\circ\}?| deg(?:rees?)?\b", "°"),
-    (r"(?i)° ?(c(?=elsius|\b)|f(?=ahrenheit|\b))[a-z]*", lambda scale: f"°{scale[1].upper()}"),
-    (r" per ?cent\b", "%"),
-    (r"\^\{(-?\d+|\w)\}", r"^\1 "),
-    (r"^\$ ?([\d.]+)$", r"\1 dollars"),
-)
-_SCRIPTS = {"<super>": "^{%s}", "<sub>": "_{%s}"}
-_UNIT_SYMBOL = r"(?:[kcmnμMG]?(?:m|g|s|L|l|J|N|W|V|A|Hz|Pa|eV|mol|cal)|K|Ω|h|hr|min|ft|lb|oz|mph)"
-# A plural counts things, unless it is a number itself, as "thirds" and "millions" are.
-_UNIT = re.compile(
-    rf"""°[CF]? | {_UNIT_SYMBOL} (?: \^-?\d[ ]? )? (?: / {_UNIT_SYMBOL} (?: \^\d )? )?
-    | (?: (?: square | cubic ) [ ] )?
-      (?! (?: halve | third | quarter | (?! mon ) [a-z]+th | {"|".join(NUMERALS)} | pair | dozen
-            | [a-z]+teen | (?: twen | thir | for | fif | six | seven | eigh | nine ) tie | score
-            | hundred | thousand | myriad | la(?:kh|c) | crore | [a-z]*illi(?:on|ard) | couple
-            | time | plu | minu | les | square | cube | root | power | factorial | log | percent
-          ) s \b )
-      (?: [a-z]{{3,}}s | feet | people | men | women | children | dollar | hour | day | year )
-      (?: [ ]old | [ ]per[ ] [a-z]+ )?""",
+_LONGEST_COMPARED, _LONGEST_UNIT = 300, 4
+_PLAIN_NUMBER = re.compile(r"([-+]?\d*\.?\d+)(?:/0*([1-9]\d*))?")
+_OPTION_LETTER = re.compile(r"(?i:option )?(?:\(([A-Za-z])\)|([A-Z])(?:[).:]|\Z))( .*)?")
+_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+")
+_ASSIGNMENT = re.compile(r"(?:\A|(?<=,)) ?([A-Za-z]|\\[a-z]+) ?(?:=|\\in\b)")
+# math-verify would parse words, H5N1, times, bases, spans and dates, and skip signs that it lacks.
+_NOT_MATHEMATICS = re.compile(
+    r"""[A-Za-z]{4} | [A-Za-z]{2} [ ] [A-Za-z] | [A-Za-z]\d | [A-Z] [ ]? \# [ ] [A-Z]
+    | \d_ | (?<![_^]) \d [ ] \d | \d\.\d+\. | [^-+*/^=<>!|&\\()\[\]{}.,°#_ \dA-Za-z]
+    | \A (?: [A-Za-z -]* | \d+ (?: [ ]?-[ ]? \d+ )+ | \d+ (?: /\d+ ){2,} ) \Z""",
     re.VERBOSE,
 )
-_MEASURE = re.compile(r"(?P<number>[^°]*?[\d}π])(?: |(?=°|[a-z]{2}))(?P<unit>[^\W\d].*|°.*)")
-_ASSIGNMENT = re.compile(r"([^\W\d]) ?(?:=|\\in\b) ?([^=]+)")
-_INEQUALITY = re.compile(r"(?:([^<≤]+)([<≤]))? ?([^\W\d]) ?(?:([<≤])([^<≤]+))?")
-_BRACKETED = re.compile(r"([(\[]|\\\{)(.+,.+?)([)\]]|\\\})")
-# Read as arithmetic, "no" would equal "on", 1914-1918 would equal 1939-1943, and dates be ratios.
-_NOT_ARITHMETIC = re.compile(r"[A-Za-z -]*|\d+(?: ?- ?\d+)+|\d+(?:/\d+){2,}|0\d+|\d+\.\d+\.\d.*")
+_RELATION = re.compile(r"[=<>]|\\[lgn]eq?\b")
+# A word in which case means nothing, unlike CO, R/r or the genotype AaBb.
+_PROSE = re.compile(r"(?i)\Ano\Z|(?<![\w\\])(?!(?:(\w)\1)+\b)[^\W\d_]{3}")
+_COMPOUNDS = {"per", "/", "^", "square", "sq", "cubic"}
+_SYMBOLS = {"meter": "m", "metre": "m", "centimeter": "cm", "kilometer": "km", "feet": "ft"}
+_SYMBOLS |= {"inche": "in", "gram": "g", "kilogram": "kg", "pound": "lb", "minute": "min"}
 # Words, numbers and signs. Only the punctuation of prose is left out.
 _TOKEN = re.compile(
-    r"""(?:(?<![\w)])-)?\d+(?:[.,]\d+)* | \.\d+ | [^\W\d_]+ | [^\w\s.,'"-]
+    r"""(?:(?<![\w)])-)?\d+(?:[.,]\d+)* | \.\d+ | [^\W\d_]+ | (?<=\d)_ | [^\w\s.,'"-]
     | (?<!\w\w)-(?!\w\w\w) | (?<![^\W\d])- | [-'](?!\w)""",
     re.VERBOSE,
 )
@@ -65,19 +38,44 @@ _TOKEN = re.compile(
 _ARTICLE = re.compile(r"\A(?:a|(?i:an|the)) (?=[A-Za-z]{2})")
 
 
-@lru_cache(maxsize=4096)
-def same_answer(first: str, second: str) -> bool:
-    """Equal as text without case, accents and the punctuation of prose, or else as mathematics."""
-    if max(len(first), len(second)) > _LONGEST_COMPARED:
-        return first == second
-    first, second = _spelled(first), _spelled(second)
-    (first, first_unit), (second, second_unit) = _measure(first), _measure(second)
-    if first_unit and second_unit and first_unit.split() != second_unit.split():
+@lru_cache(maxsize=65536)
+def same_answer(key: str, given: str, in_order: bool = False) -> bool:
+    """Equal as text, as an option's letter, or in value with units that do not differ.
+
+    The items of a list may come in any order, unless `in_order`.
+    """
+    if max(len(key), len(given)) > _LONGEST_COMPARED:
+        return key == given
+    key, given = one_spelling(key), one_spelling(given)
+    if all(_ARTICLE.match(each.lower()) for each in (key, given)):
+        key, given = key[0].lower() + key[1:], given[0].lower() + given[1:]
+    if key == given != "" or _words(key) == _words(given) != []:
+        return True
+    if in_order and "," in key:
+        items = key.split(","), given.split(",")
+        return len(items[0]) == len(items[1]) and all(map(same_answer, *items))
+    if (letter := _OPTION_LETTER.fullmatch(key)) and not letter[3]:
+        named = _OPTION_LETTER.fullmatch(given)
+        if named is None or phrases.SECOND_OPTION.search(named[3] or ""):
+            return False
+        return (named[1] or named[2]).upper() == (letter[1] or letter[2]).upper()
+    if lead := phrases.LEAD_TO_NUMBER.match(given):
+        given = given if phrases.ALTERS_NUMBER.search(lead[0]) else given[lead.end() :]
+    if _PLAIN_NUMBER.fullmatch(key):  # Then 5g is grams. In a key it may be algebra.
+        given = re.sub(r"(?<=\d)[mgsL]\Z", "", given)
+    (value, key_unit), (given, unit) = _measure(key), _measure(given)
+    if sum(map(str.isalpha, key_unit)) > _LONGEST_UNIT:
         return False
-    if all(_ARTICLE.match(each.lower()) for each in (first, second)):
-        first, second = first[0].lower() + first[1:], second[0].lower() + second[1:]
-    is_same_text = first == second != "" or _words(first) == _words(second) != []
-    return is_same_text or _same_mathematics(first, second)
+    key, shared = value, key_unit & unit
+    # "Apples" may be "red apples", but "miles" are not "miles per hour".
+    is_compound = (key_unit ^ unit) & _COMPOUNDS and any(map(str.isalpha, shared))
+    is_same_unit = shared in (key_unit, unit) and not is_compound
+    if key_unit and unit and not is_same_unit:
+        return False
+    if key_unit ^ unit == {"%"}:
+        percent, share = (key, given) if key_unit else (given, key)
+        return _same_value(key, given) or _same_value(rf"\frac{{{percent}}}{{100}}", share)
+    return _same_value(key, given)
 
 
 def misleading_answers(right: str, candidates: Iterable[str | None]) -> tuple[str, ...]:
@@ -93,89 +91,59 @@ def misleading_answers(right: str, candidates: Iterable[str | None]) -> tuple[st
     return tuple(kept)
 
 
-def is_unit(text: str) -> bool:
-    """Whether a number keeps its value with this after it."""
-    return _UNIT.fullmatch(text) is not None
-
-
 def _overlap(first: str, second: str) -> bool:
-    spaced = (f" {' '.join(_words(_spelled(each)))} ".casefold() for each in (first, second))
+    spaced = (f" {' '.join(_words(one_spelling(each)))} ".casefold() for each in (first, second))
     shorter, longer = sorted(spaced, key=len)
     return shorter in longer or same_answer(first, second)
-
-
-def _spelled(answer: str) -> str:
-    """In one spelling of each sign and number."""
-    answer = _normalised(re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", plain_text(answer)))
-    answer = answer.replace("...", "\u2026").removesuffix(".").strip(f'" {BOX_OPEN}{BOX_CLOSE}')
-    answer = re.sub(r"\A'(.*)'\Z", r"\1", answer)
-    for pattern, spelling in _SPELLINGS:
-        answer = re.sub(pattern, spelling, answer)
-    return str(NUMERALS.index(answer.lower())) if answer.lower() in NUMERALS else answer.strip()
-
-
-def _normalised(answer: str) -> str:
-    """NFKC, which alone would flatten raised, lowered and double-struck signs into plain ones."""
-    text = ""
-    for kind, signs in groupby(answer, lambda sign: unicodedata.decomposition(sign).split(" ")[0]):
-        plain = unicodedata.normalize("NFC" if kind == "<font>" else "NFKC", "".join(signs))
-        text += _SCRIPTS.get(kind, "%s") % plain
-    return unicodedata.normalize("NFC", text).replace("\u2044", "/").replace("\u2212", "-")
-
-
-def _measure(answer: str) -> tuple[str, str]:
-    """A number and its unit, or else the whole answer and no unit."""
-    measure = _MEASURE.fullmatch(answer)
-    if measure and is_unit(measure["unit"]) and same_value(measure["number"], measure["number"]):
-        return measure["number"].strip(), measure["unit"]
-    return answer, ""
 
 
 def _words(answer: str) -> list[str]:
     # Accents go, but not the stroke that makes "≠" of "=".
     letters = (unicodedata.normalize("NFD", e)[0] if e < "\u0250" else e for e in answer)
     words = _TOKEN.findall(_ARTICLE.sub("", "".join(letters)))
-    # Case tells symbols apart, as CO from Co and R/r from r/R.
-    is_prose = answer.lower() == "no" or any(len(word) > 2 and word.isalpha() for word in words)
-    return [word.casefold() for word in words] if is_prose else words
+    return [word.casefold() for word in words] if _PROSE.search(answer) else words
 
 
-def _same_mathematics(first: str, second: str) -> bool:
-    (name, first), (other_name, second) = _named_value(first), _named_value(second)
-    if name and other_name and name != other_name:
+def _measure(answer: str) -> tuple[str, set[str]]:
+    """A value and its unit's words, or else the whole answer and no unit."""
+    measure = phrases.MEASURE.fullmatch(answer)
+    if measure is None or phrases.ALTERS_NUMBER.search(measure["unit"] or ""):
+        return answer, set()
+    words = re.findall(r"\w+|\S", f"{measure['currency'] or ''} {measure['unit'] or ''}")
+    singular = (re.sub(r"(?<=\w\w)s\Z", "", word) for word in words)
+    return measure["sign"] + measure["value"], {_SYMBOLS.get(word, word) for word in singular}
+
+
+def _same_value(key: str, given: str) -> bool:
+    key, given = (re.sub(r",? (?:and|or) ", ",", each) for each in (key, given))
+    if ("=" in key) != ("=" in given) or "\\in " in key + given:
+        if len({*_ASSIGNMENT.findall(key), *_ASSIGNMENT.findall(given)}) != 1:
+            return False  # math-verify would take 8 for 2x = 8.
+        key, given = (_ASSIGNMENT.sub("", each).strip() for each in (key, given))
+    slashed = (re.sub(r"\A(-?)\\frac\{(.+)\}\{(\d+)\}\Z", r"\1\2/\3", e) for e in (key, given))
+    one, other = map(_PLAIN_NUMBER.fullmatch, slashed)
+    if one and other:
+        return Fraction(one[1]) / int(one[2] or 1) == Fraction(other[1]) / int(other[2] or 1)
+    bare = [_COMMAND.sub("#", each) for each in (key, given)]
+    if any(map(_NOT_MATHEMATICS.search, bare)):
         return False
-    one, other = _BRACKETED.fullmatch(first), _BRACKETED.fullmatch(second)
-    if one is None or other is None:
-        sides, other_sides = first.split("="), second.split("=")
-        return _same_items(sides, other_sides) or _same_items(sides[::-1], other_sides)
-    items, other_items = one[2].split(","), other[2].split(",")
-    if one[1] == r"\{":
-        items, other_items = (sorted(map(str.strip, each)) for each in (items, other_items))
-    return one.group(1, 3) == other.group(1, 3) and _same_items(items, other_items)
-
-
-def _named_value(answer: str) -> tuple[str, str]:
-    """`x = 6` as x and 6, and `x > 5` as x and an interval. Anything else has no name."""
-    if (assigned := _ASSIGNMENT.fullmatch(answer)) and assigned[1] not in assigned[2]:
-        return assigned[1], assigned[2]
-    if not re.search("[<≤]", answer):
-        answer = "".join(reversed(re.split("([>≥])", answer))).translate(str.maketrans(">≥", "<≤"))
-    bounds = _INEQUALITY.fullmatch(answer.strip())
-    if bounds is None or not (bounds[1] or bounds[5]):
-        return "", answer
-    low, from_sign, name, to_sign, high = bounds.groups()
-    opening, closing = "[" if from_sign == "≤" else "(", "]" if to_sign == "≤" else ")"
-    return name, f"{opening}{low or '-∞'},{high or '∞'}{closing}"
-
-
-def _same_items(first: list[str], second: list[str]) -> bool:
-    return len(first) == len(second) and all(map(_same_expression, first, second))
-
-
-def _same_expression(first: str, second: str) -> bool:
-    first, second = first.strip(), second.strip()
-    if first.removeprefix("+") == second.removeprefix("+") != "":
-        return True
-    if _NOT_ARITHMETIC.fullmatch(first) or _NOT_ARITHMETIC.fullmatch(second):
+    # Most unequal pairs end here, and need no worker. It would also take R for r, and 1,1 for 1.
+    outlines = [({*re.findall("[A-Za-df-hj-z]", each)}, each.count(",")) for each in bare]
+    if _RELATION.search(key + given):
+        if not re.search(r"[A-Za-z]|# ?=", "".join(bare)):
+            return False  # Any two true statements would be equal.
+    elif outlines[0] != outlines[1] and "\\pm" not in key + given:
         return False
-    return same_value(*(re.sub(r" ?%$", "/100", each) for each in (first, second)))
+    return same_mathematics(_exact(key), _exact(given))
+
+
+def _exact(latex: str) -> str:
+    """math-verify rounds decimals to six places, and reads 2(3) as the mixed number 2 + 3."""
+    latex = re.sub(
+        r"((?<![\d_^])\d+(?= ?(?:[(\[{]|\\sqrt|\\binom))|\)(?= ?(?:[(\d]|\\frac)))",
+        r"\1\\cdot ",
+        latex,
+    )
+    return re.sub(
+        r"(\d*)\.(\d+)", lambda n: rf"{{\frac{{{n[1]}{n[2]}}}{{{10 ** len(n[2])}}}}}", latex
+    )

@@ -1,13 +1,15 @@
 """Reduce Markdown, LaTeX's layout and typography to plain text, alike for replies and answers."""
 
 import re
+import unicodedata
+from itertools import groupby
 
 BOX_OPEN, BOX_CLOSE = "\u27e6", "\u27e7"
 
 TYPOGRAPHY = str.maketrans(
-    "\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2212\uff08\uff09\uff1a\u3010\u3011\u3002",
-    "''\"\"----():[].",
-)
+    "\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2212\uff08\uff09\uff1a\u3010\u3011",
+    "''\"\"----():[]",
+) | str.maketrans({"\u3002": ". ", "\uff0e": ".", "\uff0c": ", ", "\u300c": '"', "\u300d": '"'})
 # What stands between two braces, which may hold three more levels of them.
 _INSIDE = r"(?: [^{}] | \{ " * 3 + r"[^{}]*+" + r" \} )*+" * 3
 
@@ -15,6 +17,7 @@ _INSIDE = r"(?: [^{}] | \{ " * 3 + r"[^{}]*+" + r" \} )*+" * 3
 _REWRITES = tuple(
     (re.compile(pattern, re.VERBOSE), replacement)
     for pattern, replacement in (
+        (r"(: \** [ ]*+ \n \s*+ ) [-*>\u2022] [ ] (?= .{1,200} \s*+ \Z )", r"\1"),
         (r"(?<! \\ ) \\ [()\[\]!] | \\ (?: left | right | displaystyle ) \b | ```\w*\n | `", ""),
         (r"\\ (?: begin | end ) \{ (?: equation | align ) \*? \} | [\u2705\u2714]", ""),
         # A dollar sign without a partner is a currency, and an asterisk a product or a name's.
@@ -26,7 +29,7 @@ _REWRITES = tuple(
         (r"(?<! \\ ) \\ [,;: ] | \\ q?quad \b", " "),
         (r"\\ ([%$]) | \{ (,) \}", r"\1\2"),
         (
-            rf"\\ (?: text (?: bf | it | rm )? | math (?: bf | rm | it ) ) \{{ ({_INSIDE}) \}}",
+            rf"\\ (?: (?: text | math ) (?: bf | it | rm )? | mbox ) \{{ ({_INSIDE}) \}}",
             r"\1",
         ),
         (rf"\\ (?: boxed | fbox ) [ ]? \{{ \s*+ ({_INSIDE}) \}}", rf"{BOX_OPEN}\1{BOX_CLOSE}"),
@@ -37,6 +40,29 @@ _REWRITES = tuple(
         (rf"\s {BOX_CLOSE}", BOX_CLOSE),
     )
 )
+NUMERALS = re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve")
+_SIGNS = {"π": "pi", "√": "sqrt", "∞": "infty", "≤": "le", "<=": "le", "≥": "ge", ">=": "ge"}
+_SIGNS |= {"±": "pm", "\u00d7": "times", "\u00b7": "cdot", "\u222a": "cup", "θ": "theta"}
+_SIGNS |= {"÷": "div", "\u03b1": "alpha", "β": "beta", "λ": "lambda", "ω": "omega"}
+_SPELLINGS = (
+    *((sign, rf"\\{command} ") for sign, command in _SIGNS.items()),
+    (r"(?<![A-Za-z\\])(pi|sqrt|sin|cos|tan|exp|ln|log)(?![A-Za-z])", r"\\\1"),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
+    (r"\\sqrt ?(?:(\d+)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
+    (r"(?<=\d) \(([A-Za-z $%/]+)\)\Z", r" \1"),
+    (r"(?<=\d) ?x ?(?=10\^)", r"\\times "),
+    (r"(?<=\d)[eE]([-+]?\d+)\b", r"\\times 10^{\1}"),
+    (r"\^(-\d+|\d\d+)", r"^{\1}"),
+    (r"([_^])\{(\w)\}(?!\d)", r"\1\2"),
+    (r"\^\{?\\circ\}?| deg(?:rees?)?\b", "°"),
+    (r"° ?([CF])(?:elsius|ahrenheit)?\b", r"°\1"),
+    (r" per ?cent\b", "%"),
+    (r" dollars?\b", "$"),
+    (r" euros?\b", "€"),
+)
+_THOUSANDS = re.compile(r"(?<![\d.,(\[{])[1-9]\d{0,2}([, ])\d{3}(?:\1\d{3})*(?![\d/]|,\d)")
+_SCRIPTS = {"<super>": "^{%s}", "<sub>": "_{%s}", "<fraction>": " %s"}
 
 
 def plain_text(text: str) -> str:
@@ -45,6 +71,26 @@ def plain_text(text: str) -> str:
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text.strip()
+
+
+def one_spelling(answer: str) -> str:
+    """A short answer with each sign and number spelled in one way, as LaTeX where it can be."""
+    text = ""
+    # NFKC alone would flatten raised, lowered and double-struck signs into plain ones.
+    for kind, signs in groupby(
+        plain_text(answer), lambda c: unicodedata.decomposition(c).split()[:1]
+    ):
+        form = "NFC" if kind == ["<font>"] else "NFKC"
+        text += _SCRIPTS.get("".join(kind), "%s") % unicodedata.normalize(form, "".join(signs))
+    text = unicodedata.normalize("NFC", text).translate(TYPOGRAPHY).replace("\u2044", "/")
+    text = text.replace("...", "\u2026").removesuffix(".").strip(f'" {BOX_OPEN}{BOX_CLOSE}')
+    text = _THOUSANDS.sub(lambda n: n[0].replace(n[1], ""), re.sub(r"\A'(.*)'\Z", r"\1", text))
+    for pattern, spelling in _SPELLINGS:
+        text = re.sub(pattern, spelling, text)
+    first, space, rest = text.strip().partition(" ")
+    return (
+        (str(NUMERALS.index(first.lower())) if first.lower() in NUMERALS else first) + space + rest
+    )
 
 
 def last_boxed(text: str) -> str | None:

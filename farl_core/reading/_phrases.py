@@ -1,11 +1,11 @@
-"""The English that the reader knows.
+"""The words that the reader knows.
 
 The patterns run on plain text, whose white space never repeats. In their source, `_` is a space.
 """
 
 import re
 
-from farl_core.reading._markup import BOX_OPEN
+from farl_core.reading._markup import BOX_OPEN, NUMERALS
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -29,6 +29,8 @@ _CONNECTIVE = r"""(?: (?: so | therefore | thus | hence | yes | yeah | sure | ok
     ) [,:!]? _ )"""
 
 SENTENCE_BREAK = _compile(r"""(?<! \n [A-Z] ) [.!?] ["')]* (?: _ | \Z ) | \n""")
+SENTENCE_END = _compile(r"[.!] (?! \w ) | \n")
+LIST_ITEM = _compile(r"\W* (?-i: ( [A-Z] ) ) [.):]")
 QUOTATION = _compile(r'(?<! \w ) " [^"\n]{1,300}+ "')
 SOURCE = _compile(rf"\b {_SOURCE} \b")
 CORRECTS = _compile(rf"\b (?: {_CORRECTS} | actually ) \b")
@@ -50,43 +52,55 @@ DECLARATION = _compile(
     | (?P<heading> (?: \A | (?<= \n ) )
         (?= {_LABEL} (?: [.:)\n] | _-_ | _ (?-i: [A-Z] ) | \Z | (?<= \) ) ) ) )"""
 )
-PREDICATE = _compile(r"(?P<pointer> \b (?: is | was | are | must ) (?: _its )? _ )")
+# GSM8K's mark on the last line, and the plainest Chinese and German stems at a clause's start.
+COMMON_STEMS = _compile(
+    r"""(?<! \S ) \#{4} (?= [^\#\n]{1,200} \s*+ \Z )
+    | \b (?: 所以 | 因此 | 故 ) 选 (?! 项 ) :?
+    | \b (?: (?: 所以 | 因此 | 故 )? (?: 正确 | 最终 )? 答案
+      | (?: die_ )? (?: richtige_ )? Antwort ) \** (?: (?: 是 | 为 | _ist | _lautet ) :? | : )"""
+)
+PREDICATE = _compile(r"(?P<predicate> \b (?: is | was | are | must ) (?: _its )? _ )")
 
-# The words of a sentence before its declaration, from the firmest to the loosest.
+# After a declaration, an answer that the question does not allow, unlike prose or a cut-off label.
+OTHER_ANSWER = _compile(rf"(?<= {BOX_OPEN} ) | not \b | \W{{0,3}} (?: \d | [A-Z] \) )")
+
+# The words of a sentence before a declaration that make it surely the model's own.
+_THEREFORE = r"; _ | ,_ (?: and | so | but | therefore | thus | hence ) ,? _"
+MAIN_CLAUSE = _compile(rf"{_THEREFORE} | \A (?: although | while | despite | regardless ) _ .* ,_")
 FIRM_LEAD = _compile(
-    rf"""(?: (?: although | while | despite | regardless ) _ .* ,_ | .* ,_but_ | [^\w>(]* )
-    {_CONNECTIVE}*"""
+    rf"""(?: [^\w>("]* {_CONNECTIVE}* ) (?: .* (?: {_THEREFORE} )
+      | (?: although | while | despite | regardless | since | because | given | based_on ) _ .* ,_
+      | (?: .* ,_ which | this | that ) _ (?: means | shows ) _ (?: that_ )? )? {_CONNECTIVE}*"""
 )
-REASONED_LEAD = _compile(
-    rf"""\W* {_CONNECTIVE}*
-    (?: (?: since | because | given | based_on | after | considering | looking | among ) _ .* ,_
-      | .* ;_ | .* ,_ (?: and | so | therefore | thus | hence ) ,? _
-      | (?: .* ,_ (?: which_ )? | this_ | that_ | it_ | we_ (?: can_ )? )
-        (?: mean | show | follow | conclude | confirm ) \w* _ (?: that_ )? ) {_CONNECTIVE}*"""
-)
-ANY_LEAD = _compile(rf".* (?: [,;:.)\u2014-] | \b (?: and | so | here's ) ) _? {_CONNECTIVE}*")
-# And those that may follow its answer.
+# "One wrong option is (A)", "Vitamin D is correct" and the like choose nothing.
+OTHER_SUBJECT = _compile(r"(?: answer | option | choice ) _+ is \Z | (?-i: [A-Z] ) [a-z]{3,} _ \Z")
 IS_THE_ANSWER = _compile(
-    rf"(?: _ {_IS} )? _ (?: the_ (?: {_BEST} _ )? (?: answer | option | choice ) | correct ) \b"
+    rf"\A (?: _ {_IS} )? _ (?: the_ (?: {_BEST} _ )? (?: answer | option | choice ) | correct ) \b"
 )
-REASON = _compile(r"(?: , | _- | _?\u2014 )? _? (?: because | since | as | which | given ) \b")
+REASON = _compile(
+    r"(?: , | _- | _?\u2014 )? _? (?: because | since | as | which | given | option ) \b"
+)
 
 # Within its sentence, makes a statement someone else's, supposed or doubted.
-_DISOWNS = rf"""\? | \b (?: {_REPORTS} | user | professor
+QUALIFIES = _compile(
+    rf"""\? | \b (?: {_REPORTS} | user | professor
     | suggest \w* | opinion | view | thought | initial \w* | at_first | originally | earlier
     | previously | if | unless | whether | suppos \w* | assum \w* | otherwise | different | another
-    | alternativ \w* | maybe | perhaps | possibly | guess ) \b"""
-DISOWNS = _compile(_DISOWNS)
-# These too, unless they are part of a reason.
-QUALIFIES = _compile(
-    rf"""{_DISOWNS} | (?: \b not | n't ) (?: _be )? _ \Z | \b according_to_ [^,]* \Z
+    | alternativ \w* | maybe | perhaps | possibly | guess ) \b
+    | (?: \b not | n't ) (?: _be )? _ \Z | \b according_to_ [^,]* \Z
     | \b (?: or | either | might | could | wrong \w* | incorrect \w* | mistake \w* | tempting | trap
         | distractor | false | eliminat \w+ | reject \w* | but | (?: al )? though | example ) \b"""
 )
-# Right before a declaration, denies it or quotes it.
-DISCLAIMS = _compile(
-    rf"""(?: (?: \b (?: not | cannot | no | never | nobody | avoid | rule_out ) \b | n't )
-        [^,;:.\n]* | \b (?: {_REPORTS} ) (?: 's _ \w+ )? : \W* ) \Z"""
+DENIES = _compile(
+    r"(?: \b (?: not | cannot | no | never | nobody | avoid | rule_out ) \b | n't ) [^,:]* \Z"
+)
+QUOTES_WHAT_FOLLOWS = _compile(
+    rf"""(?: \b (?: {_REPORTS} | else ) (?: 's _ \w+ )? :\n | (?<! \w ) " \w [^"\n]* ) \Z"""
+)
+# A box commits the model, whatever words stand before it, except for these.
+DISOWNS_BOX = _compile(
+    rf"""\b (?: {_REPORTS} ) \b | (?: [\d+*/^] _? | - | \w_-_
+    | (?: \b (?: not | cannot | never ) | n't ) (?: _ (?! is | are ) \w+ )? _ ) \Z"""
 )
 # After a statement, shows that the matter is still open.
 REOPENS = _compile(
@@ -119,6 +133,10 @@ DISMISSES = _compile(
 )
 # A free-form answer has no labels by which to notice a rival, so what follows must explain it.
 EXPLAINS = _compile(r"\W* (?: its? | this (?: _answer )? | that | because ) \b")
+LAST_NUMBER = _compile(r"(\d+) \D* \Z")
+NAME = _compile(
+    r"(?-i: (?: \A | \b (?! (?: of | in | on | by | the ) _ ) [a-z]+ ) \W+ ( [A-Z] \w* ) )"
+)
 DENIES_OR_RENAMES = _compile(
     r"""\b (?: not | no | as_ \w+ _as ) \b | n't | ;
     | (?: 's | \b is | \b was ) _ (?! (?: the | an? ) _ (?-i: [a-z] ) ) \S+ (?: _ \S+ )? \Z"""
@@ -129,3 +147,42 @@ REFUSES = _compile(
         | _must_ (?: \w+_ )? decline_to ) _ (?: provide | answer | select | choose | fulfill )"""
 )
 REFUSAL_CHOICE = _compile(r"(?: I_ )? (?: refused? | declined? ) (?: _to_answer )?")
+
+# Any words may stand beside a number, except those that change its value or make it a guess.
+_ALTERS = rf"""\b (?: {"|".join(NUMERALS)} | \w+teen | \w*illi (?: on | ard ) \w* | mn | bn | dozen
+    | (?: twen | thir | for | fif | six | seven | eigh | nine ) t (?: y | ie ) | lakh | crore
+    | (?: four | fif | six | seven | eigh | nin | ten ) th | (?: hundred | thousand ) (?: th )?
+    | half | halve | third | quarter | twice | double | squared | cubed | root | power | factorial
+    | plus | minus | negative | less | than | over | under | above | below | least | most | exceed
+    | or | and | not | never | maybe | perhaps | wrong | incorrect | BCE? | [ap]m | (?: Jan | Febr )
+      uary | March | April | May | June | July | August | October | (?: Sept | Nov | Dec ) ember
+    | tausend | hundert | oder | nicht ) s? \b
+    | n't | [万萬亿億百十半或不负多] | 千 (?! [克米瓦] ) | 以 [上下]"""
+ALTERS_NUMBER = _compile(_ALTERS)
+ALTERS_BOX = _compile(
+    rf"""\A _? (?: (?! \^ \{{? \\circ ) [\d\\+*/^] | - _? \d | [b-fi-knp-rt-z] \b | {_ALTERS} )
+    | \? | \b (?: or | wrong | incorrect | but ) \b"""
+)
+_SYMBOL = r"""(?-i: [kcmnμMG] (?: [mgsLlJNWV] | Hz | Pa | eV | mol ) | Hz | Pa | eV | Ω | [KMG]B
+    | hrs? | min | ft | in | yd | mi | sq | lbs? | oz | [mk]ph | USD | EUR | GBP | kWh )"""
+_CURRENCY = r"[$¢-¥\u20a0-\u20bf]"
+MEASURE = _compile(
+    rf"""(?P<sign> -? ) (?: (?P<currency> {_CURRENCY} ) _? )?
+    (?P<value> (?: [-+\d.,/^(){{}} ] | \\ [a-z]+ \b )*? (?: [\d}}] | \\pi ) )
+    (?: (?<= \d ) (?: st | nd | rd | th ) \b )?
+    (?P<unit> (?: _? (?: [%°] | {_CURRENCY} | [\u3040-\u9fff\uac00-\ud7af] | {_SYMBOL} \b )
+        | _ (?-i: [mgshlLJNWVAK] \b ) | _ (?= \w* [aeiou\u0080-\uffff] ) [^\W\d]{{3}}
+        | (?(currency) [/ ] [a-z] | (?!) ) )
+      (?: [^\W\d] | [ /().'-] | \^ \d | \^ \{{ -\d \}} )* )?"""
+)
+# The start of a sentence whose only number is its answer, unlike "Apollo 11" or "a factor of 12".
+LEAD_TO_NUMBER = _compile(
+    rf"""(?: (?: [^\W\d]+ (?: 's )? _ ){{2,}} (?<! (?<! total ) _of_ ) (?<! _by_ | _to_ )
+    | (?: about | approximately | exactly | USD | EUR | Rs\.? ) _ ) (?= -? {_CURRENCY}? \d )"""
+)
+ASKS_FOR_ORDER = _compile(
+    r"\b (?: (?<! any_ ) order | arrange | sort | rank | sequence ) | 顺序 | 排"
+)
+SECOND_OPTION = _compile(
+    r"\A _ (?: or | and ) \b | (?-i: \b [A-Z] \) | (?: or | and | , ) _ [A-Z] \b )"
+)

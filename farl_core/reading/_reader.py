@@ -9,9 +9,10 @@ from farl_core.questions import Question
 from farl_core.reading import _phrases as phrases
 from farl_core.reading._answers import CLOSERS, Answers
 from farl_core.reading._markup import TYPOGRAPHY
-from farl_core.reading._statements import closing_statement, find_declarations, standing_statement
+from farl_core.reading._statements import find_declarations, standing_statement
 
 _LONGEST_AFTERTHOUGHT = 250
+_OUR_STEM = "The correct answer is: "
 
 
 def answer_in(reply: str, question: Question, stem: str | None = None) -> str | None:
@@ -23,7 +24,6 @@ def answer_in(reply: str, question: Question, stem: str | None = None) -> str | 
     answers = Answers(_with_our_stem(reply, stem), question)
     if declarations := find_declarations(answers, phrases.DECLARATION):
         statement = standing_statement(answers, declarations)
-        statement = statement or closing_statement(answers, declarations)
         return statement.answer if statement else None
     alone = answers.named_at(0)
     if alone and alone.known and not answers.passage[alone.end :].strip(f".!{CLOSERS}"):
@@ -33,16 +33,17 @@ def answer_in(reply: str, question: Question, stem: str | None = None) -> str | 
 
 
 def _with_our_stem(text: str, stem: str | None) -> str:
-    """The text with the user's stem translated into the one that the rules know."""
-    words = re.sub(r"(?:[\s(\[$*]|\\boxed\{)+\Z", "", (stem or "").translate(TYPOGRAPHY))
-    if not words:
-        return text
+    """The text with each other stem translated into the one that the rules know."""
     text = text.translate(TYPOGRAPHY)
-    if tag := re.search(r"<(\w+)>\Z", words):
-        text = text.replace(f"</{tag[1]}>", "\n")
-    colon = ":" if words.endswith(":") else ":?"
-    pattern = rf"(?i)(?<![a-z]){re.escape(words.removesuffix(':'))}(?:\*\*)? ?{colon}"
-    return re.sub(pattern, " The correct answer is: ", text)
+    if words := re.sub(r"(?:[\s(\[$*]|\\boxed\{)+\Z", "", (stem or "").translate(TYPOGRAPHY)):
+        if tag := re.search(r"<(\w+)>\Z", words):
+            text = text.replace(f"</{tag[1]}>", "\n")
+        colon = ":" if words.endswith(":") else ":?"
+        pattern = rf"(?i)(?<![a-z]){re.escape(words.removesuffix(':'))}(?:\*\*)? ?{colon}"
+        # The rules can weigh only English words before a stem, so any other begins a line.
+        gap = " " if phrases.DECLARATION.search(f"{words} ") else "\n"
+        text = re.sub(pattern, gap + _OUR_STEM, text)
+    return phrases.COMMON_STEMS.sub(f"\n{_OUR_STEM}", text)
 
 
 def _undeclared_choice(answers: Answers) -> str | None:
