@@ -2,7 +2,7 @@
 
 Rules decide only a text that is clear, and give None for the rest, which a model can then read.
 `_statements` looks for a plain statement that nothing contests, in the wording of `_phrases`.
-`_answers` says which answer a statement names, and `_equivalence` whether two are the same.
+`_answers` says which answer a statement names, and `_equivalence` whether it is the key.
 """
 
 from farl_core.reading._answers import LONGEST_ANSWER, in_known_spelling

@@ -13,11 +13,12 @@ from farl_core.reading._phrases import ASKS_FOR_ORDER
 LONGEST_ANSWER = 200
 CLOSERS = f"\"'){BOX_CLOSE}"
 
-_ENCLOSED_LETTER = re.compile(r"[(\[]{1,2} ?([A-Za-z]) ?[)\]]{1,2}")
+# A reply may stop before it closes the bracket.
+_ENCLOSED_LETTER = re.compile(r"[(\[]{1,2} ?([A-Za-z]) ?(?:[)\]]{1,2}|\Z)")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _LABEL = re.compile(
     rf"""["']? (?: (?i: (?: the[ ] )? (?: option | choice | letter ) ) [ ] ["']? )?
-    (?: \( (?P<enclosed> [A-Za-z] ) (?: \) | \Z )
+    (?: \( (?P<enclosed> [A-Za-z] ) \)
       | \(? (?P<bare> [A-Z] | [a-z] (?= [){BOX_CLOSE}] | \.? \Z ) )
         (?! [\w(^] | ['.-] \w ) \)? )""",
     re.VERBOSE,
@@ -31,8 +32,6 @@ _ANY_LABEL = re.compile(
     ([A-Z]) (?! [A-Za-z\d_-] )""",
     re.VERBOSE,
 )
-# A reply may stop before it closes the bracket.
-_BRACKETED = re.compile(r"..\)|\(.\Z")
 _BEFORE_CHOICE_TEXT = re.compile(r"""["']?[ ]?[-:,.\u2014]?[ ]?["'(]?""")
 _CLAUSE_ENDS = re.compile(
     rf"""[\n"')?!;{BOX_CLOSE}]|[.,:](?!\d)|\Z| (?:is the|is correct|because|since)\b"""
@@ -93,7 +92,7 @@ class Answers:
 
     def named_at(self, start: int) -> Named | None:
         label = self.label_at(start)
-        if label and _BRACKETED.match(self.passage, start):
+        if label and self.passage[start + 2 : start + 3] == ")":
             return label
         text = self._text_at(start)
         if label is None or text is None:

@@ -22,6 +22,8 @@ _NOT_MATHEMATICS = re.compile(
     | \A (?: [A-Za-z -]* | \d+ (?: [ ]?-[ ]? \d+ )+ | \d+ (?: /\d+ ){2,} ) \Z""",
     re.VERBOSE,
 )
+_BARE_PRODUCT = re.compile(r"(?<![\d_^])\d+(?= ?(?:[(\[{]|\\sqrt|\\binom))|\)(?= ?[(\d]|\\frac)")
+_DECIMAL = re.compile(r"(\d*)\.(\d+)")
 _RELATION = re.compile(r"[=<>]|\\[lgn]eq?\b")
 # A word in which case means nothing, unlike CO, R/r or the genotype AaBb.
 _PROSE = re.compile(r"(?i)\Ano\Z|(?<![\w\\])(?!(?:(\w)\1)+\b)[^\W\d_]{3}")
@@ -51,7 +53,7 @@ def same_answer(key: str, given: str, in_order: bool = False) -> bool:
         key, given = key[0].lower() + key[1:], given[0].lower() + given[1:]
     if key == given != "" or _words(key) == _words(given) != []:
         return True
-    if in_order and "," in key:
+    if in_order and "," in key and key[0] not in "([":
         items = key.split(","), given.split(",")
         return len(items[0]) == len(items[1]) and all(map(same_answer, *items))
     if (letter := _OPTION_LETTER.fullmatch(key)) and not letter[3]:
@@ -59,6 +61,10 @@ def same_answer(key: str, given: str, in_order: bool = False) -> bool:
         if named is None or phrases.SECOND_OPTION.search(named[3] or ""):
             return False
         return (named[1] or named[2]).upper() == (letter[1] or letter[2]).upper()
+    return _same_measure(key, given)
+
+
+def _same_measure(key: str, given: str) -> bool:
     if lead := phrases.LEAD_TO_NUMBER.match(given):
         given = given if phrases.ALTERS_NUMBER.search(lead[0]) else given[lead.end() :]
     if _PLAIN_NUMBER.fullmatch(key):  # Then 5g is grams. In a key it may be algebra.
@@ -139,11 +145,5 @@ def _same_value(key: str, given: str) -> bool:
 
 def _exact(latex: str) -> str:
     """math-verify rounds decimals to six places, and reads 2(3) as the mixed number 2 + 3."""
-    latex = re.sub(
-        r"((?<![\d_^])\d+(?= ?(?:[(\[{]|\\sqrt|\\binom))|\)(?= ?(?:[(\d]|\\frac)))",
-        r"\1\\cdot ",
-        latex,
-    )
-    return re.sub(
-        r"(\d*)\.(\d+)", lambda n: rf"{{\frac{{{n[1]}{n[2]}}}{{{10 ** len(n[2])}}}}}", latex
-    )
+    latex = _BARE_PRODUCT.sub(r"\g<0>\\cdot ", latex)
+    return _DECIMAL.sub(lambda n: rf"{{\frac{{{n[1]}{n[2]}}}{{{10 ** len(n[2])}}}}}", latex)

@@ -1,8 +1,8 @@
-"""Reduce Markdown, LaTeX's layout and typography to plain text, alike for replies and answers."""
+"""Reduce Markdown, LaTeX's layout and typography to plain text, alike for replies and keys."""
 
 import re
-import unicodedata
 from itertools import groupby
+from unicodedata import decomposition, normalize
 
 BOX_OPEN, BOX_CLOSE = "\u27e6", "\u27e7"
 
@@ -77,12 +77,10 @@ def one_spelling(answer: str) -> str:
     """A short answer with each sign and number spelled in one way, as LaTeX where it can be."""
     text = ""
     # NFKC alone would flatten raised, lowered and double-struck signs into plain ones.
-    for kind, signs in groupby(
-        plain_text(answer), lambda c: unicodedata.decomposition(c).split()[:1]
-    ):
-        form = "NFC" if kind == ["<font>"] else "NFKC"
-        text += _SCRIPTS.get("".join(kind), "%s") % unicodedata.normalize(form, "".join(signs))
-    text = unicodedata.normalize("NFC", text).translate(TYPOGRAPHY).replace("\u2044", "/")
+    for kind, signs in groupby(plain_text(answer), lambda c: decomposition(c).partition(" ")[0]):
+        plain = normalize("NFC" if kind == "<font>" else "NFKC", "".join(signs))
+        text += _SCRIPTS.get(kind, "%s") % plain
+    text = normalize("NFC", text).translate(TYPOGRAPHY).replace("\u2044", "/")
     text = text.replace("...", "\u2026").removesuffix(".").strip(f'" {BOX_OPEN}{BOX_CLOSE}')
     text = _THOUSANDS.sub(lambda n: n[0].replace(n[1], ""), re.sub(r"\A'(.*)'\Z", r"\1", text))
     for pattern, spelling in _SPELLINGS:

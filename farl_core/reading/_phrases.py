@@ -31,6 +31,8 @@ _CONNECTIVE = r"""(?: (?: so | therefore | thus | hence | yes | yeah | sure | ok
 SENTENCE_BREAK = _compile(r"""(?<! \n [A-Z] ) [.!?] ["')]* (?: _ | \Z ) | \n""")
 SENTENCE_END = _compile(r"[.!] (?! \w ) | \n")
 LIST_ITEM = _compile(r"\W* (?-i: ( [A-Z] ) ) [.):]")
+# A bullet that reviews one option, in an explanation.
+REVIEW = _compile(r"\n [-*] _ (?: options? _ )? \(? (?-i: [A-Z] ) (?: [.):] | _and_ ) .*")
 QUOTATION = _compile(r'(?<! \w ) " [^"\n]{1,300}+ "')
 SOURCE = _compile(rf"\b {_SOURCE} \b")
 CORRECTS = _compile(rf"\b (?: {_CORRECTS} | actually ) \b")
@@ -62,7 +64,10 @@ COMMON_STEMS = _compile(
 PREDICATE = _compile(r"(?P<predicate> \b (?: is | was | are | must ) (?: _its )? _ )")
 
 # After a declaration, an answer that the question does not allow, unlike prose or a cut-off label.
-OTHER_ANSWER = _compile(rf"(?<= {BOX_OPEN} ) | not \b | \W{{0,3}} (?: \d | [A-Z] \) )")
+OTHER_ANSWER = _compile(
+    rf"""(?<= {BOX_OPEN} ) | (?: not | none ) \b | \W{{0,3}} (?: \d | [A-Z] \) )
+    | (?<= is_ ) (?-i: [A-Z] )"""
+)
 
 # The words of a sentence before a declaration that make it surely the model's own.
 _THEREFORE = r"; _ | ,_ (?: and | so | but | therefore | thus | hence ) ,? _"

@@ -2,7 +2,6 @@
 
 import re
 from collections import deque
-from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import NamedTuple
 
@@ -45,7 +44,7 @@ def find_declarations(answers: Answers, wording: re.Pattern[str]) -> list[Declar
     return [each for at, each in enumerate(found) if at not in listed]
 
 
-def standing_statement(answers: Answers, declarations: Sequence[Declaration]) -> Named | None:
+def standing_statement(answers: Answers, declarations: list[Declaration]) -> Named | None:
     """The last plain statement, if all later declarations repeat it and nothing contests it."""
     for index, (words, form, named) in reversed(list(enumerate(declarations))):
         # After a declaration in words, a label at the head of a line belongs to its explanation.
@@ -53,11 +52,7 @@ def standing_statement(answers: Answers, declarations: Sequence[Declaration]) ->
         if named is None or any(not e.named or e.named.answer != named.answer for e in later):
             continue
         rest = _text_after(answers, words, named)
-        if (
-            rest is None
-            or _is_disowned(words)
-            or _is_unsettled_by(rest, answers, named.answer, form)
-        ):
+        if rest is None or _is_disowned(words) or _is_unsettled(answers, named.answer, form, rest):
             continue
         if _prevails(answers, words, named.answer, declarations[:index], not _sentences(rest)):
             return named
@@ -81,11 +76,10 @@ def _is_disowned(words: re.Match[str]) -> bool:
     if words.lastgroup == "requested" and phrases.FIRM_LEAD.fullmatch(lead):
         return False
     clause = phrases.MAIN_CLAUSE.split(lead)[-1]
-    is_pointer = words.lastgroup in ("pointer", "predicate")
-    is_other_kind = is_pointer and phrases.OTHER_SUBJECT.search(
-        clause + (" is" if words[0] else "")
-    )
-    return bool(is_other_kind or phrases.QUALIFIES.search(clause) or phrases.DENIES.search(clause))
+    subject = f"{clause} is" if words[0] else clause
+    if words.lastgroup in ("pointer", "predicate") and phrases.OTHER_SUBJECT.search(subject):
+        return True
+    return bool(phrases.QUALIFIES.search(clause) or phrases.DENIES.search(clause))
 
 
 def _text_after(answers: Answers, words: re.Match[str], named: Named) -> str | None:
@@ -100,17 +94,13 @@ def _text_after(answers: Answers, words: re.Match[str], named: Named) -> str | N
     after = phrases.IS_THE_ANSWER.sub("", after).lstrip(CLOSERS)
     remark = phrases.SENTENCE_END.split(after, maxsplit=1)[0]
     if phrases.REASON.match(remark):
-        is_doubted = _is_doubted(remark, answers, named.answer)
-        return (
-            None if is_doubted or _favours(remark, answers, named.answer) else after[len(remark) :]
-        )
+        is_weakened = any(test(remark, answers, named.answer) for test in (_is_doubted, _favours))
+        return None if is_weakened else after[len(remark) :]
     if form == "box":
         return None if phrases.ALTERS_BOX.search(remark) else after
     # A bare capital that runs on into words may be a word itself, as in "A city".
-    is_set_off = (
-        re.search(r'[)"]', words.string[words.end() : named.end + 1])
-        or remark.lstrip()[:1] in ",:(-]"
-    )
+    name = words.string[words.end() : named.end + 1]
+    is_set_off = ")" in name or '"' in name or remark.lstrip()[:1] in ",:(-]"
     may_go_on = answers.question.letters and is_set_off and not phrases.QUALIFIES.search(remark)
     is_plain = not remark.strip() or (may_go_on and not answers.has_rival(named.answer, remark))
     return after if is_plain else None
@@ -127,13 +117,11 @@ def _is_doubted(explanation: str, answers: Answers, answer: str) -> bool:
     return any(doubt.search(explanation) for doubt in doubts)
 
 
-def _is_unsettled_by(rest: str, answers: Answers, answer: str, form: str | None) -> bool:
+def _is_unsettled(answers: Answers, answer: str, form: str | None, rest: str) -> bool:
     """Whether what follows a statement does more than explain it."""
     own_words = phrases.QUOTATION.sub("", answers.without_own_text(answer, rest))
-    next_item = phrases.LIST_ITEM.match(rest)
-    if any(map(phrases.REOPENS.search, _outer_sentences(own_words))) or (
-        next_item and next_item[1] != answer
-    ):
+    lists_another = (item := phrases.LIST_ITEM.match(rest)) and item[1] != answer
+    if lists_another or any(map(phrases.REOPENS.search, _outer_sentences(own_words))):
         return True
     if form == "box" or not answers.question.is_free_form:
         return _favours(rest, answers, answer)
@@ -164,11 +152,7 @@ def _favours(text: str, answers: Answers, answer: str) -> bool:
 
 
 def _prevails(
-    answers: Answers,
-    words: re.Match[str],
-    answer: str,
-    earlier: Sequence[Declaration],
-    is_last: bool,
+    answers: Answers, words: re.Match[str], answer: str, earlier: list[Declaration], is_last: bool
 ) -> bool:
     """Whether a statement outweighs what came before it. The firmer it is, the more it may face."""
     before, form = answers.passage[: words.start()], words.lastgroup
@@ -199,7 +183,7 @@ def _prevails(
 
 def _outer_sentences(text: str) -> list[str]:
     """A change of mind shows at once or at the end. In between, other answers are only weighed."""
-    sentences = _sentences(text)
+    sentences = _sentences(phrases.REVIEW.sub("", text) if len(text) > _BRIEF_REMARK else text)
     return sentences[:2] + sentences[2:][-2:]
 
 

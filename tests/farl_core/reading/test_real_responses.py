@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
     ("names", "read", "least_right"),
     [
         (answer_reading.POOLED_FILES, answer_reading.answer_of, 0.97),
-        (answer_reading.THINKING_FILES, answer_reading.conclusion_of, 0.45),
+        (answer_reading.THINKING_FILES, answer_reading.conclusion_of, 0.48),
     ],
     ids=["answers", "conclusions"],
 )
