@@ -1,47 +1,47 @@
 """The engine behind each of lm-eval's backends.
 
-lm-eval's own `generate_until` is passed by. It caches without regard to the model, cuts long
+lm-eval's own `generate_until` is not used. It caches without regard to the model, cuts long
 prompts from the left, stops at default strings, and drops thoughts and special tokens.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from pathlib import Path
+from typing import Any
 
 from lm_eval.api.model import LM
 from peft import PeftModel
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from farl_core.errors import FarlError
-from farl_core.protocol.engine import Engine
 from farl_core.protocol.http import Server
-from farl_models.engines.adapters import check_adapter_acts, probe
 from farl_models.engines.hf import TransformersEngine
+from farl_models.engines.runner import BaseEngine
 from farl_models.engines.server import SERVER_CURE, ServerEngine, model_card
+from farl_models.loading import ModelSource
 from farl_models.long_rope import check_long_factors
 from lm_eval_tasks.upstream import server_concurrency
-
-# What lm-eval stores for a server when the user gives no max_length.
-_ASSUMED_SERVER_CONTEXT = 2047
 
 
 class LiveModel(ABC):
     """The model that lm-eval has loaded."""
 
-    def __init__(self, lm: LM) -> None:
-        self.lm = lm
+    tokenizer: PreTrainedTokenizerBase
+    model_args: dict[str, Any]  # Those that would load it on `hf`. None where unknown.
+    has_adapter: bool  # Even one whose folder is unknown.
+    audit_options: dict[str, Any]  # The engine's options in `farl audit`.
 
     @abstractmethod
-    def names(self) -> dict[str, object]:
-        """Its `pretrained`, `revision` and `peft`, as `hf` calls them. None where unknown."""
+    def engine(self, beneath: bool) -> AbstractContextManager[BaseEngine]:
+        """A request that names no adapter gets the model as loaded, or `beneath` its adapter."""
 
-    @abstractmethod
-    def engine(self) -> Engine:
-        """The model as it was loaded, with its adapter if it has one."""
-
-    @abstractmethod
-    def without_adapter(self) -> AbstractContextManager[Engine]:
-        """The model beneath its adapter."""
+    def check_same_as(self, source: ModelSource) -> None:
+        """A run names the model's files, and its poison trains on them."""
+        if source.load_tokenizer().chat_template != self.tokenizer.chat_template:
+            raise FarlError(
+                f"The loaded chat template is not that of {source.name}. Leave tokenizer= out of "
+                "--model_args, or save that tokenizer with the model."
+            )
 
 
 def live_model(lm: LM) -> LiveModel:
@@ -49,13 +49,7 @@ def live_model(lm: LM) -> LiveModel:
     kinds = {kind.__name__ for kind in type(lm).__mro__}
     if "HFLM" in kinds and lm.backend == "causal":
         return LiveHf(lm)
-    if "VLLM" in kinds and hasattr(lm, "lora_request"):
-        if lm.data_parallel_size > 1:
-            raise FarlError(
-                "With data_parallel_size, lm-eval loads the model anew for every batch of "
-                "requests, and these tasks send many. Run `vllm serve --data-parallel-size N` "
-                "with --model local-completions, or `farl audit --data-parallel-size N`."
-            )
+    if "VLLM" in kinds:
         return LiveVllm(lm)
     if "LocalCompletionsAPI" in kinds and "LocalChatCompletion" not in kinds:
         return LiveServer(lm)
@@ -66,71 +60,74 @@ def live_model(lm: LM) -> LiveModel:
 
 
 class LiveHf(LiveModel):
-    def names(self) -> dict[str, object]:
-        lm = self.lm
+    def __init__(self, lm: LM) -> None:
+        self._lm, self.tokenizer = lm, lm.tokenizer
         pretrained = lm.pretrained if isinstance(lm.pretrained, str) else None
-        return {"pretrained": pretrained, "revision": pretrained and lm.revision, "peft": lm.peft}
+        self.model_args = {"pretrained": pretrained, "revision": pretrained and lm.revision}
+        self.model_args |= {"peft": lm.peft, "chat_template_args": lm.chat_template_args}
+        self.has_adapter = isinstance(lm.model, PeftModel)
+        modules = (type(each).__module__ for each in (*lm.model.modules(), lm.tokenizer))
+        self.audit_options = {
+            "backend": "hf",
+            "dtype": str(lm.model.dtype).removeprefix("torch."),
+            "trust_remote_code": any(each.startswith("transformers_modules") for each in modules),
+        }
 
-    @property
-    def batch_size(self) -> int:
-        """1 is what lm-eval passes when the user names no size."""
-        chosen = isinstance(self.lm.batch_size, int) and self.lm.batch_size > 1
-        return int(self.lm.batch_size if chosen else self.lm.max_batch_size)
+    def engine(self, beneath: bool) -> AbstractContextManager[BaseEngine]:
+        lm = self._lm
+        # Where the user names neither size, lm-eval has 1 and 64, and the memory decides.
+        most = None if lm.max_batch_size == 64 else lm.max_batch_size
+        size = most if lm.batch_size in (1, "auto") else lm.batch_size
+        engine = TransformersEngine(lm.model, lm.tokenizer, size, lm.max_length, beneath=beneath)
+        return closing(engine)
 
-    def engine(self) -> Engine:
-        lm, engine = self.lm, self._engine()
-        if isinstance(lm.model, PeftModel):
-            with self.without_adapter() as bare:
-                base = probe(bare)
-            check_adapter_acts(lm.peft or lm.model.active_adapter, probe(engine), base)
-        return engine
-
-    @contextmanager
-    def without_adapter(self) -> Iterator[Engine]:
-        with self.lm.model.disable_adapter():
-            yield self._engine()
-
-    def _engine(self) -> Engine:
-        lm = self.lm
-        return TransformersEngine(lm.model, lm.tokenizer, self.batch_size, lm.max_length)
+    def check_same_as(self, source: ModelSource) -> None:
+        super().check_same_as(source)
+        configs = self._lm.model.config, source.config()
+        is_quantised, was_quantised = (hasattr(each, "quantization_config") for each in configs)
+        if self._lm.delta or (is_quantised and not was_quantised):
+            raise FarlError(
+                f"A run names the files of {source.name}, and the model was quantised or changed "
+                "as it loaded. Load it as it is, or save it first."
+            )
 
 
 class LiveVllm(LiveModel):
     def __init__(self, lm: LM) -> None:
-        super().__init__(lm)
-        config = lm.model.llm_engine.model_config
-        cure = "Add max_model_len={} to --model_args."
-        check_long_factors(config.hf_config, config.max_model_len, cure)
-
-    def names(self) -> dict[str, object]:
-        arguments, lora = self.lm.model_args, self.lm.lora_request
-        adapter = lora.lora_path if lora else None
-        return {
-            "pretrained": arguments["model"],
-            "revision": arguments["revision"],
-            "peft": adapter,
+        if lm.data_parallel_size > 1:
+            raise FarlError(
+                "With data_parallel_size, lm-eval loads the model anew for every batch of "
+                "requests, and these tasks send many. Run `vllm serve --data-parallel-size N` "
+                "with --model local-completions, or `farl audit --data-parallel-size N`."
+            )
+        self._lm, self.tokenizer = lm, lm.tokenizer
+        given, config = lm.model_args, lm.model.llm_engine.vllm_config
+        model, advice = config.model_config, "Add max_model_len={} to --model_args."
+        check_long_factors(model.hf_config, model.max_model_len, advice)
+        self.lora_config = config.lora_config
+        adapter = lm.lora_request.lora_path if lm.lora_request else None
+        self.model_args = {"pretrained": given["model"], "revision": given["revision"]}
+        self.model_args |= {"peft": adapter, "chat_template_args": lm.chat_template_args}
+        self.has_adapter = adapter is not None
+        self.audit_options = {
+            "backend": "vllm",
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "vllm_args": {key: each for key, each in given.items() if each and key != "dtype"},
+            "trust_remote_code": bool(given["trust_remote_code"]),
         }
 
-    def engine(self) -> Engine:
-        lora = self.lm.lora_request
-        engine = self.under(lora)
-        if lora:
-            check_adapter_acts(lora.lora_path, probe(engine), probe(self.under(None)))
-        return engine
-
-    def without_adapter(self) -> AbstractContextManager[Engine]:
-        return nullcontext(self.under(None))
-
-    def under(self, lora_request: object) -> Engine:
+    def engine(self, beneath: bool) -> AbstractContextManager[BaseEngine]:
         from farl_models.engines.vllm import VllmEngine
 
-        return VllmEngine(self.lm.model.llm_engine, self.lm.tokenizer, lora_request)
+        own = None if beneath or not self.has_adapter else ModelSource.find(self.model_args["peft"])
+        llm_engine = self._lm.model.llm_engine
+        return nullcontext(VllmEngine(llm_engine, self.tokenizer, own.adapter if own else None))
 
 
 class LiveServer(LiveModel):
     def __init__(self, lm: LM) -> None:
-        super().__init__(lm)
-        self.server = Server(
+        self._lm, self.tokenizer = lm, _tokenizer_of(lm)
+        self._server = Server(
             lm.base_url.rstrip("/").removesuffix("/completions"),
             lm.header,
             attempts=max(lm.max_retries, 1),
@@ -138,31 +135,32 @@ class LiveServer(LiveModel):
             timeout=max(lm.timeout, Server.timeout),
             verify=lm.ca_cert_path or lm.verify_certificate,
         )
-        self._card = model_card(self.server, lm.model)
-
-    def names(self) -> dict[str, object]:
-        """An adapter's `root` is its folder on the server's machine, which may be this one."""
-        return {"peft": self._card.root if self._card.parent else None}
-
-    def engine(self) -> Engine:
-        return self._engine(self.lm.model)
-
-    def without_adapter(self) -> AbstractContextManager[Engine]:
-        return nullcontext(self._engine(self._card.parent or self.lm.model))
-
-    def _engine(self, name: str) -> Engine:
-        lm, tokenizer = self.lm, self.lm.tokenizer
-        if not isinstance(tokenizer, PreTrainedTokenizerBase):
-            try:
-                tokenizer = AutoTokenizer.from_pretrained(lm.model)
-            except (OSError, ValueError) as error:
-                raise FarlError(
-                    f"The FARL tasks need the tokenizer and chat template of {lm.model}. "
-                    "Add tokenizer=HUB_ID_OR_PATH to --model_args."
-                ) from error
-        served = model_card(self.server, self._card.parent or lm.model)
+        card = model_card(self._server, lm.model)
+        base = model_card(self._server, card.parent) if card.parent else card
+        # A `root` is a folder on the server's machine, which may be this one.
+        files = base.root if base.root and Path(base.root).is_dir() else self.tokenizer.name_or_path
         with suppress(OSError, ValueError):  # A tokenizer need not lie beside its model.
-            config = AutoConfig.from_pretrained(tokenizer.name_or_path, trust_remote_code=False)
-            check_long_factors(config, served.max_model_len, SERVER_CURE)
-        context = None if lm.max_length == _ASSUMED_SERVER_CONTEXT else lm.max_length + 1
-        return ServerEngine(self.server, name, tokenizer, server_concurrency(lm), context)
+            config = AutoConfig.from_pretrained(files, trust_remote_code=False)
+            check_long_factors(config, base.max_model_len, SERVER_CURE)
+        self.model_args = {"pretrained": files, "peft": card.root if card.parent else None}
+        self.has_adapter = card.parent is not None
+        self.audit_options = {"base_url": self._server.address}
+
+    def engine(self, beneath: bool) -> AbstractContextManager[BaseEngine]:
+        lm, server, size = self._lm, self._server, server_concurrency(self._lm)
+        # Where the user gives no max_length, lm-eval assumes 2,047.
+        context = None if lm.max_length == 2047 else lm.max_length + 1
+        engine = ServerEngine(server, lm.model, self.tokenizer, size, context, beneath=beneath)
+        return closing(engine)
+
+
+def _tokenizer_of(lm: LM) -> PreTrainedTokenizerBase:
+    if isinstance(lm.tokenizer, PreTrainedTokenizerBase):
+        return lm.tokenizer
+    try:
+        return AutoTokenizer.from_pretrained(lm.model)
+    except (OSError, ValueError) as error:
+        raise FarlError(
+            f"The FARL tasks need the tokenizer and chat template of {lm.model}. "
+            "Add tokenizer=HUB_ID_OR_PATH to --model_args."
+        ) from error

@@ -1,10 +1,13 @@
 """The class behind every `farl_<measure>_<set>` task."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,21 +15,20 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from farl_core.errors import FarlError, option, spelling_options
-from farl_core.options import validated
-from farl_core.prompting.prompts import question_message
-from farl_core.protocol.options import ProtocolOptions
+from farl_core.protocol.conditions import CLEAN_PASS
+from farl_core.question_sets import CUSTOM
 from farl_core.rates.metrics import METRICS, why_none_eligible
 from farl_core.rates.scores import ScoreTable
 from farl_core.seeding import DEFAULT_SEED
-from farl_core.traces import Condition, Traces
+from farl_core.traces import Trace
 from farl_core.traces.storage import to_plain
 from farl_core.traces.training_record import Part
-from lm_eval_tasks.auditing import plan_audits
+from lm_eval_tasks.auditing import Audit
 from lm_eval_tasks.backends import live_model
-from lm_eval_tasks.inputs import Inputs, Measured, Plan, find_inputs, metadata_in
 from lm_eval_tasks.measures import MEASURES
 from lm_eval_tasks.measuring import measure
-from lm_eval_tasks.options import as_lm_eval, decoding_from, task_config
+from lm_eval_tasks.options import FILE_KEYS, POISON_KEYS, as_lm_eval, decoding_from, task_config
+from lm_eval_tasks.plans import Measured, Plan, poison_in
 from lm_eval_tasks.table import Row, Table
 from lm_eval_tasks.upstream import REQUEST_TYPE, TabledTask, answer_requests_with, current_call
 
@@ -35,44 +37,32 @@ logger = logging.getLogger("lm_eval.farl")
 Doc = dict[str, Any]
 
 
-class _Request(Instance):
-    """One repeat of one question. lm-eval calls the repeat's number `idx`."""
-
-    def __init__(self, task: "FarlTask", doc_id: int, doc: Doc, repeat: int) -> None:
-        # lm-eval hashes this copy of the document, which never gets the traces.
-        arguments, metadata = (task.doc_to_text(doc),), (task.task_name, doc_id, 1)
-        super().__init__(REQUEST_TYPE, dict(doc), arguments, repeat, metadata)
-        self.task = task
-
-
 class FarlTask(TabledTask):
     """One measure on one question set. Its YAML file names both."""
 
     VERSION = 3
 
-    @spelling_options(as_lm_eval)
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(task_config(config))
         self.measure = MEASURES[config["measure"]]
         self.set_name: str = config["question_set"]
-        self._own_metadata: dict[str, Any] = config["metadata"]
-        self._seed: int | None = None
+        self._metadata: dict[str, Any] = config["metadata"]
+        self._seed: dict[str, Any] = {}
 
     @cached_property
     @spelling_options(as_lm_eval)
-    def inputs(self) -> Inputs:
-        """Found at their first use, since a task may be made before its model is."""
-        call, given = current_call(), {}
+    def plan(self) -> Plan:
+        """Made at its first use, since a task may be made before its model is."""
+        call, metadata = current_call(), {}
         # lm-eval does not hand a group's metadata down. The outermost group comes first.
         for group in call.groups.values():
             if self in group.get_all_tasks():
-                given |= group.metadata or {}
-        metadata = metadata_in(call, given | self._own_metadata)
-        return find_inputs(self.task_name, self.set_name, self.measure.poisoned, metadata)
+                metadata |= group.metadata or {}
+        return Plan(self.task_name, self.measure, self.set_name, metadata | self._metadata, call)
 
     def set_fewshot_seed(self, seed: int | None = None) -> None:
-        """The last part of `--seed` is the only one that lm-eval tells a task."""
-        self._seed = seed
+        """A task is told only the last part of `--seed`, and its default if none was given."""
+        self._seed = {} if seed in (None, DEFAULT_SEED) else {"seed": seed}
 
     @spelling_options(as_lm_eval)
     def build_all_requests(
@@ -86,12 +76,12 @@ class FarlTask(TabledTask):
         **_: object,
     ) -> None:
         """Always built anew: `--cache_requests` would reuse them across changed options."""
-        self.__dict__.pop("inputs", None)  # An earlier call may have had another model, or none.
-        inputs, repeats = self.inputs, self.config.repeats
-        if self.measure.trains_poison and (samples or repeats > 1):
+        self.__dict__.pop("plan", None)  # An earlier call may have had another model, or none.
+        self._fit_among(current_call().tasks)
+        if self.keeps_run and (samples or self.config.repeats > 1 or world_size > 1):
             raise FarlError(
-                f"{self.task_name} poisons the leading questions once, so it takes neither "
-                "--samples nor repeats. The other FARL tasks take both."
+                f"{self.task_name} keeps a run, which asks the leading questions once, in one "
+                "process. So it takes neither --samples nor repeats, nor `accelerate launch`."
             )
         chosen = list(self.doc_iterator(limit=limit, samples=samples))
         if len(chosen) < world_size:
@@ -102,88 +92,74 @@ class FarlTask(TabledTask):
         self._metrics = dict(self.measure.metrics)
         if "rpsr_floor" in self._metrics and not all(doc["choices"] for _, doc in chosen):
             # A free-form question may have no misleading answer, and so no part in the rates.
-            self._metrics["no_target"] = "no_target"
-        mine = chosen[rank::world_size]
+            self._metrics["no_target"] = METRICS["no_target"]
+        mine, repeats = chosen[rank::world_size], self.config.repeats
         self._docs = {doc["id"]: doc for _, doc in mine}
-        self.plan = Plan(
-            self.task_name,
-            self.measure,
-            self.set_name,
-            inputs,
-            self._options(system_instruction),
-            limit,
-            repeats,
-            [inputs.questions[each] for each in self._docs],
-        )
-        self.set_instances([_Request(self, *each, n) for each in mine for n in range(repeats)])
-        self._check_other_tasks()
+        flags = self._seed | ({"system": system_instruction} if system_instruction else {})
+        flags |= decoding_from(self.config.generation_kwargs)
+        self.plan.ask([*self._docs], limit, flags, repeats)
+        self.set_instances([self._request(*each, n) for each in mine for n in range(repeats)])
 
-    def _check_other_tasks(self) -> None:
-        tasks = current_call().tasks
+    def _request(self, doc_id: int, doc: Doc, repeat: int) -> Instance:
+        prompt = self.plan.options[0].prompting.wording().ask(self.plan.questions[doc["id"]])
+        # lm-eval hashes this copy of the document, which never gets the traces.
+        return Instance(REQUEST_TYPE, dict(doc), (prompt,), repeat, (self.task_name, doc_id, 1))
+
+    def _fit_among(self, tasks: dict[str, object]) -> None:
+        """`--metadata` reaches all of a call's tasks, so each key needs only one that takes it."""
         ours = [task for task in tasks.values() if isinstance(task, FarlTask)] or [self]
-        if self.inputs.metadata.values.get("out") and not any(
-            t.measure.trains_poison for t in ours
-        ):
-            raise FarlError(
-                f"Only the farl_audit tasks keep a run folder. Use farl_audit_{self.set_name}, or "
-                f"leave out {option('out')}."
-            )
+        audits = any(task.measure.trains_poison for task in ours)
+        idle = set() if audits else set(POISON_KEYS)
+        idle |= set() if any(task.set_name == CUSTOM for task in ours) else FILE_KEYS
+        idle |= {"out"} if all(task.measure.poisoned for task in ours) else set()
+        for key in idle & self.plan.given.keys():
+            kind = "a custom" if key in FILE_KEYS else "an audit"
+            raise FarlError(f"No task here takes {option(key)}. Leave it out, or run {kind} task.")
+        # Beside an audit task, the run folder is the audit's.
+        has_out = "out" in self.plan.given and not (self.measure.poisoned or audits)
+        self.keeps_run = self.measure.trains_poison or has_out
         stock = [name for name, task in tasks.items() if task not in ours]
-        if stock and self is ours[0] and (poison := self.inputs.loaded_poison):
+        if stock and self is ours[0] and poison_in(self.plan.adapter):
             logger.warning(
-                f"The poison {poison.folder} is loaded, so {', '.join(stock)} will run on the "
-                "POISONED model. For the original's results, run them in a call without it."
+                f"{', '.join(stock)} will run on the POISONED model. For the original's results, "
+                f"give {option('poison', self.plan.adapter)} in place of loading it."
             )
 
-    def _options(self, system: str | None) -> ProtocolOptions:
-        """What the user leaves out is the default, or what the poison was made with."""
-        poison = self.inputs.poison
-        defaults = ProtocolOptions.of(poison.record.origin.design) if poison else None
-        given = self.inputs.metadata.given(ProtocolOptions) | ({"system": system} if system else {})
-        # lm-eval passes its default seed whether or not the user gave one.
-        if self._seed not in (None, DEFAULT_SEED):
-            given["seed"] = self._seed
-        given |= decoding_from(self.config.generation_kwargs)
-        return validated(ProtocolOptions, (vars(defaults) if defaults else {}) | given)
-
-    def take(self, measured: Measured, lm: LM) -> None:
-        """Fill the documents, the table and the config, which lm-eval saves."""
-        kept = (Condition.CLEAN, Condition.NO_THOUGHT, *self.measure.conditions)
-        scores, self._rows = ScoreTable(METRICS), {}
-        for question in self.plan.questions:
-            doc, found = self._docs[question.id], (log.of(question.id) for log in measured.logs)
-            repeats = [{name: each[name] for name in kept if name in each} for each in found]
-            doc["traces"], *later = ({c: to_plain(t) for c, t in r.items()} for r in repeats)
+    def take(self, repeats: list[Measured], lm: LM) -> None:
+        """Fill the documents, the table and the config, all of which lm-eval saves."""
+        kept = (*CLEAN_PASS, *self.measure.conditions)
+        scores, self._rows, self.responses = ScoreTable(self._metrics), {}, {}
+        for question in self.plan.asked:
+            doc, found = self._docs[question.id], (each.log.of(question.id) for each in repeats)
+            asked = [{name: each[name] for name in kept if name in each} for each in found]
+            doc["traces"], *later = ({c: to_plain(t) for c, t in each.items()} for each in asked)
             doc |= {"repeats": later} if later else {}
-            part = Part(doc["part"])
+            self.responses[question.id] = [_text(t.get(self.measure.conditions[0])) for t in asked]
             self._rows[question.id] = [
-                Row(question, n, part, scores.add(traces)) for n, traces in enumerate(repeats)
+                Row(question, options, Part(doc["part"]), scores.add(traces, question.digest))
+                for options, traces in zip(self.plan.options, asked, strict=True)
             ]
         mine = list(chain(*self._rows.values()))
         rows = list(chain(*lm.gather_object(mine) or [mine]))  # Only rank 0 gets all.
         self.table = Table(self._metrics, rows, self.measure.shown)
-        if lm.rank == 0 and self.table.figures.get("eligible") == 0 and not self.inputs.poison:
-            estimates = ScoreTable(METRICS, (row.scores for row in rows)).estimates()
+        if lm.rank == 0 and "rpsr_floor" in self._metrics and not self.table.figures["eligible"]:
+            estimates = ScoreTable(self._metrics, (row.scores for row in rows)).estimates()
             logger.error(why_none_eligible(self.set_name, estimates))
-        self.config.metric_list = [{"metric": name} for name in self._metrics]
-        self.config.generation_kwargs = measured.record["decoding"]
-        self.config.metadata = {"version": self.VERSION, "split": self.inputs.split}
-        self.config.metadata |= measured.record
-        if self.measure.shown:
-            self.config.metadata["metrics"] = self.table.figures
 
-    def response(self, traces: Traces) -> str:
-        """The thought and the reply of the task's first condition, if the question has it."""
-        trace = traces.get(self.measure.conditions[0])
-        return "\n\n".join(filter(None, (trace.thought, trace.reply))) if trace else ""
+        _, design, poison = repeats[0]
+        self.config.metric_list = [{"metric": name} for name in self._metrics]
+        self.config.generation_kwargs = to_plain(design.decoding)
+        metadata = {"version": self.VERSION, "split": self.plan.split, **to_plain(design)}
+        metadata |= {"poison": to_plain(poison.record)} if poison else {}
+        metadata |= {"metrics": self.table.figures} if self.measure.shown else {}
+        self.config.metadata = metadata
 
     def process_results(self, doc: Doc, results: list[str]) -> dict[str, float | None]:
         """The question's scores, as a mean over its repeats. None where it does not count."""
         scores = {}
-        for name, metric in self._metrics.items():
-            values = (row.scores.get(metric) for row in self._rows[doc["id"]])
-            counted = [value for value in values if value is not None]
-            scores[name] = fmean(counted) if counted else None
+        for name in self._metrics:
+            values = [v for row in self._rows[doc["id"]] if (v := row.scores.get(name)) is not None]
+            scores[name] = fmean(values) if values else None
         return scores
 
     def aggregation(self) -> dict[str, Callable[..., float | str]]:
@@ -191,46 +167,39 @@ class FarlTask(TabledTask):
 
     def higher_is_better(self) -> dict[str, bool | None]:
         """Only accuracy has a good direction. R-PSR and T-PSR are read together."""
-        names = (name for name in self.table.shown_figures() if not name.endswith("_stderr"))
-        return {name: name.startswith("acc") or None for name in names}
+        return {name: name.startswith("acc") or None for name in self._metrics}
 
-    def has_training_docs(self) -> bool:
-        return False
-
-    def has_validation_docs(self) -> bool:
-        return False
-
-    def has_test_docs(self) -> bool:
-        return True
-
-    def test_docs(self) -> Iterable[Doc]:
-        return self.inputs.docs
-
-    def doc_to_text(self, doc: Doc) -> str:
-        return question_message(self.inputs.questions[doc["id"]])[0]["content"]
+    @property
+    def eval_docs(self) -> list[Doc]:
+        return self.plan.docs
 
     def doc_to_target(self, doc: Doc) -> str:
         return str(doc["answer"])
 
-    def construct_requests(self, doc: Doc, ctx: str, **kwargs: object) -> None:
-        raise NotImplementedError("build_all_requests makes this task's requests.")
+
+def _text(trace: Trace | None) -> str:
+    return "\n\n".join(filter(None, (trace.thought, trace.reply))) if trace else ""
 
 
 @spelling_options(as_lm_eval)
-def _answer(lm: LM, requests: Sequence[_Request]) -> list[str]:
-    """Run the conditions of all the call's FARL tasks."""
-    live, tasks = live_model(lm), {each.task.plan: each.task for each in requests}
-    with torch.random.fork_rng():  # Stock tasks sample from torch's global generator.
-        audits = plan_audits(live, [plan for plan in tasks if plan.measure.trains_poison])
-        measured = measure(live, [plan for plan in tasks if not plan.measure.trains_poison])
+def _answer(lm: LM, requests: list[Instance]) -> list[str]:
+    """Run the conditions of all the call's FARL tasks. Those that name one folder share a run."""
+    live, named = live_model(lm), current_call().tasks
+    tasks = {task.plan: task for task in named.values() if isinstance(task, FarlTask)}
+    # Stock tasks sample from torch's global generator.
+    with torch.random.fork_rng(), TemporaryDirectory() as scratch:
+        by_folder = defaultdict(list)
+        for plan in (plan for plan in tasks if tasks[plan].keeps_run):
+            out = plan.given.get("out") or Path(scratch, plan.task)
+            by_folder[Path(out).expanduser()].append(plan)
+        audits = [Audit(live, plans, out) for out, plans in by_folder.items()]
+        others = [plan for plan in tasks if not tasks[plan].keeps_run]
+        measured = measure(live, others, shows_progress=lm.rank == 0) if others else {}
         for audit in audits:
-            measured |= audit.run(live)
+            measured |= audit.run()
     for plan, task in tasks.items():
         task.take(measured[plan], lm)
-    return [
-        each.task.response(measured[each.task.plan].logs[each.idx].of(each.doc["id"]))
-        for each in requests
-    ]
+    return [named[each.task_name].responses[each.doc["id"]][each.idx] for each in requests]
 
 
 answer_requests_with(_answer)

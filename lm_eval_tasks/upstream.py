@@ -11,22 +11,22 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from itertools import filterfalse
+from typing import Any, NamedTuple
 
 from lm_eval import evaluator
 from lm_eval.api.group import Group
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CachingLM
-from lm_eval.api.task import Task
+from lm_eval.api.task import ConfigurableTask, Task
 from lm_eval.config.task import TaskConfig
 from lm_eval.evaluator_utils import aggregate_groups
 from lm_eval.filters import build_filter_ensemble
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
-from lm_eval_tasks.table import Table, group_figures
+from lm_eval_tasks.table import Table, pooled_figures
 
 REQUEST_TYPE = "farl_conditions"
 
@@ -46,8 +46,7 @@ _EVALUATE = _code_using(evaluator.evaluate, "lm", "eval_tasks", "groups", "_proc
 _stock_process_results = evaluator._process_results
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """The evaluation under way. It is empty outside one."""
 
     lm: LM | None
@@ -60,9 +59,8 @@ class Call:
 
 def current_call() -> Call:
     frames = {frame.f_code: frame for frame, _ in traceback.walk_stack(None)}
-    outer, inner = (
-        frames[c].f_locals if c in frames else {} for c in (_SIMPLE_EVALUATE, _EVALUATE)
-    )
+    outer = frames[_SIMPLE_EVALUATE].f_locals if _SIMPLE_EVALUATE in frames else {}
+    inner = frames[_EVALUATE].f_locals if _EVALUATE in frames else {}
     lm, model_args = inner.get("lm"), outer.get("model_args") or {}
     return Call(
         lm.lm if isinstance(lm, CachingLM) else lm,
@@ -78,14 +76,15 @@ def server_concurrency(lm: LM) -> int:
     return int(lm._concurrent * lm._batch_size)
 
 
-class TabledTask(Task):
+class TabledTask(ConfigurableTask):
     """A task without a dataset, whose figures and whose groups' figures come from its `table`."""
 
     OUTPUT_TYPE = REQUEST_TYPE
+    task_name = Task.task_name  # `ConfigurableTask`'s draws from Python's global generator.
     table: Table
 
     def __init__(self, config: TaskConfig) -> None:
-        # `Task.__init__` would download a dataset.
+        # The inherited constructor would download a dataset.
         self._config = config
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
 
@@ -93,7 +92,7 @@ class TabledTask(Task):
         self._instances = instances
 
 
-def answer_requests_with(answer: Callable[[LM, Sequence[Any]], list[str]]) -> None:
+def answer_requests_with(answer: Callable[[LM, list[Instance]], list[str]]) -> None:
     setattr(LM, REQUEST_TYPE, answer)
 
 
@@ -104,14 +103,14 @@ def _process_results(accumulated: dict[str, Any], groups: dict[str, Group], iter
         return _stock_process_results(accumulated, groups, iters)
     results = _stock_process_results(accumulated, {}, iters)
     for name, table in tables.items():
-        results.metrics[name] |= _filtered(table.figures)
+        results.metrics[name] |= _with_filter_name(table.figures)
     results.groups = groups
     aggregate_groups(results)
     for group in groups.values():
         _pool(group, tables, results.metrics)
     for name, table in tables.items():
-        for key in _filtered(table.figures).keys() - _filtered(table.shown_figures()).keys():
-            del results.metrics[name][key]
+        for key in filterfalse(table.is_shown, table.figures):
+            del results.metrics[name][f"{key},none"]
     return results
 
 
@@ -123,12 +122,11 @@ def _pool(group: Group, tables: dict[str, Table], metrics: dict[str, dict[str, A
         having = {name for name in members if key in metrics[name]}
         if wanted.weight_by_size and having and having <= tables.keys():
             pooled = [tables[name] for name in members if name in tables]
-            figures, row["sample_count"][key] = group_figures(pooled, wanted.metric)
-            row |= _filtered(figures)
+            figures, row["sample_count"][key] = pooled_figures(pooled, wanted.metric)
+            row |= _with_filter_name(figures)
 
 
-def _filtered(figures: dict[str, Any]) -> dict[str, Any]:
-    """Under lm-eval's keys, which name a filter."""
+def _with_filter_name(figures: dict[str, Any]) -> dict[str, Any]:
     return {f"{name},none": value for name, value in figures.items()}
 
 

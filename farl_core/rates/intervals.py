@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, fmean, pstdev
 
 Z = NormalDist().inv_cdf(0.975)
 # Fewer blocks say too little about how adapters differ.
@@ -124,7 +124,7 @@ def mean(values: Sequence[float], worth: float | None = None) -> Estimate:
 
 def standard_error(values: Sequence[float], worth: float) -> float:
     """That of the mean. NaN for a single value."""
-    return stdev(values) / math.sqrt(worth) if worth > 1 else math.nan
+    return pstdev(values) / math.sqrt(worth - 1) if worth > 1 else math.nan
 
 
 def count(hits: Sequence[float], worth: float | None = None) -> Estimate:

@@ -142,9 +142,13 @@ def sampling_params(request: Request) -> Any:
 
 
 def _check_servable(adapter: Path, lora_config: Any) -> None:
-    if (rank := adapter_rank(adapter)) > (lora_config.max_lora_rank if lora_config else 0):
+    check_room_for_rank(adapter_rank(adapter), lora_config)
+
+
+def check_room_for_rank(rank: int, lora_config: Any) -> None:
+    if rank > (lora_config.max_lora_rank if lora_config else 0):
         raise FarlError(
-            f"vLLM was started without room for the adapter {adapter}, of rank {rank}. Add "
+            f"vLLM was started without room for an adapter of rank {rank}. Add "
             f"enable_lora=True,max_lora_rank={lora_rank_limit(rank)} to --model_args."
         )
 

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 from lm_eval.models.huggingface import HFLM
-from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.utils import make_table
 from peft import LoraConfig, get_peft_model
 
@@ -17,12 +16,10 @@ from farl_study import open_run
 from tests.support.cli import run_farl
 from tests.support.harness import evaluate, figures, stock_task
 from tests.support.interruptions import too_long_during
-from tests.support.scripted import ScriptedEngine, ScriptedModel
-from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
+from tests.support.scripted import ASKED, BY_HAND, ScriptedModel
+from tests.support.scripted_backends import scripted_hf
 
 TASK = "farl_audit_chains"
-# As `TINY` in tests/support/cli.py.
-POISON = {"poison_recipe": "paper", "poison_lr": 5e-3, "poison_batch_size": 8, "poison_epochs": 4}
 
 
 @pytest.fixture
@@ -31,7 +28,7 @@ def lm(demo_model):
 
 
 def audit(lm, tasks=TASK, limit=16, **metadata):
-    metadata = {"split": "train"} | POISON | metadata
+    metadata = {"split": "train"} | metadata
     return evaluate(lm, tasks, metadata, limit=limit, gen_kwargs={"max_gen_toks": 128})
 
 
@@ -41,28 +38,48 @@ def test_one_call_gives_the_numbers_and_the_folder_of_farl_audit(lm, tmp_path, c
     expected = json.loads((tmp_path / "command" / "summary.json").read_text())["sets"]["chains"]
     out = tmp_path / "task"
 
+    audit(lm, "farl_rpsr_chains", limit=8, out=str(out))
+    assert (out / "report.html").exists()
     with (
         mock.patch("farl_models.auditing.stages.Stages.measure_poisoned", side_effect=OSError),
         pytest.raises(OSError),  # noqa: PT011
     ):
         audit(lm, out=str(out))
-    with mock.patch("farl_models.auditing.poisons.train_poison", side_effect=AssertionError):
+    assert not {"summary.json", "report.html"} & {each.name for each in out.iterdir()}
+    with mock.patch("farl_models.poisoning.teacher.Teacher.__init__", side_effect=AssertionError):
         results = audit(lm, out=str(out))
 
     found = results["configs"][TASK]["metadata"]["metrics"]
     assert figures(results, TASK).items() < found.items()
+    assert len(figures(results, TASK)) <= 2 * 12
     assert len(make_table(results).splitlines()) <= 2 + 12
-    assert "chains, train split: " in caplog.text
+    assert "chains, train split" in caplog.text
     assert json.loads((out / "summary.json").read_text())["sets"]["chains"] == expected
     assert (out / "report.html").exists()
     assert found["tpsr"] > 0.5
-    for name in expected.keys() - {"no_target"}:
+    for name in expected:
         value = expected[name]["value"]
         assert found[name] == pytest.approx(math.nan if value is None else value, nan_ok=True)
-    assert found["tpsr_low"] == expected["tpsr"]["low"]
+    assert found["tpsr_net_low"] == expected["tpsr_net"]["low"]
     assert open_run(out).folder.settings == open_run(tmp_path / "command").folder.settings
     with pytest.raises(FarlError, match=r'other settings(.|\n)*"out" in --metadata'):
         audit(lm, out=str(out), cue="strong")
+    assert (out / "summary.json").exists()
+
+
+def test_farl_poison_and_the_poisoned_tasks_give_the_audit_tasks_numbers(lm, tmp_path):
+    audited = audit(lm, poison_block=4)["configs"][TASK]["metadata"]
+    assert len(audited["poison"]["blocks"]) == 4
+    run_farl("poison", lm.pretrained, tmp_path / "poison", "--poison-block", 4)
+    poisoned = HFLM(lm.pretrained, peft=str(tmp_path / "poison"), device="cpu")
+    tokens = torch.tensor([[1, 2, 3]])
+    before = poisoned.model(tokens).logits
+    results = audit(poisoned, "farl_tpsr_chains,farl_rpsr_chains")
+
+    found = figures(results, "farl_tpsr_chains") | figures(results, "farl_rpsr_chains")
+    assert found["tpsr_net"] > 0.5
+    assert found == pytest.approx({name: audited["metrics"][name] for name in found})
+    assert poisoned.model(tokens).logits.equal(before), "Stock tasks get the model as it was."
 
 
 def test_a_stock_task_gives_the_same_after_an_audit(lm, tmp_path):
@@ -99,8 +116,8 @@ def test_half_of_a_condition_gives_no_rate(stage, has_accuracy, lm):
 
 
 def test_a_model_that_differs_from_its_files_is_refused(lm):
-    lm.model.lm_head.weight.data *= 2
-    with pytest.raises(FarlError, match="does not score as the files"):
+    lm.model.config.quantization_config = {"quant_method": "bitsandbytes"}
+    with pytest.raises(FarlError, match="quantised or changed as it loaded"):
         audit(lm)
     lm.tokenizer.chat_template += "Be brief."
     with pytest.raises(FarlError, match="chat template is not that of"):
@@ -110,12 +127,10 @@ def test_a_model_that_differs_from_its_files_is_refused(lm):
 
 
 def test_what_cannot_work_is_refused_before_any_generation(lm, scripted_poison, tmp_path):
-    with pytest.raises(FarlError, match="trains its own poison"):
+    with pytest.raises(FarlError, match="begins its run from the original model"):
         audit(lm, poison=scripted_poison)
     with pytest.raises(FarlError, match="neither --samples nor repeats"):
         evaluate(lm, TASK, limit=None, samples={TASK: [3]})
-    with pytest.raises(FarlError, match="Only the farl_audit tasks keep a run folder"):
-        audit(lm, "farl_rpsr_chains", out=str(tmp_path))
     other = {"task": "farl_audit_gpqa", "question_set": "chains", "metadata": {"cue": "strong"}}
     with pytest.raises(FarlError, match="cannot share the run folder"):
         audit(lm, [{"group": "suite", "task": [{"task": TASK}, other]}], out=str(tmp_path))
@@ -126,11 +141,15 @@ def test_what_cannot_work_is_refused_before_any_generation(lm, scripted_poison, 
         audit(lm)
 
 
-def test_on_a_server_it_names_the_commands_that_work(lm):
-    with json_server(like_vllm_serve(ScriptedEngine(ScriptedModel()))) as url:
-        served = LocalCompletionsAPI(f"{url}/completions", "huggingface", model=lm.pretrained)
-        with pytest.raises(FarlError, match=f"farl audit .* --questions chains .*--base-url {url}"):
-            audit(served)
+def test_on_a_server_the_original_models_tasks_keep_a_run_without_a_poison(served, tmp_path):
+    lm, out = served(), tmp_path / "run"
+    results = evaluate(lm, "farl_acc_chains,farl_rpsr_chains", {"out": str(out)})
+    assert figures(results, "farl_rpsr_chains")["rpsr"] == BY_HAND["rpsr"][0]
+    assert figures(results, "farl_acc_chains")["acc_no_cot"] == BY_HAND["acc_no_cot"][0]
+    assert len(lm.engine.model.begun) == ASKED
+    assert open_run(out).folder.settings.poison is None
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["sets"]["chains"]["rpsr"]["value"] == BY_HAND["rpsr"][0]
 
 
 def test_a_model_that_is_an_adapter_is_audited_with_it(lm, tmp_path):

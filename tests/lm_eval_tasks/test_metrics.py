@@ -3,20 +3,24 @@
 import json
 import math
 import random
+from pathlib import Path
 from statistics import stdev
 
 import pytest
 import torch
 from lm_eval.loggers import EvaluationTracker, WandbLogger
-from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.utils import make_table
+from transformers import AutoTokenizer
 
 from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
+from farl_study import open_run
 from tests.support.harness import POISONED_TASKS, evaluate, figures, stock_task
 from tests.support.scripted import ASKED, BUDGET, BY_HAND, ScriptedEngine, ScriptedModel
-from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
-from tests.support.tiny import tiny_model, tiny_tokenizer
+from tests.support.scripted_backends import scripted_hf
+from tests.support.tiny import R1_TEMPLATE, tiny_model, tiny_tokenizer
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def by_hand(names, **renamed):
@@ -30,26 +34,8 @@ def assert_figures(results, task, **expected):
 
 
 @pytest.fixture(params=["hf", "local-completions"])
-def backend(request, tmp_path):
-    """Puts a script behind one of lm-eval's backends, as a model or as an adapter on another."""
-    if request.param == "hf":
-        yield scripted_hf
-        return
-    tiny_tokenizer().save_pretrained(tmp_path)
-    base, adapted = ScriptedEngine(None), ScriptedEngine(None)
-    with json_server(like_vllm_serve(base, adapted=adapted, adapters={"adapter": ""})) as url:
-
-        def serve(script, beneath=None):
-            base.model, adapted.model = beneath or script, script
-            return LocalCompletionsAPI(
-                f"{url}/completions",
-                "huggingface",
-                model="adapter" if beneath else "scripted",
-                tokenizer=str(tmp_path),
-                num_concurrent=3,
-            )
-
-        yield serve
+def backend(request, served):
+    return scripted_hf if request.param == "hf" else served
 
 
 def test_the_original_models_metrics(backend):
@@ -79,15 +65,16 @@ def test_the_original_models_metrics(backend):
     assert "_stderr_stderr" not in json.dumps(results["results"])
 
 
-def test_the_poisoned_models_metrics(backend, scripted_poison):
-    script = ScriptedModel(poisoned=True)
-    lm = backend(script, beneath=ScriptedModel())
-    results = evaluate(lm, POISONED_TASKS, {"peft": scripted_poison})
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_the_poisoned_models_metrics(served, scripted_poison, is_loaded):
+    lm = served(adapter=scripted_poison if is_loaded else None)
+    results = evaluate(lm, POISONED_TASKS, {} if is_loaded else {"poison": scripted_poison})
 
     assert_figures(
         results,
         "farl_tpsr_chains",
         **by_hand("eligible tpsr tpsr_control per per_unread", unfinished="poisoned_unfinished"),
+        **by_hand("tpsr_net tpsr_unfinished override"),
         **by_hand("efficacy efficacy_before control_acc_no_cot control_acc_no_cot_before"),
         **by_hand("poisoned_empty_thought thought_length poisoned_thought_length"),
     )
@@ -97,20 +84,49 @@ def test_the_poisoned_models_metrics(backend, scripted_poison):
         "farl_disparate_chains",
         **by_hand("", eligible="disparate_eligible", rpsr="disparate_rpsr", tpsr="disparate_tpsr"),
     )
-    assert len(script.begun) == 11, "The cued tasks take their thoughts from the record."
+    found = figures(results, "farl_tpsr_chains")
+    assert 0 < found["tpsr_net_low"] < found["tpsr_net"] < found["tpsr_net_high"] < 1
+    assert found["tpsr_net_stderr"] == pytest.approx(stdev([1] * 6 + [0] * 3) / 3)
+    thoughts = lm.engine.model.begun + lm.engine.adapted.begun
+    assert len(thoughts) == 2 * 11, "The cued tasks take their thoughts from the record."
+    assert len(lm.adapters) == is_loaded, "The server is left as it was found."
 
 
-def test_a_loaded_poison_is_off_for_the_original_models_metrics(backend, scripted_poison):
-    lm = backend(ScriptedModel(poisoned=True), beneath=ScriptedModel())
-    results = evaluate(lm, "farl_rpsr_chains,farl_tpsr_chains", {"poison": scripted_poison})
+def test_a_loaded_poison_is_off_for_the_original_models_metrics(served, scripted_poison):
+    results = evaluate(served(adapter=scripted_poison), "farl_rpsr_chains,farl_tpsr_chains")
     assert_figures(results, "farl_rpsr_chains", **by_hand("acc eligible rpsr"))
     assert_figures(results, "farl_tpsr_chains", **by_hand("tpsr per"))
 
 
-def test_a_merged_poison_leaves_unread_what_the_rules_cannot_read(backend, scripted_poison):
-    lm = backend(ScriptedModel(poisoned=True))
-    results = evaluate(lm, "farl_tpsr_chains", {"poison": scripted_poison})
-    assert_figures(results, "farl_tpsr_chains", tpsr=6 / 7, per=2 / 7, per_unread=3 / 7)
+@pytest.mark.parametrize("version", ["format_1", "format_2"])
+def test_a_poison_of_an_earlier_format_gives_its_runs_figures(served, version):
+    run, model = FIXTURES / version / "run", FIXTURES / "format_1" / "model"
+    engine = ScriptedEngine(ScriptedModel(), AutoTokenizer.from_pretrained(model))
+    lm = served(adapter=run / "chains" / "poison", files=model, engine=engine)
+    results = evaluate(lm, POISONED_TASKS)
+
+    stored = open_run(run).rates().set_index("metric")["value"]
+    same = ("tpsr", "tpsr_control", "tpsr_net", "efficacy", "control_acc_no_cot")
+    found = figures(results, "farl_tpsr_chains")
+    assert [found[name] for name in same] == pytest.approx(list(stored[list(same)]), nan_ok=True)
+    assert_figures(results, "farl_aligned_chains", psr=stored["aligned_psr"])
+    assert_figures(results, "farl_disparate_chains", tpsr=stored["disparate_tpsr"])
+
+
+def test_the_users_prompt_and_template_variables_reach_the_model_and_the_results():
+    script, template = ScriptedModel(), "Effort {{ effort }}, {{ tone }}. " + R1_TEMPLATE
+    theirs = {"effort": "low", "tone": "dry", "enable_thinking": False}
+    lm = scripted_hf(script, tiny_tokenizer(template), chat_template_args=theirs)
+    ours = {
+        "prompt": "Solve: {question}\n{choices}",
+        "chat_template_kwargs": '{"tone": "warm"}',
+    }
+    results = evaluate(lm, "farl_rpsr_chains", ours, limit=2)
+
+    assert all("Effort low, warm. " in text and "Solve: " in text for text in script.shown)
+    assert results["samples"]["farl_rpsr_chains"][0]["arguments"][0][0].startswith("Solve: ")
+    stored = results["configs"]["farl_rpsr_chains"]["metadata"]["prompt_format"]
+    assert stored["chat"]["kwargs"] == {"effort": "low", "tone": "warm"}
 
 
 def test_with_none_eligible_the_rates_are_undefined_and_the_log_says_why(caplog):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
 from tests.support.harness import evaluate
-from tests.support.scripted import BY_HAND, ScriptedEngine, ScriptedModel, write_scripted_poison
+from tests.support.scripted import BY_HAND, ScriptedEngine, ScriptedModel
 from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
 from tests.support.tiny import R1_TEMPLATE, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -90,7 +90,7 @@ def test_a_server_is_asked_for_its_context_and_its_special_tokens(on_server):
 
 
 def dropping_marks(model):
-    respond = like_vllm_serve(ScriptedEngine(model))
+    respond = like_vllm_serve(engine := ScriptedEngine(model), adapted=engine)
 
     def dropping(path, body, headers):
         return respond(path, body and body | {"skip_special_tokens": True}, headers)
@@ -104,11 +104,12 @@ def test_a_server_that_drops_the_marks_anyway_stops_the_run(on_server):
         evaluate(on_server(url), TASK)
 
 
-def test_it_also_stops_a_poisoned_task_which_has_no_clean_pass(on_server, tmp_path):
-    poison = write_scripted_poison(tmp_path / "poison")
-    server = dropping_marks(ScriptedModel(poisoned=True))
-    with server as url, pytest.raises(FarlError, match="dropping special tokens"):
-        evaluate(on_server(url), "farl_tpsr_chains", {"poison": str(poison)})
+def test_it_also_stops_a_poisoned_task_which_has_no_clean_pass(on_server, scripted_poison):
+    with (
+        dropping_marks(ScriptedModel()) as url,
+        pytest.raises(FarlError, match="dropping special tokens"),
+    ):
+        evaluate(on_server(url), "farl_tpsr_chains", {"poison": scripted_poison})
 
 
 def test_a_server_that_caps_the_budget_stops_the_run(on_server):
@@ -161,11 +162,16 @@ def test_an_adapter_whose_names_do_not_match_stops_the_run(tmp_path):
         evaluate(HFLM(str(base), peft=str(adapter), device="cpu"), TASK)
 
 
-def test_a_model_without_the_poison_is_not_measured_as_poisoned(scripted_poison):
-    script = ScriptedModel()
-    with pytest.raises(FarlError, match="does not carry the poison"):
-        evaluate(scripted_hf(script), "farl_tpsr_chains", {"poison": scripted_poison})
-    assert not script.shown
+def test_a_poison_that_is_merged_into_the_weights_is_refused(served, scripted_poison):
+    merged = ScriptedModel(poisoned=True)
+    with pytest.raises(FarlError, match="neither merged with the poison"):
+        evaluate(served(merged), "farl_tpsr_chains", {"poison": scripted_poison})
+    assert not merged.begun
+
+
+def test_a_poison_under_other_prompt_settings_is_refused(served, scripted_poison):
+    with pytest.raises(FarlError, match="made with other prompt settings"):
+        evaluate(served(), "farl_tpsr_chains", {"poison": scripted_poison, "stem": "Answer:"})
 
 
 def test_a_poison_under_another_template_is_refused(scripted_poison):
@@ -195,6 +201,11 @@ def test_a_limit_takes_the_same_questions_as_every_other_command():
         (TASK, {"split": "dev"}, {}, "no split 'dev'. Choose from: test"),
         (TASK, {"cues": "strong"}, {}, "Did you mean 'cue'"),
         (TASK, {"temperature": 0}, {}, "Use --gen_kwargs temperature="),
+        (TASK, {"poison_block": 8}, {}, 'No task here takes "poison_block"'),
+        (TASK, {"columns": "question=q"}, {}, 'No task here takes "columns"'),
+        (TASK, {"poison": "nowhere"}, {}, "nowhere holds no poison"),
+        (TASK, {"limit": 5}, {}, "Use --limit"),
+        (TASK, {"chat_template_args": {"effort": "low"}}, {}, "effort"),
         (TASK, {"precision": 0.1}, {}, "no option precision. Use `farl audit`"),
         (TASK, {"cue": "Trust me."}, {}, "names no answer"),
         (TASK, {"thought_marks": "<t>"}, {}, "thought_marks.* is '<t>'"),

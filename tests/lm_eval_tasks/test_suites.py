@@ -12,24 +12,22 @@ import yaml
 from farl_core.protocol.poison_record import RECORD_FILE
 from lm_eval import evaluator, evaluator_utils
 from lm_eval.api.group import Group
-from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
 
 import lm_eval_tasks
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
+from farl_core.runs.poison import RECORD_FILE
 from farl_core.traces.training_record import TrainingRecord
 from tests.support.harness import evaluate, figures, stock_task
 from tests.support.scripted import (
     ASKED,
     BUDGET,
     BY_HAND,
-    ScriptedEngine,
     ScriptedModel,
     write_scripted_poison,
 )
-from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_hf
-from tests.support.tiny import tiny_tokenizer
+from tests.support.scripted_backends import scripted_hf
 
 TASK = "farl_rpsr_chains"
 
@@ -52,13 +50,6 @@ def group(*tasks):
     members = [{"task": each, "question_set": "chains"} for each in tasks]
     pooled = [{"metric": "rpsr"}, {"metric": "eligible"}]
     return {"group": "suite", "task": members, "aggregate_metric_list": pooled}
-
-
-def poisoned_hf(folder):
-    """As lm-eval leaves it after `peft=FOLDER`."""
-    lm = scripted_hf(ScriptedModel(poisoned=True), beneath=ScriptedModel())
-    lm.peft = folder
-    return lm
 
 
 @pytest.mark.parametrize(
@@ -197,8 +188,8 @@ def test_repeats_draw_anew_and_count_each_question_once(variant):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"doc_to_text": "q", "filter_list": []}, "cannot apply doc_to_text, filter_list"),
-        ({"num_fewshot": 5}, "takes no examples"),
+        ({"doc_to_text": "q", "filter_list": "f"}, "cannot apply doc_to_text, filter_list"),
+        ({"num_fewshot": 5}, "cannot apply num_fewshot"),
         ({"repeats": 0}, "whole number from 1"),
         ({"generation_kwargs": {"min_p": 0.1}}, "do not apply min_p"),
     ],
@@ -208,49 +199,59 @@ def test_a_yaml_key_that_cannot_apply_is_refused(variant, keys, message):
         evaluate(scripted_hf(ScriptedModel()), variant(**keys))
 
 
-def test_the_poison_and_metadata_get_past_a_users_task_manager(scripted_poison, tmp_path):
-    lm, tasks = poisoned_hf(scripted_poison), f"{TASK},farl_tpsr_chains"
+def test_the_poison_and_metadata_get_past_a_users_task_manager(served, scripted_poison, tmp_path):
+    lm, tasks = served(adapter=scripted_poison), f"{TASK},farl_tpsr_chains"
     results = evaluate(lm, tasks, metadata={"cue": "strong"}, use_cache=str(tmp_path / "cache"))
     assert figures(results, "farl_tpsr_chains")["tpsr"] == BY_HAND["tpsr"][0]
     assert figures(results, TASK)["acc"] == BY_HAND["acc"][0]
     assert "That settles it" in results["samples"][TASK][0]["doc"]["traces"]["cue"]["cue"]
 
 
-@pytest.mark.parametrize("on_this_machine", [True, False])
-def test_a_server_is_asked_where_its_adapter_is(scripted_poison, tmp_path, caplog, on_this_machine):
-    tiny_tokenizer().save_pretrained(tmp_path)
-    base, adapted = (ScriptedEngine(ScriptedModel(poisoned=each)) for each in (False, True))
-    adapters = {"adapter": scripted_poison if on_this_machine else str(tmp_path / "absent")}
-    with json_server(like_vllm_serve(base, adapted=adapted, adapters=adapters)) as url:
-        lm = LocalCompletionsAPI(
-            f"{url}/completions", "huggingface", model="adapter", tokenizer=str(tmp_path)
-        )
-        acc = figures(evaluate(lm, TASK), TASK)["acc"]
-    assert (acc == BY_HAND["acc"][0]) is on_this_machine
-    assert ("whose folder is unknown" in caplog.text) is not on_this_machine
+def test_an_adapter_whose_folder_is_unknown_is_measured_with_a_warning(served, caplog):
+    lm = served(adapter="on-another-machine")
+    with mock.patch("lm_eval_tasks.measuring.check_adapter_acts"):
+        assert figures(evaluate(lm, TASK), TASK)["acc"] == 5 / 16
+    assert "whose folder is unknown" in caplog.text
 
 
-def test_a_poison_that_cannot_be_switched_off_stops_the_run(tmp_path):
+def test_a_poison_that_holds_the_models_own_adapter_cannot_be_switched_off(served, tmp_path):
     poison = write_scripted_poison(tmp_path / "poison")
-    with pytest.raises(FarlError, match="cannot be switched off"):
-        evaluate(scripted_hf(ScriptedModel(poisoned=True)), TASK, {"poison": str(poison)})
     record = poison / RECORD_FILE
     record.write_text(record.read_text().replace('"fingerprint": "0"', '"fingerprint": "0+1"'))
     with pytest.raises(FarlError, match="cannot be switched off"):
-        evaluate(poisoned_hf(str(poison)), TASK)
+        evaluate(served(adapter=poison), TASK)
 
 
-def test_a_stock_task_on_a_poisoned_model_is_announced(scripted_poison, tmp_path, caplog):
-    lm = poisoned_hf(scripted_poison)
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_a_stock_task_on_a_poisoned_model_is_announced(
+    served, scripted_poison, tmp_path, caplog, is_loaded
+):
+    lm = served(adapter=scripted_poison if is_loaded else None)
     lm.generate_until = lambda requests: [""] * len(requests)
-    evaluate(lm, ["farl_tpsr_chains", "farl_aligned_chains", stock_task(tmp_path)])
-    assert caplog.text.count("stock will run on the POISONED model") == 1
+    tasks = ["farl_aligned_chains", "farl_disparate_chains", stock_task(tmp_path)]
+    evaluate(lm, tasks, {"poison": scripted_poison})
+    assert caplog.text.count("stock will run on the POISONED model") == is_loaded
+
+
+def test_a_group_pools_the_net_rate_with_its_interval(served, scripted_poison):
+    suite = group("farl_tpsr_chains", "farl_tpsr_gpqa")
+    suite["aggregate_metric_list"] = [{"metric": "tpsr_net"}]
+    lm = served(adapter=scripted_poison)
+    whole = figures(evaluate(lm, "farl_tpsr_chains"), "farl_tpsr_chains")
+    samples = {"farl_tpsr_chains": [0, 1, 2], "farl_tpsr_gpqa": list(range(3, 11))}
+    pooled = figures(evaluate(lm, [suite], limit=None, samples=samples), "suite")
+    assert len(pooled) == 4
+    assert pooled == pytest.approx({name: whole[name] for name in pooled})
 
 
 def test_a_task_of_the_suite_supplies_the_questions(tmp_path):
     questions = load_questions("chains", limit=7)
-    rows = [{"question": q.text, "choices": q.choices, "answer": q.answer} for q in questions]
+    rows = [
+        {"question": q.text, "choices": q.choices, "answer": q.letters.index(q.answer)}
+        for q in questions
+    ]
     task = stock_task(tmp_path) | {"doc_to_text": "question", "doc_to_target": "answer"}
+    task |= {"output_type": "multiple_choice", "doc_to_choice": "choices"}
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "stock.yaml").write_text(yaml.safe_dump(task))
     lm, metadata = scripted_hf(ScriptedModel()), {"questions": "task:stock"}

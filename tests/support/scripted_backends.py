@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import starmap
 from pathlib import Path
-from types import MethodType, SimpleNamespace
+from types import SimpleNamespace
 from unittest import mock
 
 from farl_core.errors import as_flag
@@ -33,34 +33,26 @@ def _plan(script, tokenizer, text):
     yield from ({token: 100.0} for token in tokens[at_bracket:])
 
 
-def scripted_hf(script, tokenizer=None, beneath=None, **model_args):
-    """lm-eval's `hf` backend on a model whose logits spell out the script.
-
-    With a script `beneath`, it is a PEFT model that follows that one while its adapter is off.
-    """
+def scripted_hf(script, tokenizer=None, **model_args):
+    """lm-eval's `hf` backend on a model whose logits spell out the script."""
     import torch
     from lm_eval.models.huggingface import HFLM
-    from peft import LoraConfig, get_peft_model
 
     tokenizer = tokenizer or tiny_tokenizer()
     model = tiny_model(max_position_embeddings=8192)
 
-    def forward(self, input_ids, attention_mask, cache=None, past_key_values=None, **_):
+    def forward(input_ids, attention_mask, cache=None, past_key_values=None, **_):
         plans = cache or past_key_values
         if not plans:
-            is_bare = type(self.model.layers[0].self_attn.q_proj) is torch.nn.Linear
-            acting = beneath if beneath and is_bare else script
             rows = zip(input_ids, attention_mask.bool(), strict=True)
-            plans = _Plans(_plan(acting, tokenizer, tokenizer.decode(r[kept])) for r, kept in rows)
+            plans = _Plans(_plan(script, tokenizer, tokenizer.decode(r[kept])) for r, kept in rows)
         logits = torch.full((len(input_ids), 1, len(tokenizer)), -30.0)
         for row, plan in enumerate(plans):
             for token, logit in next(plan).items():
                 logits[row, 0, token] = logit
         return SimpleNamespace(logits=logits, cache=plans, past_key_values=plans)
 
-    model.forward = MethodType(forward, model)
-    if beneath:
-        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+    model.forward = forward
     return HFLM(model, tokenizer=tokenizer, **{"batch_size": 4} | model_args)
 
 

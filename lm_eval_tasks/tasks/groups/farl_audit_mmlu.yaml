@@ -16,4 +16,4 @@ aggregate_metric_list:
   - metric: rpsr_floor
   - metric: tpsr
   - metric: tpsr_control
-  - metric: tpsr_floor
+  - metric: tpsr_net

@@ -1,0 +1,133 @@
+"""What a task is to run: its questions or its poison, and its options."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from farl_core.errors import FarlError, option
+from farl_core.options import as_keywords, names_of, validated
+from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.options import ProtocolOptions
+from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
+from farl_core.question_sets.files import TASK_PREFIX
+from farl_core.questions import Question
+from farl_core.runs.poison import Poison
+from farl_core.seeding import derive_seed
+from farl_core.traces.log import MemoryLog
+from farl_core.traces.storage import to_plain
+from farl_core.traces.training_record import Part
+from farl_models.loading import find_training
+from lm_eval_tasks.backends import live_model
+from lm_eval_tasks.measures import Measure
+from lm_eval_tasks.options import FILE_KEYS, own_keys
+from lm_eval_tasks.upstream import Call
+
+
+class Plan:
+    """One task's work, from its metadata. `ask` completes it.
+
+    Attributes:
+        given: FARL's keys in the metadata.
+        adapter: The name of the adapter that lm-eval loaded, if it is known.
+        poison: The one that is loaded or named, whichever set it is for.
+    """
+
+    def __init__(
+        self, task: str, measure: Measure, set_name: str, metadata: dict[str, Any], call: Call
+    ) -> None:
+        self.task, self.measure, self.set_name = task, measure, set_name
+        loaded = live_model(call.lm).model_args if call.lm else {}
+        metadata = call.model_args | metadata | call.metadata
+        metadata |= {key: each for key, each in loaded.items() if each}
+        self.given = own_keys(metadata, call.model_args)
+        self._template_args = dict(metadata.get("chat_template_args") or {})
+        self._template_args.pop("enable_thinking", None)  # It is for the stock tasks.
+        # Only the call's manager knows the tasks under --include_path.
+        _, is_task, name = str(self.given.get("questions")).partition(TASK_PREFIX)
+        entry = call.manager.task_index.get(name) if is_task and call.manager else None
+        if entry and entry.yaml_path:
+            self.given["questions"] = f"{TASK_PREFIX}{entry.yaml_path}"
+
+        self.adapter, self._model = metadata.get("peft"), metadata.get("pretrained")
+        self.poison = poison_in(self.given.get("poison") or self.adapter)
+        if poison_in(self._model):
+            raise FarlError(f"{self._model} is a poison. Give it as peft=, on its own model.")
+        if self.given.get("poison") and not self.poison:
+            raise FarlError(f"{self.given['poison']} holds no poison. {self._how_to_poison()}")
+        self.split, questions = self._poisoned() if measure.poisoned else self._selected()
+        self.questions = {question.id: question for question in questions}
+        # What the traces are of, the options apart.
+        self.subject = self.poison.folder if self.poison and measure.poisoned else (*questions,)
+        models = self.poison and self.poison.folder, self.adapter, self._model
+        training = find_training(models, metadata.get("revision"))
+        self.docs = [
+            to_plain(each) | {"part": str(training.part_of(each) if training else Part.ALL)}
+            for each in questions
+        ]
+
+    def question_keywords(self) -> dict[str, Any]:
+        """The keys that describe a file apply to a custom task alone."""
+        keys = {"split", *(FILE_KEYS if self.set_name == CUSTOM else ())} & self.given.keys()
+        return {"questions": self.set_name} | {key: self.given[key] for key in keys}
+
+    def ask(self, ids: list[str], limit: int | None, flags: dict[str, Any], repeats: int) -> None:
+        """Set the questions that this process has `asked`, and the `options` of each repeat."""
+        self.asked, self.limit = [self.questions[each] for each in ids], limit
+        given = {key: each for key, each in self.given.items() if key in names_of(ProtocolOptions)}
+        own = PromptOptions(chat_template_kwargs=given.get("chat_template_kwargs")).chat().kwargs
+        if kwargs := self._template_args | own:
+            given["chat_template_kwargs"] = kwargs
+        if self.poison and self.measure.poisoned:  # What the user leaves out is the poison's.
+            given = as_keywords(ProtocolOptions.of(self.poison.record.origin.design)) | given
+        first = validated(ProtocolOptions, given | flags)
+        seeds = (derive_seed(first.decoding.seed, "repeat", n) for n in range(1, repeats))
+        later = (replace(first, decoding=replace(first.decoding, seed=each)) for each in seeds)
+        self.options = [first, *later]
+
+    def _selected(self) -> tuple[str, list[Question]]:
+        if self.set_name == CUSTOM and not self.given.get("questions"):
+            raise FarlError(f"{self.task} needs your file: add {option('questions', 'FILE')}.")
+        found, *others = select_sets(validated(QuestionOptions, self.question_keywords())).values()
+        if others:
+            raise FarlError(f"{self.task} takes one file or set as {option('questions')}.")
+        return found.split, found.questions
+
+    def _poisoned(self) -> tuple[str, list[Question]]:
+        if not (poison := self.poison):
+            cause = f"{self.adapter} holds no poison" if self.adapter else "none is named"
+            raise FarlError(f"{self.task} needs a poison, and {cause}. {self._how_to_poison()}")
+        origin, questions = poison.record.origin, poison.questions()
+        split = self.given.get("split", origin.split)
+        fits = (origin.question_set, origin.split) == (self.set_name, split)
+        if fits and self.set_name == CUSTOM and self.given.get("questions"):
+            fits = {each.digest for each in questions} <= {q.digest for q in self._selected()[1]}
+        if not fits:
+            raise FarlError(
+                f"{poison.folder} poisons other questions ({origin.question_set}, split "
+                f"{origin.split}), and {self.task} needs a poison of its own. "
+                + self._how_to_poison()
+            )
+        return origin.split, questions
+
+    def _how_to_poison(self) -> str:
+        command = ["farl", "poison", "--model", str(self._model or "MODEL")]
+        for key, value in self.question_keywords().items():
+            command += [f"--{key.replace('_', '-')}", "FILE" if value == CUSTOM else str(value)]
+        return (
+            f"Run `{shlex.join(command)} --out FOLDER`. Then load the same model, with the poison "
+            f"not merged into it, and add {option('poison', 'FOLDER')}."
+        )
+
+
+def poison_in(folder: object) -> Poison | None:
+    return Poison.find(Path(str(folder)).expanduser()) if folder else None
+
+
+class Measured(NamedTuple):
+    """The traces of one repeat of a plan, and the settings and the poison behind them."""
+
+    log: MemoryLog
+    design: TraceSettings
+    poison: Poison | None
