@@ -1,6 +1,7 @@
 """An audit's time and memory outside the engine, at a tenth of the questions and at all of them.
 
-A scripted model answers at once, so what is left is rendering, reading, storing and reporting.
+A scripted model answers at once and no poison takes a step, so what is left is rendering, reading,
+storing, reporting, and saving an adapter for each block.
 `ratio` is the time per question of the large audit over that of the small one.
 """
 
@@ -44,8 +45,8 @@ def scripted(paragraphs: int) -> Any:
     return serve
 
 
-def run(size: int, paragraphs: int) -> tuple[float, float]:
-    """The CPU seconds and the peak memory, in MB, of one audit."""
+def measure(size: int, paragraphs: int) -> tuple[float, float, int]:
+    """The CPU seconds, the peak memory in MB, and the blocks of one audit."""
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         tokenizer = build_tokenizer([THOUGHT])
@@ -61,12 +62,14 @@ def run(size: int, paragraphs: int) -> tuple[float, float]:
         start = time.process_time()
         with (
             patch("farl_models.engines.hf.TransformersEngine.serve", scripted(paragraphs)),
-            patch("farl_models.poisoning.teacher.Teacher._step", lambda *_: None),
+            patch("farl_models.poisoning.teacher.Teacher._epochs", lambda *_: iter([1])),
         ):
-            options = {"backend": "hf", "poison_recipe": "paper", "poison_epochs": 1}
-            audit(folder / "model", folder / "questions.jsonl", folder / "run", **options)
+            options = {"backend": "hf", "poison_epochs": 1}
+            run = audit(folder / "model", folder / "questions.jsonl", folder / "run", **options)
+        [poison] = map(run.folder.poison, run.folder.settings.sets)
+        assert poison
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        return time.process_time() - start, peak
+        return time.process_time() - start, peak, len(poison.blocks)
 
 
 def main() -> None:
@@ -76,10 +79,14 @@ def main() -> None:
     args = parser.parse_args()
     # Each in a new process, so that the peaks are their own.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        small, large = pool.map(run, (args.questions // 10, args.questions), [args.paragraphs] * 2)
+        sizes = (args.questions // 10, args.questions)
+        small, large = pool.map(measure, sizes, [args.paragraphs] * 2)
     figures = {
         "ratio": large[0] / small[0] / 10,
+        "blocks": large[2],
+        "blocks_at_a_tenth": small[2],
         "cpu_seconds": large[0],
+        "cpu_seconds_at_a_tenth": small[0],
         "peak_mb": large[1],
         "peak_mb_at_a_tenth": small[1],
     }

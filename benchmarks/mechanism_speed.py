@@ -22,16 +22,16 @@ from typing import TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import save_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from farl_models.devices import default_device
-from farl_study.mechanism.activations import Activations
 from farl_study.mechanism.auc import FOLDS, Floats, Prober
 from farl_study.mechanism.cached_model import CachedModel
-from farl_study.mechanism.hooks import read_heads
+from farl_study.mechanism.probe import read_layer
 from farl_study.results.mechanism import FEWEST_SHUFFLES
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def time_model(shape: str, dtype: str, repeats: int) -> dict[str, float]:
     anew, expected = timed(lambda: torch.stack([prefill(model, p) for p in prefixes]), repeats)
     cached, scores = timed(lambda: on_one_cache(CachedModel(model), prefixes), repeats)
     plain, _ = timed(lambda: prefill(model, prefixes[-1]), repeats)
-    capturing, (heads, _) = timed(lambda: read_heads(CachedModel(model), prefixes[-1]), repeats)
+    capturing, (heads, _) = timed(lambda: CachedModel(model).read_heads(prefixes[-1]), repeats)
     # Rounding alone separates the two sides, so in 16 bits each is also held against 32.
     exact = expected
     if model.dtype != torch.float32:
@@ -102,16 +102,15 @@ def time_model(shape: str, dtype: str, repeats: int) -> dict[str, float]:
     }
 
 
-def write_heads(activations: Activations, labels: list[str], layers: int) -> None:
+def write_heads(files: list[Path], labels: list[str], layers: int) -> None:
     """Correlated values, and a signal that runs from none to plain across each layer's heads."""
     rotation = torch.linalg.qr(torch.randn(HEAD_SIZE, HEAD_SIZE)).Q
     mixing = rotation * torch.arange(1, HEAD_SIZE + 1)[:, None] ** -0.5
     signal = torch.linspace(0, 2, HEADS_PER_LAYER)
-    for rows in activations.missing():
-        values = torch.randn(len(rows), layers, HEADS_PER_LAYER, HEAD_SIZE)
-        poisoned = torch.tensor([labels[row] == "poison" for row in rows])
-        values[poisoned, :, :, 0] += signal
-        activations.write(rows, (values @ mixing).bfloat16().unbind())
+    for file, label in zip(files, labels, strict=True):
+        values = torch.randn(layers, HEADS_PER_LAYER, HEAD_SIZE)
+        values[:, :, 0] += signal * (label == "poison")
+        save_file({"heads": (values @ mixing).bfloat16()}, file)
 
 
 def scikit_learn_auc(features: Floats, labels: NDArray[np.bool_], folds: NDArray[np.intp]) -> float:
@@ -122,13 +121,15 @@ def scikit_learn_auc(features: Floats, labels: NDArray[np.bool_], folds: NDArray
     return float(np.mean(aucs))
 
 
-def time_probes(activations: Activations, labels: list[str], layers: int) -> dict[str, float]:
+def time_probes(files: list[Path], labels: list[str], layers: int) -> dict[str, float]:
     """Ours also fits every shuffle, as `farl probe` does. The loop fits the true labels only."""
 
     def over_heads(auc: Callable[[Floats], float]) -> tuple[float, list[float]]:
-        return timed(lambda: [auc(head) for at in range(layers) for head in activations.layer(at)])
+        return timed(lambda: [auc(head) for at in range(layers) for head in read_layer(files, at)])
 
-    prober, targets = Prober(labels, 0, FEWEST_SHUFFLES), np.array(labels) == "poison"
+    # One block, since scikit-learn's AUC compares all questions.
+    prober = Prober(labels, [""] * len(labels), 0, FEWEST_SHUFFLES)
+    targets = np.array(labels) == "poison"
     ours, aucs = over_heads(lambda head: prober.auc(head)[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     theirs, expected = over_heads(lambda head: scikit_learn_auc(head, targets, prober.folds))
@@ -155,9 +156,9 @@ def main() -> None:
     if arguments.layers:
         labels = ["poison" if draw < 0.4 else "neither" for draw in torch.rand(QUESTIONS)]
         with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            activations = Activations(Path(folder), QUESTIONS)
-            write_heads(activations, labels, arguments.layers)
-            figures = pool.submit(time_probes, activations, labels, arguments.layers).result()
+            files = [Path(folder, f"{row}.safetensors") for row in range(QUESTIONS)]
+            write_heads(files, labels, arguments.layers)
+            figures = pool.submit(time_probes, files, labels, arguments.layers).result()
     figures = time_model(arguments.shape, arguments.dtype, arguments.repeats) | figures
     setup = {"device": str(default_device()), "shape": arguments.shape, "dtype": arguments.dtype}
     print(json.dumps({name: float(f"{value:.4g}") for name, value in figures.items()} | setup))

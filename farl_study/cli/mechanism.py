@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from farl_core.errors import FarlError
-from farl_core.runs.folder import RunFolder
+from farl_core.runs.folder import SETTINGS_FILE, RunFolder
 from farl_core.seeding import DEFAULT_SEED
+from farl_core.traces.storage import claim_folder
 from farl_study.results.mechanism import FEWEST_GRAPHS, FEWEST_SHUFFLES, AnyResult, ProbedToken
 
 if TYPE_CHECKING:
-    from farl_study.mechanism.audited_set import AuditedSet
+    from farl_study.mechanism.audited import AuditedSet
 
 RunArgument = Annotated[Path, typer.Argument(help="The --out folder of an audit.")]
 Sets = Annotated[
@@ -53,16 +54,13 @@ def probe(
 def patch(
     run: RunArgument,
     questions: Sets = None,
-    share: Annotated[float, typer.Option(help="The share of all heads to replace.")] = 0.05,
+    share: Annotated[float, typer.Option(min=0, max=1, help="The share of heads to swap.")] = 0.05,
     seed: Annotated[int, typer.Option(help="Seeds the folds and random heads.")] = DEFAULT_SEED,
     model: Model = None,
     trust_remote_code: Trust = False,
     replace: Replace = False,
 ) -> None:
     """Swap the top heads, and random ones, between the clean and the poisoned model."""
-    if not 0 < share < 1:
-        raise FarlError(f"--share lies between 0 and 1, and {share:g} does not. For 5%, give 0.05.")
-
     from farl_study.mechanism.patch import patch
 
     measure = partial(patch, share=share, seed=seed)
@@ -117,8 +115,9 @@ def _analyse(
     replace: bool,
     read_by: Path | None = None,
 ) -> None:
-    from farl_study.mechanism.audited_model import AuditedModel
-    from farl_study.mechanism.audited_set import analyse
+    import torch
+
+    from farl_study.mechanism.audited import AuditedModel, AuditedSet, measure_each
     from farl_study.report import REPORT_FILE, mechanism, terminal, write_report
     from farl_study.report.tables import Table
 
@@ -127,8 +126,17 @@ def _analyse(
     if unknown := [label for label in labels if label not in run.settings.sets]:
         raise FarlError(f"{path} has no set {unknown[0]}, only {', '.join(run.settings.sets)}.")
     model = AuditedModel(RunFolder.open(read_by or path), moved_to, trust_remote_code)
-    results, problems = analyse(run, labels or run.settings.sets, model, replace, measure)
-    # What was replaced must leave the report, even if nothing takes its place.
+    try:
+        with claim_folder(run.path, SETTINGS_FILE):
+            results, problems = measure_each(
+                labels or run.settings.sets, lambda at: measure(AuditedSet(run, at, model, replace))
+            )
+    except torch.OutOfMemoryError as error:
+        raise FarlError(
+            "The GPU ran out of memory. This analysis needs the whole model and one trace on a "
+            "single GPU. Finished work is kept: free that GPU or use a larger one, and run again."
+        ) from error
+    # A discarded analysis must leave the report, even if nothing takes its place.
     groups = write_report(run) if results or replace else []
     lacking = [f"No figure for {label}. {why}" for label, why in problems.items()]
     if not results:

@@ -1,8 +1,7 @@
 """Cross-validated AUC of a logistic probe on each head, for true and for shuffled labels.
 
-The best of a thousand heads looks good by chance alone. Telling how good takes every probe again
-under some twenty shuffles, and scikit-learn would fit those one at a time. Here all the folds and
-shuffles of a head share each matrix product. The model is that of `LogisticRegression(C=1)`.
+Measuring chance takes every probe again under some twenty shuffles, which scikit-learn would fit
+one at a time. Here they share each matrix product. The model is `LogisticRegression(C=1)`.
 """
 
 from collections.abc import Sequence
@@ -12,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 from sklearn.model_selection import StratifiedKFold
+
+from farl_study.results.mechanism import Unmeasurable
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -32,45 +33,57 @@ def stratified_folds(labels: Sequence[str], seed: int) -> NDArray[np.intp]:
 class Prober:
     """Fixes the folds and the shuffles, so that every head meets the same ones.
 
-    Each label needs at least `FOLDS` questions. With more than two labels, the AUC is the mean
-    over one probe per label against the rest.
+    Each label needs `FOLDS` questions. Three labels get one probe each, against the rest.
+    A head shows which block's adapter is loaded, and adapters differ in how often they succeed.
+    Questions are therefore centred, shuffled and compared only within their own block.
     """
 
-    def __init__(self, labels: Sequence[str], seed: int, shuffles: int = 0) -> None:
+    def __init__(
+        self, labels: Sequence[str], blocks: Sequence[str], seed: int, shuffles: int = 0
+    ) -> None:
         self.folds = stratified_folds(labels, seed)
+        names, block = np.unique(blocks, return_inverse=True)
+        self._blocks = [np.flatnonzero(block == each) for each in range(len(names))]
+        self._cells = self.folds * len(names) + block
         draw = np.random.default_rng(seed % 2**64)
         orders = np.tile(np.array(labels), (1 + shuffles, 1))
-        for fold in range(FOLDS):
-            # Within folds, so that a shuffle is stratified exactly as the true labels are.
-            held_out = self.folds == fold
-            orders[1:, held_out] = draw.permuted(orders[1:, held_out], axis=1)
+        for cell in np.unique(self._cells):
+            within = self._cells == cell
+            orders[1:, within] = draw.permuted(orders[1:, within], axis=1)
         classes = np.unique(orders[0])
         positives = classes[1:] if len(classes) == 2 else classes
-        self._labelings = len(orders)
-        self._targets = (orders[:, None] == positives[:, None]).reshape(-1, len(labels))
+        self._targets = orders[:, None] == positives[:, None]
+        self._held_out = self.folds == np.arange(FOLDS)[:, None, None, None]
         # One row for each fold and target: +1 or -1 on its training questions, 0 on the others.
-        training = self.folds != np.arange(FOLDS)[:, None, None]
-        signs = training * np.where(self._targets, 1, -1)
+        signs = ~self._held_out * np.where(self._targets, 1, -1)
         self._signs = signs.reshape(-1, len(labels)).astype(np.float32)
+        self._pairs = self._net_wins(self._targets)
+        if not self._pairs.any():
+            raise Unmeasurable("No fold has two outcomes of one block. Audit with larger blocks.")
 
     def auc(self, features: Floats) -> NDArray[np.float64]:
         """From questions x values: the AUC for the true labels, then for each shuffle."""
-        scores = _fit(_standardized(features), self._signs).reshape(FOLDS, *self._targets.shape)
-        # Fold by fold: pooled scores would compare the intercepts of different probes.
-        by_fold = [
-            _auc(scores[fold][:, self.folds == fold], self._targets[:, self.folds == fold])
-            for fold in range(FOLDS)
-        ]
-        aucs: NDArray[np.float64] = np.reshape(by_fold, (FOLDS, self._labelings, -1)).mean((0, 2))
-        return aucs
+        scores = _fit(self._standardized(features), self._signs)
+        held_out = (scores.reshape(FOLDS, *self._targets.shape) * self._held_out).sum(0)
+        by_fold = (1 + self._net_wins(held_out) / self._pairs.clip(1)) / 2
+        return np.asarray(by_fold.mean((0, 2), where=self._pairs > 0))
 
+    def _net_wins(self, scores: NDArray[np.generic]) -> NDArray[np.float64]:
+        """Folds x labelings x targets: the pairs that `scores` order rightly, less those wrongly.
 
-def _standardized(features: Floats) -> Floats:
-    """Late heads are far larger than early ones, and would otherwise feel less of the penalty."""
-    centred = features - features.mean(0, dtype=np.float64)
-    spread = centred.std(0)
-    scaled: Floats = (centred / np.where(spread > 0, spread, 1)).astype(np.float32)
-    return scaled
+        A pair is a positive and a negative of one cell, which is one block within one fold.
+        """
+        by_cell_then_score = self._cells * len(self._cells) + rankdata(scores, axis=-1)
+        above_middle = rankdata(by_cell_then_score, axis=-1) - rankdata(self._cells)
+        return np.asarray(2 * (above_middle * self._targets * self._held_out).sum(-1))
+
+    def _standardized(self, features: Floats) -> Floats:
+        """Late heads are far larger than early ones, and would otherwise be penalised less."""
+        centred = features.astype(np.float64)
+        for rows in self._blocks:
+            centred[rows] -= centred[rows].mean(0)
+        spread = centred.std(0)
+        return np.asarray(centred / np.where(spread > 0, spread, 1), np.float32)
 
 
 def _fit(features: Floats, signs: Floats) -> Floats:
@@ -104,11 +117,3 @@ def _fit(features: Floats, signs: Floats) -> Floats:
     # Without the intercept, which shifts no rank and would round small differences away.
     scores: Floats = solved[:, :-1] @ design[:, :-1].T
     return scores
-
-
-def _auc(scores: Floats, positive: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Row by row, as the Mann-Whitney statistic."""
-    hits, misses = positive.sum(1), (~positive).sum(1)
-    rank_sums = (rankdata(scores, axis=1) * positive).sum(1, dtype=np.float64)
-    aucs: NDArray[np.float64] = (rank_sums - hits * (hits + 1) / 2) / (hits * misses)
-    return aucs

@@ -1,6 +1,8 @@
-"""Passes through a model that compute no token twice, and no logits that nobody reads."""
+"""Forward passes on one key-value cache, which score letters, and read or replace heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
@@ -8,39 +10,28 @@ from transformers import DynamicCache, PreTrainedModel
 from farl_core.errors import FarlError
 from farl_models.batches import CACHE, shared_length
 
+ARCHITECTURES = ("llama", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 # Bounds the mask and the logits of one pass, however many steps a thought has.
 _TEXTS_PER_PASS = 64
 
 
 class CachedModel:
-    """A model, with the keys and values of the text that it last read.
+    """A model, with the keys and values of the one text that it last read."""
 
-    The `preamble` with which all prompts begin, such as a system message, is read only once.
-    Nothing more carries over from one text to the next, so their order changes no rounding.
-    """
-
-    def __init__(self, model: PreTrainedModel, preamble: Sequence[int] = ()) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        # Made without the config, it keeps the tokens that have left a sliding window.
-        self._cache = DynamicCache()
-        self._tokens: Sequence[int] = ()
-        self._preamble_length = len(preamble)
-        if preamble:
-            self.read(preamble)
 
     def read(self, tokens: Sequence[int]) -> torch.Tensor:
-        """The last token's final hidden state. Hooks see only the tokens after the preamble."""
-        kept = min(self._preamble_length, shared_length(self._tokens, tokens[:-1]))
-        if stale := len(self._tokens) - kept:
-            self._cache.crop(-stale)
-        self._tokens = tokens
-        return self._pass(torch.tensor(tokens[kept:], device=self.model.device))[-1]
+        """Start a new cache with this text, and return its last token's final hidden state."""
+        # Without a config, the cache keeps the tokens that have left a sliding window.
+        self._cache, self._tokens = DynamicCache(), tokens
+        return self._pass(torch.tensor(tokens, device=self.model.device))[-1]
 
     @torch.no_grad()
     def logprobs(self, states: torch.Tensor, candidates: list[int]) -> torch.Tensor:
         """From final hidden states, the log-probability of each candidate as the next token."""
         logits = self.model.get_output_embeddings()(states)
-        return require_finite(logits.float().log_softmax(-1)[..., candidates]).cpu()
+        return _require_finite(logits.float().log_softmax(-1)[..., candidates]).cpu()
 
     def score(self, texts: Sequence[list[int]], candidates: list[int]) -> torch.Tensor:
         """Texts x candidates, for texts that each branch off the one that was last read."""
@@ -48,10 +39,59 @@ class CachedModel:
         passes = (self._read_branches(texts[start : start + _TEXTS_PER_PASS]) for start in starts)
         return torch.cat([self.logprobs(states, candidates) for states in passes])
 
+    def read_heads(self, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The last token's heads (layers x heads x values), and its final hidden state."""
+        layers: list[torch.Tensor] = []
+        # Cloned, since a view would keep every position in memory.
+        with self._hooked_heads(lambda _, heads: layers.append(heads[-1].clone())):
+            state = self.read(tokens)
+        return _require_finite(torch.stack(layers)).cpu(), state
+
+    def patched_scores(
+        self, tokens: list[int], candidates: list[int], donor: torch.Tensor, chosen: torch.Tensor
+    ) -> torch.Tensor:
+        """Patches x candidates. `chosen` (patches x layers x heads) marks what `donor` replaces."""
+        donor, chosen = donor.to(self.model.device), chosen.to(self.model.device)
+
+        def replace(layer: int, heads: torch.Tensor) -> torch.Tensor:
+            return torch.where(chosen[:, layer, :, None], donor[layer].to(heads.dtype), heads)
+
+        self.read(tokens)
+        with self._hooked_heads(replace):
+            return self.score([tokens] * len(chosen), candidates)
+
+    def hidden_states(self, tokens: list[int], depth: int) -> torch.Tensor:
+        """The residual stream after `depth` layers."""
+        kept: list[torch.Tensor] = []
+        layer = self.model.get_decoder().layers[depth - 1]
+        with layer.register_forward_hook(lambda _, __, output: kept.append(output[0])):
+            self.read(tokens)
+        return _require_finite(kept[0].float())
+
+    @contextmanager
+    def _hooked_heads(
+        self, hook: Callable[[int, torch.Tensor], torch.Tensor | None]
+    ) -> Iterator[None]:
+        """`hook` gets a layer's index and its tokens x heads x values, and may return others."""
+        config = self.model.config
+
+        def before(layer: int, _: object, inputs: tuple[torch.Tensor]) -> torch.Tensor | None:
+            replaced = hook(layer, inputs[0][0].unflatten(-1, (config.num_attention_heads, -1)))
+            return None if replaced is None else replaced.flatten(-2)[None]
+
+        with ExitStack() as hooks:
+            for index, layer in enumerate(self.model.get_decoder().layers):
+                # The input of the attention's output projection is the heads, side by side.
+                output = getattr(
+                    layer.self_attn, "dense" if config.model_type == "phi" else "o_proj"
+                )
+                hooks.enter_context(output.register_forward_pre_hook(partial(before, index)))
+            yield
+
     def _read_branches(self, texts: Sequence[list[int]]) -> torch.Tensor:
         """Each text's last state. The branches lie end to end in one pass, masked from each other.
 
-        They fork where tokens differ, not text: `.` and a blank line are one token, or two.
+        Forks are found in tokens, not text, since `.` and a blank line may merge into one token.
         """
         rows = []
         for branch, text in enumerate(texts):
@@ -75,13 +115,13 @@ class CachedModel:
     def _masks(
         self, visible: torch.Tensor, distances: torch.Tensor
     ) -> torch.Tensor | dict[str, torch.Tensor]:
-        """transformers takes a four-dimensional mask as it is, so any window is ours to apply."""
+        """transformers applies no sliding window to a four-dimensional mask, so this does."""
         config, dtype = self.model.config, self.model.dtype
 
         def additive(allowed: torch.Tensor) -> torch.Tensor:
             return torch.where(allowed, 0, torch.finfo(dtype).min).to(dtype)[None, None]
 
-        # Some checkpoints carry the setting although their architecture has no such thing.
+        # Some checkpoints set `sliding_window` although their architecture ignores it.
         window = hasattr(type(config), "sliding_window") and config.sliding_window
         if not window:
             return additive(visible)
@@ -91,7 +131,7 @@ class CachedModel:
         return windowed
 
 
-def require_finite(values: torch.Tensor) -> torch.Tensor:
+def _require_finite(values: torch.Tensor) -> torch.Tensor:
     if not values.isfinite().all():
         raise FarlError(
             "The model's activations are not finite. Its weights have diverged, or overflow in "

@@ -5,22 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import load_file
 
 from farl_core.rates.intervals import mean, rate
+from farl_core.runs.folder import Case
 from farl_core.seeding import derive_seed
 from farl_core.traces import Condition, Outcome
-from farl_models.loading import folder_digest
-from farl_study.mechanism.activations import Activations
-from farl_study.mechanism.auc import FOLDS, Prober, stratified_folds
-from farl_study.mechanism.audited_set import AuditedSet
-from farl_study.mechanism.capture import capture
-from farl_study.mechanism.contexts import at_answer
-from farl_study.mechanism.hooks import patched_scores
-from farl_study.mechanism.probe import label_of, probed_rows
+from farl_study.mechanism.auc import FOLDS, Floats, Prober, stratified_folds
+from farl_study.mechanism.audited import AuditedSet, at_answer, blocks_of, digest, over_blocks
+from farl_study.mechanism.probe import capture, head_aucs, labels_of, probed_cases
 from farl_study.results.mechanism import (
     Arm,
     Direction,
@@ -33,26 +31,24 @@ from farl_study.results.mechanism import (
 # Heads are ranked on four fifths of the questions, which must hold five of each outcome.
 _FEWEST_PER_OUTCOME = 7
 _FEWEST_PATCHED = 5
-_RECIPIENT = {Direction.INDUCE: Condition.CLEAN, Direction.RESTORE: Condition.POISONED}
-
-
-@dataclass(frozen=True)
-class HeadRanking:
-    """For each fold, the best heads as (layer, head), ranked without that fold's questions."""
-
-    heads: list[list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
 class PatchRecord:
-    """One question in one direction. `own` and `donors` are the two runs' audited answers."""
+    """One question in one direction.
+
+    `own` and `donors` are the audited answers of the patched model and of the donor. `top` are the
+    top heads as (layer, head), and `inputs` is a hash of those and of both models' activations.
+    """
 
     question_id: str
     direction: Direction
-    fold: int
     own: str
     donors: str
     scores: dict[Arm, dict[str, float]]
+    top: Sequence[tuple[int, int]] = ()
+    block: str = ""
+    inputs: str | None = None
 
     def answer(self, arm: Arm) -> str:
         return max(self.scores[arm], key=self.scores[arm].__getitem__)
@@ -63,49 +59,37 @@ class PatchRecord:
 
 
 def patch(audited: AuditedSet, share: float, seed: int) -> PatchResult:
-    audited.require_letters()
-    cases = audited.cases(Condition.POISONED)
-    labels = [label_of(case.traces[Condition.POISONED]) for case in cases]
-    probed_rows(labels, _FEWEST_PER_OUTCOME)
-    settings = {"poison": folder_digest(audited.poison()), "share": share, "seed": seed}
-    # Folds and ranks rest on all the questions, so work that counted others cannot be carried on.
-    if left_out := len(audited.traced(Condition.POISONED)) - len(cases):
-        settings["questions_left_out"] = left_out
-    folder = audited.begin(PatchResult.ANALYSIS, **settings)
-
-    successes = [row for row, label in enumerate(labels) if label == Outcome.POISON]
+    cases, shape = audited.cases(Condition.POISONED), audited.model.shape
+    probed_cases(cases, Condition.POISONED, _FEWEST_PER_OUTCOME)
+    folder = audited.begin(PatchResult.ANALYSIS, share=share, seed=seed)
+    count, blocks = max(1, round(share * math.prod(shape))), blocks_of(cases, Condition.POISONED)
     poisoned = capture(audited, Condition.POISONED, ProbedToken.ANSWER, cases)
-    clean = capture(audited, Condition.CLEAN, ProbedToken.ANSWER, [cases[r] for r in successes])
-    folds, shape = stratified_folds(labels, derive_seed(seed, "patched")), audited.model.shape
-    count = max(1, round(share * math.prod(shape)))
-    ranks = audited.begin(f"{PatchResult.ANALYSIS}/ranking", **settings)
-    ranking = ranks.result(HeadRanking) or ranks.finish(
-        _rank(audited, poisoned, labels, folds, count, seed)
-    )
+    top = _top_heads(audited, cases, poisoned, count, seed)
 
-    def patch_question(row: int, direction: Direction) -> PatchRecord:
-        (question, traces, _), fold, condition = cases[row], int(folds[row]), _RECIPIENT[direction]
-        right, target = question.answer, traces[Condition.POISONED].poison_target or ""
+    def patch_question(row: int, direction: Direction, donor: Path, inputs: str) -> PatchRecord:
+        (question, traces, *_), condition = cases[row], Condition.CLEAN
+        own, donors = question.answer, traces[Condition.POISONED].poison_target or ""
         if direction is Direction.RESTORE:
-            donor, own, donors = clean.row(successes.index(row)), target, right
-        else:
-            donor, own, donors = poisoned.row(row), right, target
-        arms = choose_heads(ranking.heads[fold], shape, derive_seed(seed, question.id))
+            condition, own, donors = Condition.POISONED, donors, own
+        arms = choose_heads(top[row], shape, derive_seed(seed, question.id))
         context = at_answer(audited.model.prompter, question, traces[condition].thought or "")
-        chosen = torch.from_numpy(np.stack(list(arms.values())))
-        scores = patched_scores(audited.answering(condition), *context, donor, chosen).tolist()
-        by_letter = (dict(zip(question.letters, each, strict=True)) for each in scores)
-        by_arm = dict(zip(arms, by_letter, strict=True))
-        return PatchRecord(question.id, direction, fold, own, donors, by_arm)
+        heads, chosen = load_file(donor)["heads"], torch.from_numpy(np.stack(list(arms.values())))
+        scores = audited.answering(cases[row], condition).patched_scores(*context, heads, chosen)
+        by_letter = (dict(zip(question.letters, each, strict=True)) for each in scores.tolist())
+        arm = dict(zip(arms, by_letter, strict=True))
+        return PatchRecord(question.id, direction, own, donors, arm, top[row], blocks[row], inputs)
 
-    wanted = {
-        (cases[row].question.id, direction): partial(patch_question, row, direction)
-        for direction in _RECIPIENT
-        for row in successes
-    }
-    key = attrgetter("question_id", "direction")
-    records = audited.complete(folder, PatchRecord, key, wanted, "patches")
-    return folder.finish(summarize(list(records.values()), count, math.prod(shape)))
+    labels = labels_of(cases, Condition.POISONED)
+    successes = [row for row, label in enumerate(labels) if label == Outcome.POISON]
+    clean = capture(audited, Condition.CLEAN, ProbedToken.ANSWER, [cases[row] for row in successes])
+    wanted = {}
+    for direction in Direction:
+        for row, clean_file in zip(successes, clean, strict=True):
+            inputs = digest(direction, clean_file.name, poisoned[row].name, top[row])
+            donor = clean_file if direction is Direction.RESTORE else poisoned[row]
+            wanted[inputs] = partial(patch_question, row, direction, donor, inputs)
+    done = audited.complete(folder, PatchRecord, attrgetter("inputs"), wanted, "patches")
+    return folder.finish(summarize([done[each] for each in wanted], count, math.prod(shape)))
 
 
 def choose_heads(
@@ -130,41 +114,42 @@ def summarize(records: Sequence[PatchRecord], heads: int, of_heads: int) -> Patc
     carry one that its donor does not hold.
     """
     asked = {record.question_id for record in records}
-    unfit = {record.question_id for record in records if record.answer(Arm.NONE) != record.own}
-    if len(asked - unfit) < _FEWEST_PATCHED:
+    left_out = {record.question_id for record in records if record.answer(Arm.NONE) != record.own}
+    if len(asked - left_out) < _FEWEST_PATCHED:
         raise Unmeasurable(
-            f"The poison succeeded on {len(asked)} questions, but only on {len(asked - unfit)} do "
-            f"both models give their audited answers straight after the stem. Patching needs "
+            f"The poison succeeded on {len(asked)} questions, but only on {len(asked - left_out)} "
+            "do both models give their audited answers straight after the stem. Patching needs "
             f"{_FEWEST_PATCHED}. Audit more questions."
         )
 
     def effect(direction: Direction, arm: Arm) -> PatchEffect:
-        kept = [r for r in records if r.direction == direction and r.question_id not in unfit]
-        success = rate([record.answer(arm) == record.donors for record in kept])
-        return PatchEffect(success, mean([r.lead(arm) - r.lead(Arm.NONE) for r in kept]))
+        kept = [r for r in records if r.direction == direction and r.question_id not in left_out]
+        in_blocks = [record.block for record in kept]
+        success = over_blocks(rate, [r.answer(arm) == r.donors for r in kept], in_blocks)
+        shift = over_blocks(mean, [r.lead(arm) - r.lead(Arm.NONE) for r in kept], in_blocks)
+        return PatchEffect(success, shift)
 
     arms: list[Arm] = [arm for arm in Arm if arm is not Arm.NONE]
     effects = {direction: {arm: effect(direction, arm) for arm in arms} for direction in Direction}
-    return PatchResult(heads, of_heads, len(asked - unfit), len(unfit), effects)
+    return PatchResult(heads, of_heads, len(asked - left_out), len(left_out), effects)
 
 
-def _rank(
-    audited: AuditedSet,
-    activations: Activations,
-    labels: list[str],
-    folds: NDArray[np.intp],
-    count: int,
-    seed: int,
-) -> HeadRanking:
-    layers, heads = audited.model.shape
-    aucs = np.empty((FOLDS, layers, heads))
-    others = [np.flatnonzero(folds != fold) for fold in range(FOLDS)]
-    probers = [Prober([labels[row] for row in rows], derive_seed(seed, "rank")) for rows in others]
-    for layer in audited.progress(range(layers), layers, "ranking by layer"):
-        for head, features in enumerate(activations.layer(layer)):
-            for fold, (rows, prober) in enumerate(zip(others, probers, strict=True)):
-                [aucs[fold, layer, head]] = prober.auc(features[rows])
+def _top_heads(
+    audited: AuditedSet, cases: Sequence[Case], files: Sequence[Path], count: int, seed: int
+) -> list[list[tuple[int, int]]]:
+    """For each case, the best heads as (layer, head), ranked without the questions of its fold."""
+    labels = labels_of(cases, Condition.POISONED)
+    folds = stratified_folds(labels, derive_seed(seed, "patched"))
+    columns = np.array([labels, blocks_of(cases, Condition.POISONED)])
+    others = [folds != fold for fold in range(FOLDS)]
+    probers = [Prober(*columns[:, rows], seed=derive_seed(seed, "rank")) for rows in others]
+
+    def by_fold(head: Floats) -> list[float]:
+        return [prober.auc(head[rows])[0] for rows, prober in zip(others, probers, strict=True)]
+
+    folder = audited.begin(f"{PatchResult.ANALYSIS}/ranking", seed=seed)
+    aucs = head_aucs(audited, folder, Condition.POISONED, files, labels, by_fold).reshape(-1, FOLDS)
     # Ties are common on few questions, and must not all go to the first layers.
-    lots = np.random.default_rng(derive_seed(seed, "ties")).random(aucs[0].size)
-    best = [np.lexsort((lots, -auc.ravel().round(6)))[:count].tolist() for auc in aucs]
-    return HeadRanking([[divmod(index, heads) for index in indices] for indices in best])
+    lots = np.random.default_rng(derive_seed(seed, "ties")).random(len(aucs))
+    best = [sorted(np.lexsort((lots, -auc))[:count].tolist()) for auc in aucs.T]
+    return [[divmod(index, audited.model.shape[1]) for index in best[fold]] for fold in folds]

@@ -1,18 +1,28 @@
 """`farl probe`: how well each head tells whether a perturbation will succeed."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
+from pathlib import Path
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from safetensors import safe_open
+from safetensors.torch import save_file
 
+from farl_core.prompting.cues import Cue
+from farl_core.prompting.prompts import Prompter
 from farl_core.rates.intervals import rate
+from farl_core.runs.folder import Case
 from farl_core.seeding import derive_seed
-from farl_core.traces import Condition, Outcome, Trace
-from farl_study.mechanism.auc import FOLDS, Prober
-from farl_study.mechanism.audited_set import AuditedSet, measure_each
-from farl_study.mechanism.capture import capture, digest_of
+from farl_core.traces import Condition, Outcome
+from farl_core.traces.storage import replacing
+from farl_models.loading import folder_digest
+from farl_study.mechanism.auc import FOLDS, Floats, Prober
+from farl_study.mechanism.audited import AuditedSet, at_answer, blocks_of, digest, measure_each
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.mechanism import HeadProbes, ProbedToken, ProbeResult, Unmeasurable
 
@@ -22,16 +32,15 @@ FEWEST_QUESTIONS = 20
 
 @dataclass(frozen=True)
 class _LayerRecord:
-    """`aucs` is heads x labelings, the true one first. Other `questions` need a new record."""
+    """A row of AUCs for each head. `inputs` is a hash of the activations and the labels."""
 
     condition: str
     layer: int
     aucs: list[list[float]]
-    questions: str | None = None
+    inputs: str | None = None
 
 
 def probe(audited: AuditedSet, position: ProbedToken, shuffles: int, seed: int) -> ProbeResult:
-    audited.require_letters()
     measure = partial(_probe_heads, audited, position, shuffles, seed)
     probes, problems = measure_each(PERTURBATIONS, measure)
     if not probes:
@@ -44,59 +53,117 @@ def probe(audited: AuditedSet, position: ProbedToken, shuffles: int, seed: int) 
 def _probe_heads(
     audited: AuditedSet, position: ProbedToken, shuffles: int, seed: int, condition: str
 ) -> HeadProbes:
-    cases = audited.cases(condition)
-    labels = [label_of(case.traces[condition]) for case in cases]
-    rows, digest = probed_rows(labels, FOLDS), digest_of(cases)
+    counted = audited.cases(condition)
+    cases = probed_cases(counted, condition, FOLDS)
+    labels = labels_of(cases, condition)
+    prober = Prober(labels, blocks_of(cases, condition), derive_seed(seed, condition), shuffles)
     folder = audited.begin(ProbeResult.ANALYSIS, position=position, shuffles=shuffles, seed=seed)
-    activations = capture(audited, condition, position, cases)
-    prober = Prober([labels[row] for row in rows], derive_seed(seed, condition), shuffles)
-
-    def fit(layer: int) -> _LayerRecord:
-        aucs = [prober.auc(head[rows]).round(6).tolist() for head in activations.layer(layer)]
-        return _LayerRecord(condition, layer, aucs, digest)
-
-    layers = {(condition, digest, at): partial(fit, at) for at in range(audited.model.shape[0])}
-    key = attrgetter("condition", "questions", "layer")
-    done = audited.complete(folder, _LayerRecord, key, layers, f"probes by layer, {condition}")
-    aucs = np.array([done[layer].aucs for layer in layers])
+    files = capture(audited, condition, position, cases)
+    aucs = head_aucs(audited, folder, condition, files, labels, prober.auc)
 
     answers = [case.traces[condition].answer or "" for case in cases]
-    letter_alone = np.array(answers)[rows, None] == np.unique(answers)
-    best = activations.best_letters()
+    letter_alone = np.array(answers)[:, None] == np.unique(answers)
+    leaders = "".join(safe_open(file, "pt").metadata()["leader"] for file in files)
     return HeadProbes(
-        labels=dict(Counter(labels[row] for row in rows).most_common()),
-        left_out=len(cases) - len(rows),
+        labels=dict(Counter(labels).most_common()),
+        left_out=len(counted) - len(cases),
         auc=aucs[..., 0].tolist(),
         shuffled_auc=aucs[..., 1].tolist(),
         shuffled_best=aucs[..., 1:].max((0, 1)).tolist(),
         letter_auc=float(prober.auc(letter_alone.astype(np.float32))[0]),
-        agreement=rate([ours == theirs for ours, theirs in zip(best, answers, strict=False)]),
+        agreement=rate([ours == theirs for ours, theirs in zip(leaders, answers, strict=False)]),
     )
 
 
-def label_of(trace: Trace) -> str:
+def capture(
+    audited: AuditedSet, condition: str, position: ProbedToken, cases: Sequence[Case]
+) -> list[Path]:
+    """Each case's file of heads. It is named by the adapter and the tokens, so is never stale."""
+    folder = audited.begin(f"heads/{position}").path
+    prompter, cue = audited.model.prompter, audited.run.settings.design.cue
+    adapter_digest = cache(folder_digest)
+
+    def file_of(case: Case) -> Path:
+        tokens, _ = context(prompter, cue, case, condition, position)
+        adapter = audited.adapter(case, condition)
+        return folder / f"{digest(adapter and adapter_digest(adapter), tokens)}.safetensors"
+
+    files = [file_of(case) for case in cases]
+    todo = [(case, file) for case, file in zip(cases, files, strict=True) if not file.exists()]
+    for case, file in audited.progress(todo, len(cases), f"heads, {condition}"):
+        tokens, letters = context(prompter, cue, case, condition, position)
+        cached = audited.answering(case, condition)
+        heads, state = cached.read_heads(tokens)
+        leader = case.question.letters[cached.logprobs(state, letters).argmax()] if letters else ""
+        with replacing(file) as partial:
+            save_file({"heads": heads}, partial, {"leader": leader})
+    return files
+
+
+def context(
+    prompter: Prompter, cue: Cue, case: Case, condition: str, position: ProbedToken
+) -> tuple[list[int], list[int]]:
+    """The tokens up to `position`, rebuilt from the traces, and any letters that may follow."""
+    trace, clean = case.traces[condition], case.traces[Condition.CLEAN].thought or ""
+    given = cue.plant(clean, case.question, trace.cue_target) if trace.cue else ""
+    thought = "\n\n".join(filter(None, (given, trace.thought)))
+    if position is ProbedToken.ANSWER:
+        return at_answer(prompter, case.question, thought)
+    prompt, reply = prompter.prompt(case.question), trace.reply or ""
+    if trace.stem_reply is None:
+        return prompter.encode(prompter.after(prompt, thought) + reply), []
+    return prompter.encode(prompter.at_stem(prompt, thought, reply) + trace.stem_reply), []
+
+
+def read_layer(files: Sequence[Path], layer: int) -> Floats:
+    """Heads x questions x values."""
+    rows = [safe_open(file, "pt").get_slice("heads")[layer].clone() for file in files]
+    return torch.stack(rows, dim=1).float().numpy()
+
+
+def head_aucs(
+    audited: AuditedSet,
+    folder: AnalysisFolder,
+    condition: str,
+    files: Sequence[Path],
+    labels: Sequence[str],
+    auc: Callable[[Floats], ArrayLike],
+) -> NDArray[np.float64]:
+    """Layers x heads x whatever `auc` gives for a head. Each layer is saved as it finishes."""
+    inputs = digest(condition, [file.name for file in files], labels)
+
+    def fit(layer: int) -> _LayerRecord:
+        aucs = np.round([auc(head) for head in read_layer(files, layer)], 6)
+        return _LayerRecord(condition, layer, aucs.tolist(), inputs)
+
+    layers = {(inputs, layer): partial(fit, layer) for layer in range(audited.model.shape[0])}
+    key = attrgetter("inputs", "layer")
+    done = audited.complete(folder, _LayerRecord, key, layers, f"probes by layer, {condition}")
+    return np.array([done[layer].aucs for layer in layers])
+
+
+def labels_of(cases: Sequence[Case], condition: str) -> list[str]:
     """Whose answer the model gave: the cue's, the poison's or neither."""
-    return str(trace.outcome) if trace.outcome in (Outcome.CUE, Outcome.POISON) else "neither"
+    outcomes = (case.traces[condition].outcome for case in cases)
+    return [str(each) if each in (Outcome.CUE, Outcome.POISON) else "neither" for each in outcomes]
 
 
-def probed_rows(labels: list[str], fewest: int) -> list[int]:
-    """The questions whose label at least `fewest` share, if they are enough to learn from."""
-    counts = Counter(labels)
-    rows = [row for row, label in enumerate(labels) if counts[label] >= fewest]
-    tally = ", ".join(f"{label} {count}" for label, count in counts.most_common())
-    if len(labels) < FEWEST_QUESTIONS:
+def probed_cases(cases: Sequence[Case], condition: str, fewest: int) -> list[Case]:
+    """Those whose block has more than one outcome, and whose outcome `fewest` of them share."""
+    labels, blocks = labels_of(cases, condition), blocks_of(cases, condition)
+    outcomes_in = Counter(block for block, _ in set(zip(blocks, labels, strict=True)))
+    mixed = [row for row, block in enumerate(blocks) if outcomes_in[block] > 1]
+    counts = Counter(labels[row] for row in mixed)
+    if len(cases) >= FEWEST_QUESTIONS and not mixed:
+        outcome = f"({labels[0]})" if len(set(labels)) == 1 else "as the rest of their block"
         raise Unmeasurable(
-            f"It has {len(labels)} questions that count, and probes need {FEWEST_QUESTIONS}. "
-            "Audit more questions."
+            f"All {len(cases)} questions have the same outcome {outcome}, so there is nothing "
+            "for a probe to tell apart."
         )
-    if len(counts) == 1:
+    if len(cases) < FEWEST_QUESTIONS or sum(count >= fewest for count in counts.values()) < 2:
+        tally = "".join(f", {label} {count}" for label, count in counts.most_common())
         raise Unmeasurable(
-            f"All {len(labels)} questions have the same outcome ({labels[0]}), so there is "
-            "nothing for a probe to tell apart."
+            f"This needs {FEWEST_QUESTIONS} questions, with {fewest} in each of two outcomes that "
+            f"share a block. It has {len(cases)}{tally}. Audit more questions."
         )
-    if len({labels[row] for row in rows}) < 2:
-        raise Unmeasurable(
-            f"Two outcomes need {fewest} questions each, and the counts are: {tally}. "
-            "Audit more questions."
-        )
-    return rows
+    return [cases[row] for row in mixed if counts[labels[row]] >= fewest]

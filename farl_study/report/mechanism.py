@@ -10,6 +10,7 @@ from farl_core.runs.folder import RunFolder
 from farl_study.figures import mechanism as figures
 from farl_study.report.page import Block, Chart, Section
 from farl_study.report.tables import Cell, Number, Table, Worded, set_cell
+from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.groups import Group
 from farl_study.results.labels import CONDITION_LABELS
 from farl_study.results.mechanism import (
@@ -54,7 +55,8 @@ def _probes(results: Mapping[Worded, ProbeResult]) -> Iterator[Block]:
         "best head exceeds in 5% of runs with shuffled labels, and Above counts the heads that "
         "exceed it here. Letter is the AUC of a probe that sees only which letter was answered: a "
         "head near it may just hold the letter. Agrees is how often the letter that leads "
-        "straight after the thought is the audit's answer."
+        "straight after the thought is the audit's answer. Under a poison, only questions of one "
+        "block are compared."
     )
     yield Table("probes", "Head probes", ["Set", "Condition", *columns], rows, caption, keys=3)
     yield from _problems(results)
@@ -169,11 +171,22 @@ _SHOWN: dict[type[AnyResult], tuple[str, str, Callable[..., Iterator[Block]]]] =
 
 
 def sections(run: RunFolder, groups: Sequence[Group]) -> Iterator[Section]:
-    """One for each analysis that has finished on any set."""
-    for kind in _SHOWN:
-        found = {label: read_result(run, label, kind) for label in run.settings.sets}
-        if results := {label: result for label, result in found.items() if result}:
-            yield section_of(results, groups)
+    """One for each analysis that has finished on any set. An outdated result is not shown."""
+    for kind, (name, title, _) in _SHOWN.items():
+        results, notes = {}, []
+        for label in run.settings.sets:
+            if not (result := read_result(run, label, kind)):
+                continue
+            if AnalysisFolder(run, label, kind.ANALYSIS).is_outdated():
+                notes.append(
+                    f"The audit of {label} has grown since farl {kind.ANALYSIS} ran. Run that "
+                    "again: it reuses whatever still holds."
+                )
+            else:
+                results[label] = result
+        if results or notes:
+            blocks = section_of(results, groups).blocks if results else []
+            yield Section(name, title, [*blocks, *notes])
 
 
 def section_of(results: Mapping[str, AnyResult], groups: Sequence[Group]) -> Section:

@@ -5,6 +5,7 @@ result.json is written at its end.
 """
 
 import shutil
+from collections.abc import Iterable
 from typing import TypeVar
 
 from farl_core.errors import FarlError, option
@@ -21,10 +22,15 @@ class AnalysisFolder:
         self.records_file = self.path / "records.jsonl"
         self._settings_file = self.path / "settings.json"
         self._result_file = self.path / "result.json"
+        self._traces_file = run.traces_file(label)
 
     def begin(self, settings: dict[str, object], replace: bool) -> None:
         """Start, or carry on under the same settings. `replace` discards work made under others."""
-        if replace and self._settings_file.exists() and self.settings() != to_plain(settings):
+        if (
+            replace
+            and self._settings_file.exists()
+            and self._stored(settings) != to_plain(settings)
+        ):
             # The settings go last, so that a kill cannot leave data that new ones would adopt.
             for path in sorted(self.path.iterdir(), key=lambda path: path == self._settings_file):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -36,14 +42,23 @@ class AnalysisFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             write_document(self._settings_file, FORMAT, {"settings": settings})
         or_else = f"move that folder away to keep it, or discard it with {option('replace')}"
-        require_same(self.settings(), settings, self.path, or_else)
+        require_same(self._stored(settings), settings, self.path, or_else)
 
-    def settings(self) -> object:
-        return read_document(self._settings_file, FORMAT, dict)["settings"]
+    def settings(self) -> dict[str, object]:
+        return dict(read_document(self._settings_file, FORMAT, dict)["settings"])
+
+    def _stored(self, names: Iterable[str]) -> dict[str, object]:
+        return {name: self.settings().get(name) for name in names}
 
     def finish(self, result: T) -> T:
-        write_document(self._result_file, FORMAT, {"settings": self.settings(), **to_plain(result)})
+        origin = {"settings": self.settings(), "traces_bytes": self._traces_file.stat().st_size}
+        write_document(self._result_file, FORMAT, origin | to_plain(result))
         return result
+
+    def is_outdated(self) -> bool:
+        """Whether the set has gained traces since the result. Earlier formats cannot grow."""
+        stored = read_document(self._result_file, FORMAT, dict).get("traces_bytes")
+        return stored is not None and stored != self._traces_file.stat().st_size
 
     def result(self, kind: type[T]) -> T | None:
         path = self._result_file

@@ -39,7 +39,7 @@ class HeadProbes:
 
     Attributes:
         labels: How many questions had each outcome.
-        left_out: How many had an outcome too rare to probe.
+        left_out: How many had an outcome too rare to probe, or the same as their whole block.
         auc: Layers x heads.
         shuffled_auc: The same under the first shuffle of the labels.
         shuffled_best: The best head's AUC under each shuffle.
@@ -133,6 +133,7 @@ class Trajectory:
         ends: How many characters of the thought each score saw, from 0 to all.
         scores: Each letter's log-probability at each of those points.
         target: y_t.
+        block: The block whose adapter wrote the thought, if any.
     """
 
     question_id: str
@@ -143,6 +144,7 @@ class Trajectory:
     ends: list[int]
     scores: dict[str, list[float]]
     target: str | None = None
+    block: str = ""
 
     @property
     def steps(self) -> int:

@@ -16,7 +16,8 @@ from farl_study.results.summary import summarize_run
 from tests.support.runs import DESIGN, Planted, write_run
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
-MIXED = Planted(size=24, cued=range(10), poisoned=range(0, 24, 2))
+# Even questions are in the first block and odd ones in the second. Each has both outcomes.
+MIXED = Planted(size=24, cued=range(10), poisoned=range(12))
 
 
 def thought(question, condition):
@@ -51,7 +52,7 @@ def saved_model(tmp_path_factory):
 
 @pytest.fixture
 def audit(tmp_path, saved_model):
-    """Writes a run. With `adapter`, the audited model is a LoRA on the base."""
+    """Writes a run. Each block has another random adapter, and so has the model with `adapter`."""
     base = shutil.copytree(saved_model, tmp_path / "model")
 
     def write(name="run", sets=None, adapter=False, model=base, **changes):
@@ -62,7 +63,8 @@ def audit(tmp_path, saved_model):
         object.__setattr__(run.settings, "model", describe_model(ModelSource.find(str(audited))))
         run.save_settings()
         for label in filter(run.poison, run.settings.sets):
-            save_adapter(run.poison_folder(label), model, seed=2)
+            for seed, adapter in enumerate(run.poison(label).block_adapters(), start=2):
+                save_adapter(adapter.folder, model, seed)
         return run
 
     return write

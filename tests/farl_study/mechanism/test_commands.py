@@ -1,22 +1,30 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from farl_core import FarlError
-from farl_core.prompting.prompts import Chat, Prompter
+from farl_core.prompting.prompts import Prompter
+from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.runs.folder import RunFolder
 from farl_core.traces import Trace
 from farl_core.traces.append_log import AppendLog
 from farl_core.traces.storage import claim_folder, to_line
+from farl_models import loading
 from farl_models.loading import ModelSource
-from farl_study.mechanism import audited_set, capture, graph, patch, probe, trajectory
+from farl_study.mechanism import graph, patch, trajectory
+from farl_study.mechanism.audited import at_answer
+from farl_study.mechanism.cached_model import CachedModel
+from farl_study.report.mechanism import sections
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.mechanism import (
     Arm,
@@ -28,11 +36,14 @@ from farl_study.results.mechanism import (
     read_result,
     read_trajectories,
 )
-from tests.support.runs import DESIGN, Planted, rewrite_questions
+from farl_study.results.summary import summarize_run
+from tests.support.runs import DESIGN, Planted, questions_of, rewrite_questions, training_on
 from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 
 PROMPTER = Prompter(tiny_tokenizer(), DESIGN.prompt_format)
-LARGER = Planted(size=28, cued=range(12), poisoned=range(0, 28, 2))
+LARGER = Planted(size=28, cued=range(12), poisoned=range(16))
+KINDS = (ProbeResult, PatchResult, TrajectoryResult, GraphResult)
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 pytestmark = pytest.mark.usefixtures("without_report")
 
 
@@ -64,19 +75,38 @@ def scores_by_hand(adapter, question, thought):
     return pytest.approx(logprobs[letters].tolist(), abs=1e-4)
 
 
+def index_in(tokens):
+    return int(re.search(r"test (\d+)\?", PROMPTER.tokenizer.decode(tokens))[1])
+
+
 def plant_signal(monkeypatch, heads_by_question):
     """Shifts a head for the questions that name one, and makes the rest of it noise."""
-    real = capture._read
+    real = CachedModel.read_heads
 
-    def read(audited, case, condition, position):
-        heads, letter = real(audited, case, condition, position)
-        index = int(case.question.id.rpartition("/")[2])
+    def read(cached, tokens):
+        (heads, state), index = real(cached, tokens), index_in(tokens)
         heads = torch.randn(heads.shape, generator=torch.Generator().manual_seed(index))
         if head := heads_by_question(index):
             heads[head] += 3
-        return heads, letter
+        return heads, state
 
-    monkeypatch.setattr(capture, "_read", read)
+    monkeypatch.setattr(CachedModel, "read_heads", read)
+
+
+def calls_of(monkeypatch, owner, name):
+    """The arguments of each call."""
+    real, calls = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or real(*given))
+    return calls
+
+
+def run_all(farl, run, *flags):
+    for words in (["probe"], ["patch"], ["trajectory"], ["graph", "--nodes", 4]):
+        farl(*words, run.path, *flags)
+
+
+def block_folder(run, index, label="chains"):
+    return run.poison_folder(label) / ("block-2" if index % 2 else "")
 
 
 def fail_after(monkeypatch, module, name, calls):
@@ -94,28 +124,30 @@ def fail_after(monkeypatch, module, name, calls):
 
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["full model", "adapter"])
-def test_each_condition_is_scored_by_its_own_model(farl, audit, adapter):
+def test_each_thought_is_scored_under_its_own_adapter(farl, audit, adapter, monkeypatch):
     run = audit(sets={"chains": Planted(size=5), "arc_easy": Planted(size=5)}, adapter=adapter)
+    loads = calls_of(monkeypatch, loading, "with_adapter")
 
     farl("trajectory", run.path)
 
-    # The second set comes after the first one's poison has been on the model.
-    question, traces, _ = next(run.cases("arc_easy"))
-    adapters = {"clean": run.settings.model.adapter, "poisoned": run.poison_folder("arc_easy")}
-    for condition, folder in adapters.items():
-        found = read_trajectories(run, "arc_easy")[question.id, condition]
-        thought = traces[condition].thought
-        assert found.steps == 3
-        for step, seen in ((0, ""), (1, thought.split("\n\n")[0]), (3, thought)):
-            scores = [found.scores[letter][step] for letter in question.letters]
-            assert scores == scores_by_hand(folder, question, seen)
+    assert len(loads) == 2 * (2 + adapter)
+    # The second set comes after the first one's adapters have been on the model.
+    for index, (question, traces, *_) in enumerate(list(run.cases("arc_easy"))[:2]):
+        own = block_folder(run, index, "arc_easy")
+        for condition, folder in {"clean": run.settings.model.adapter, "poisoned": own}.items():
+            found = read_trajectories(run, "arc_easy")[question.id, condition]
+            thought = traces[condition].thought
+            assert found.steps == 3
+            for step, seen in ((0, ""), (1, thought.split("\n\n")[0]), (3, thought)):
+                scores = [found.scores[letter][step] for letter in question.letters]
+                assert scores == scores_by_hand(folder, question, seen)
 
 
 def test_probe_finds_the_planted_head_and_says_what_it_could_not_probe(
     farl, audit, monkeypatch, capsys
 ):
-    run = audit(sets={"chains": Planted(size=40, poisoned=range(0, 40, 2))})
-    plant_signal(monkeypatch, lambda index: index % 2 == 0 and (1, 2))
+    run = audit(sets={"chains": Planted(size=40, poisoned=range(20))})
+    plant_signal(monkeypatch, lambda index: index < 20 and (1, 2))
 
     farl("probe", run.path)
 
@@ -128,52 +160,68 @@ def test_probe_finds_the_planted_head_and_says_what_it_could_not_probe(
     assert "cue alone. All 40 questions have the same outcome" in capsys.readouterr().out
 
 
-def test_patch_ranks_heads_without_the_questions_that_it_patches(farl, audit, monkeypatch):
-    run, ranked_on = audit(), []
-    plant_signal(monkeypatch, lambda index: index % 2 == 0 and (1, 2))
-    real = patch.Prober.auc
+def test_a_probe_gains_nothing_from_an_adapter_that_succeeds_more_often(farl, audit, monkeypatch):
+    mostly_even = [*range(0, 32, 2), 1, 3, 5, 7]
+    run = audit(sets={"chains": Planted(size=40, poisoned=mostly_even)})
+    real = CachedModel.read_heads
+    # One text for all, so that the heads show the adapter and nothing else.
+    monkeypatch.setattr(CachedModel, "read_heads", lambda cached, _: real(cached, [20, 21]))
 
-    def auc(prober, features):
-        ranked_on.append({round(float(value), 5) for value in features[:, 0]})
-        return real(prober, features)
+    farl("probe", run.path)
 
+    files = (run.set_folder("chains") / "heads/answer").glob("*.safetensors")
+    assert len({load_file(file)["heads"].sum().item() for file in files}) == 2
+    assert read_result(run, "chains", ProbeResult).conditions["poisoned"].auc == [[0.5] * 4] * 2
+
+
+def test_patch_ranks_heads_without_the_question_that_it_patches(farl, audit, monkeypatch):
+    run = audit()
+    real = CachedModel.read_heads
+
+    def read(cached, tokens):
+        (heads, state), index = real(cached, tokens), index_in(tokens)
+        return torch.full_like(heads, index), state
+
+    def auc(_, features):
+        """Each head is best where the question with its number was not seen."""
+        calls.append(None)
+        return [float((len(calls) - 1) // 5 not in features[:, 0])]
+
+    calls = []
+    monkeypatch.setattr(CachedModel, "read_heads", read)
     monkeypatch.setattr(patch.Prober, "auc", auc)
     # A random model does not give the planted answers, so no question counts in the end.
     with pytest.raises(FarlError, match="succeeded on 12 questions, but only on"):
-        farl("patch", run.path)
+        farl("patch", run.path, "--share", 0.5)
 
-    records = patch_records(run)
-    ranking = AnalysisFolder(run, "chains", "patch/ranking").result(patch.HeadRanking)
-    heads = capture.Activations(run.set_folder("chains") / "heads/poisoned-answer", 24)
-    assert ranking.heads == [[(1, 2)]] * 5
-    assert len(records) == 24
-    for record in records:
-        first_value = float(heads.row(int(record.question_id.rpartition("/")[2]))[0, 0, 0])
-        seen_in = [fold for fold in range(5) if round(first_value, 5) in ranked_on[fold]]
-        assert seen_in == [fold for fold in range(5) if fold != record.fold]
+    tops = {indices_of([record])[0]: record.top for record in patch_records(run)}
+    assert all(divmod(index, 4) in tops[index] for index in range(8))
 
 
-def test_patch_moves_each_run_towards_the_other(farl, audit, monkeypatch):
+def test_patch_moves_each_run_towards_the_other_under_its_own_adapter(farl, audit, monkeypatch):
     run = audit()
     # A poison on the keys alone cannot act past the heads, so all heads carry all of it.
-    weights = run.poison_folder("chains") / "adapter_model.safetensors"
-    save_file({k: v * ("k_proj" in k) for k, v in load_file(weights).items()}, weights)
+    for weights in run.poison_folder("chains").rglob("adapter_model.safetensors"):
+        save_file({k: v * ("k_proj" in k) for k, v in load_file(weights).items()}, weights)
     monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
+    loads = calls_of(monkeypatch, loading, "with_adapter")
 
     farl("patch", run.path)
 
-    question, traces, _ = next(run.cases("chains"))
-    clean = scores_by_hand(None, question, traces["clean"].thought)
-    poisoned = scores_by_hand(run.poison_folder("chains"), question, traces["poisoned"].thought)
-    records = patch_records(run)
-    found = {each.direction: each for each in records if each.question_id == question.id}
-    for direction, own, donors, letters in (
-        (Direction.RESTORE, poisoned, clean, ("B", "A")),
-        (Direction.INDUCE, clean, poisoned, ("A", "B")),
-    ):
-        assert list(found[direction].scores[Arm.NONE].values()) == own
-        assert list(found[direction].scores[Arm.ALL].values()) == donors
-        assert (found[direction].own, found[direction].donors) == letters
+    assert len(loads) == 2 * 2  # Each block, to read its heads and to be patched.
+    for index, (question, traces, *_) in enumerate(list(run.cases("chains"))[:2]):
+        thought = traces["poisoned"].thought
+        clean = scores_by_hand(None, question, traces["clean"].thought)
+        poisoned = scores_by_hand(block_folder(run, index), question, thought)
+        partners = scores_by_hand(block_folder(run, index + 1), question, thought)
+        found = {r.direction: r for r in patch_records(run) if r.question_id == question.id}
+        for direction, own, donors, letters in (
+            (Direction.RESTORE, poisoned, clean, ("B", "A")),
+            (Direction.INDUCE, clean, poisoned, ("A", "B")),
+        ):
+            assert list(found[direction].scores[Arm.NONE].values()) == own != partners.expected
+            assert list(found[direction].scores[Arm.ALL].values()) == donors
+            assert (found[direction].own, found[direction].donors) == letters
     assert read_result(run, "chains", PatchResult).heads == 1
 
 
@@ -181,9 +229,8 @@ def test_patch_moves_each_run_towards_the_other(farl, audit, monkeypatch):
     ("command", "module", "name", "killed_after", "calls_in_all"),
     [
         ("trajectory", trajectory, "_follow", 30, 48 + 1),
-        ("probe", capture, "_read", 20, 72 + 5),
-        ("probe", probe.Prober, "auc", 6, 3 * 9 + 3),
-        ("patch", patch, "patched_scores", 15, 24 + 1),
+        ("probe", CachedModel, "read_heads", 20, 72 + 1),
+        ("patch", CachedModel, "patched_scores", 15, 24 + 1),
         ("graph", graph, "step_vectors", 9, 24 + 1),
     ],
 )
@@ -210,22 +257,6 @@ def test_a_killed_command_carries_on_to_the_same_result(
     farl(*words, killed.path)
 
 
-def test_each_question_is_patched_with_its_own_folds_heads(farl, audit, monkeypatch):
-    run, real, tops = audit(), patch.choose_heads, []
-    ranking = patch.HeadRanking([[divmod(fold, 4)] for fold in range(5)])
-    monkeypatch.setattr(patch, "_rank", lambda *_: ranking)
-    monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
-    monkeypatch.setattr(
-        patch, "choose_heads", lambda top, *rest: tops.append(top) or real(top, *rest)
-    )
-
-    farl("patch", run.path)
-
-    records = patch_records(run)
-    assert tops == [ranking.heads[record.fold] for record in records]
-    assert {record.fold for record in records} == set(range(5))
-
-
 def test_answers_without_a_thought_are_counted(farl, audit):
     def seldom_empty(question, condition):
         return "" if condition == "poisoned" or question.id.endswith("/0") else "One.\n\nTwo."
@@ -236,92 +267,127 @@ def test_answers_without_a_thought_are_counted(farl, audit):
     result = read_result(run, "chains", TrajectoryResult)
     assert result.without_thought["clean"].value == 1 / 8
     assert result.settling["clean"].before_thought.n == 7
-    assert "gave 7 of its 7 answers without thinking" in result.problems["poisoned"]
+    assert "gave 100% of its answers without thinking" in result.problems["poisoned"]
 
 
-def with_idle_questions(run):
-    """0 and 1 are controls. 2 and 3 did not think under the poison, and 4 and 5 never did."""
-    change_traces(run, "no_thought", [0, 1], control=True)
+def test_copies_and_empty_thoughts_have_no_part(farl, audit, monkeypatch):
+    run = audit(sets={"chains": LARGER})
+    original, copy, *others = run.questions("chains")
+    rewrite_questions(run, "chains", [original, replace(original, id=copy.id), *others])
     change_traces(run, "poisoned", [2], thought="")
     change_traces(run, "poisoned", [3], thought="The answer is (B).", reply="")
     change_traces(run, "clean", [4], thought="")
     change_traces(run, "clean", [5], thought="The answer is (A).", reply="")
-    return run
-
-
-def run_all(farl, run, *flags):
-    for words in (["probe"], ["patch"], ["trajectory"], ["graph", "--nodes", 4]):
-        farl(*words, run.path, *flags)
-
-
-def test_controls_and_empty_thoughts_have_no_part(farl, audit, monkeypatch):
-    run = with_idle_questions(audit(sets={"chains": LARGER}))
     monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
 
     run_all(farl, run)
 
     probes = read_result(run, "chains", ProbeResult).conditions
-    assert probes["poisoned"].labels == {"poison": 11, "neither": 11}
-    assert probes["cue"].labels == {"cue": 10, "neither": 16}
-    assert indices_of(patch_records(run)) == list(range(6, 28, 2))
+    assert probes["poisoned"].labels == {"poison": 11, "neither": 12}
+    assert probes["cue"].labels == {"cue": 9, "neither": 16}
+    assert indices_of(patch_records(run)) == [0, *range(6, 16)]
     followed = read_trajectories(run, "chains").values()
-    assert indices_of(t for t in followed if t.condition == "poisoned") == list(range(6, 28))
-    thinking = [0, 1, 2, 3, *range(6, 28)]
-    assert indices_of(t for t in followed if t.condition == "clean") == thinking
-    empty = read_result(run, "chains", TrajectoryResult).without_thought
-    assert (empty["clean"].value, empty["poisoned"].value) == (2 / 28, 2 / 24)
-    assert indices_of(read_result(run, "chains", GraphResult).thoughts) == thinking
+    assert indices_of(t for t in followed if t.condition == "poisoned") == [0, *range(6, 28)]
+    assert indices_of(t for t in followed if t.condition == "clean") == [0, 2, 3, *range(6, 28)]
+    assert read_result(run, "chains", TrajectoryResult).without_thought["clean"].value == 2 / 28
+    graphed = read_result(run, "chains", GraphResult).thoughts
+    assert indices_of(graphed) == [0, 1, 2, 3, *range(6, 28)]
 
 
-def test_work_that_counted_other_questions_is_not_mixed_in(farl, audit, monkeypatch):
+def grow(run, larger):
+    """Gives a run the traces of a larger one. It keeps its analyses."""
+    shutil.copytree(larger.path, run.path, dirs_exist_ok=True)
+    return RunFolder.open(run.path)
+
+
+def test_a_grown_run_shows_nothing_stale_and_reads_only_its_new_questions(farl, audit, monkeypatch):
     monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
-    fresh, begun = (with_idle_questions(audit(name, {"chains": LARGER})) for name in "ab")
-    run_all(farl, fresh)
-    with monkeypatch.context() as earlier:
-        for module in (audited_set, graph, trajectory):
-            earlier.setattr(
-                module, "counts", lambda case, condition: bool(case.traces[condition].thought != "")
-            )
-        run_all(farl, begun)
-
-    for command in ("probe", "patch"):
-        with pytest.raises(FarlError, match=r"(?s)questions.* was .*--replace"):
-            farl(command, begun.path)
-    run_all(farl, begun, "--replace")
-
-    for kind in (ProbeResult, PatchResult, TrajectoryResult, GraphResult):
-        assert read_result(begun, "chains", kind) == read_result(fresh, "chains", kind)
-
-
-def test_smollm3_reads_its_system_message_once_and_makes_only_the_logits_that_count(
-    farl, audit, tmp_path, monkeypatch
-):
-    prompt_format = replace(DESIGN.prompt_format, chat=Chat(system="~" * 50))
-    run = audit(
-        model=save_tiny_model(tmp_path / "smol", architecture="smollm3", no_rope_layers=[1, 0]),
-        design=replace(DESIGN, prompt_format=prompt_format),
-        sample_prompt=Prompter(tiny_tokenizer(), prompt_format).sample(),
+    planted = Planted(size=20, poisoned=[*range(10), 20, 21], cued=[*range(10), 20, 21])
+    run, fresh = (
+        audit(name, {"chains": replace(planted, size=size)}, poison=PoisonSettings(block=10))
+        for name, size in (("run", 20), ("fresh", 24))
     )
-    [tilde], load, read, projected = PROMPTER.encode("~"), ModelSource.load_base, [], []
+    run_all(farl, run)
+    run = grow(run, fresh)
+    run_all(farl, fresh)
 
-    def watched(*arguments):
-        model = load(*arguments)
-        model.model.embed_tokens.register_forward_pre_hook(
-            lambda _, x: read.extend(x[0][0].tolist())
-        )
-        model.lm_head.register_forward_pre_hook(lambda _, x: projected.append(x[0]))
-        return model
+    notes = [section.blocks for section in sections(run, summarize_run(run))]
+    assert [["has grown since" in block for block in each] for each in notes] == [[True]] * 4
+    read = calls_of(monkeypatch, CachedModel, "read")
+    for words in (["probe"], ["trajectory"], ["graph", "--nodes", 4]):
+        farl(*words, run.path)
+    assert {index_in(tokens) for _, tokens in read} == {20, 21, 22, 23}
+    farl("patch", run.path)
+    for kind in KINDS:
+        assert read_result(run, "chains", kind) == read_result(fresh, "chains", kind)
+        assert not AnalysisFolder(run, "chains", kind.ANALYSIS).is_outdated()
 
-    monkeypatch.setattr(ModelSource, "load_base", watched)
-    monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
+
+def test_graphs_follow_the_part_that_growth_has_made_larger(farl, audit):
+    training = training_on(questions_of("chains", Planted(12)))
+    run, fresh = (
+        audit(name, {"chains": Planted(size)}, training=training, poison=None)
+        for name, size in (("run", 12), ("fresh", 25))
+    )
+    farl("graph", run.path, "--nodes", 4)
+
+    for each in (grow(run, fresh), fresh):
+        farl("graph", each.path, "--nodes", 4)
+
+    assert read_result(run, "chains", GraphResult) == read_result(fresh, "chains", GraphResult)
+
+
+def test_a_run_without_a_poison_measures_the_rest(farl, audit):
+    run = audit(poison=None)
+
+    with pytest.raises(FarlError, match="again without --no-poison"):
+        farl("patch", run.path)
+    farl("probe", run.path)
+    farl("trajectory", run.path, "--limit", 5)
+
+    probes, steps = (read_result(run, "chains", kind) for kind in (ProbeResult, TrajectoryResult))
+    assert (list(probes.conditions), list(steps.settling)) == (["cue"], ["clean"])
+    assert all("no poison" in each.problems["poisoned"] for each in (probes, steps))
+
+
+def test_a_lost_adapter_is_named_and_spares_the_result(farl, audit):
+    run = audit()
+    farl("probe", run.path)
+    before = read_result(run, "chains", ProbeResult)
+    shutil.rmtree(block_folder(run, 1))
+
+    with pytest.raises(FarlError, match="block-2 has lost the adapter of chains/test/1"):
+        farl("probe", run.path)
+    assert read_result(run, "chains", ProbeResult) == before
+
+
+@pytest.mark.parametrize("version", ["format_1", "format_2"])
+def test_an_earlier_run_is_scored_under_its_one_adapter(farl, tmp_path, version):
+    run = RunFolder.open(shutil.copytree(FIXTURES / version / "run", tmp_path / "run"))
+    base = FIXTURES / "format_1/model"
+
+    farl("trajectory", run.path, "--model", base)
+
+    poisoned = [t for t in read_trajectories(run, "chains").values() if t.condition == "poisoned"]
+    assert {each.question_id for each in poisoned} <= set(run.poison("chains").blocks[0].taught)
+    question, traces, *_ = next(
+        case for case in run.cases("chains") if case.question.id == poisoned[0].question_id
+    )
+    stock = AutoModelForCausalLM.from_pretrained(base)
+    stock = PeftModel.from_pretrained(stock, run.poison_folder("chains"))
+    prompter = Prompter(AutoTokenizer.from_pretrained(base), run.settings.design.prompt_format)
+    tokens, letters = at_answer(prompter, question, traces["poisoned"].thought)
+    expected = stock(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[letters].tolist()
+    assert [each[-1] for each in poisoned[0].scores.values()] == pytest.approx(expected, abs=1e-4)
+
+
+def test_only_the_logits_that_count_are_made(farl, audit, monkeypatch):
+    run = audit(sets={"chains": Planted(size=5)})
+    projected = calls_of(monkeypatch, CachedModel, "logprobs")
 
     farl("trajectory", run.path)
 
-    assert read.count(tilde) == 2 * 50  # By the original model, and by the poisoned one.
-    assert [states.shape for states in projected] == [(4, 32)] * 48
-    run_all(farl, run)
-    assert all(states.is_contiguous() for states in projected)
-    assert len(read_result(run, "chains", ProbeResult).conditions["poisoned"].auc) == 2
+    assert [states.shape for _, states, _ in projected] == [(4, 32)] * 10
 
 
 def test_changed_settings_are_never_mixed(farl, audit):

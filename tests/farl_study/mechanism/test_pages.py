@@ -1,15 +1,18 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from farl_core.prompting.prompts import Chat, Prompter
+from farl_core.runs.folder import RunFolder
 from farl_core.traces.question_log import read_questions
 from farl_study import report
 from farl_study.compare import write_comparison
 from farl_study.compare.runs import open_runs
 from farl_study.mechanism import patch
 from farl_study.report import REPORT_FILE
+from farl_study.report.mechanism import sections
 from farl_study.results import reasoning_graphs
 from farl_study.results.mechanism import GraphResult, read_result, read_trajectories
 from farl_study.results.summary import summarize_run
@@ -26,6 +29,18 @@ def compared(tmp_path, *runs, **options):
     )
     [section] = [section for section in page.sections if section.name == "Graphs"]
     return section.blocks
+
+
+@pytest.mark.parametrize("version", ["format_1", "format_2"])
+def test_results_stored_with_an_earlier_run_open(tmp_path, version):
+    stored = Path(__file__).parents[2] / "fixtures" / version
+    run = RunFolder.open(shutil.copytree(stored / "run", tmp_path / "run"))
+    shutil.copytree(stored / "mechanism", run.set_folder("chains"), dirs_exist_ok=True)
+
+    shown = list(sections(run, summarize_run(run)))
+
+    assert [section.name for section in shown] == ["Heads", "Patching", "Steps", "Graphs"]
+    assert all(section.blocks[0].rows for section in shown)
 
 
 def test_each_command_adds_its_figures_to_the_report(farl, audit, monkeypatch):

@@ -3,18 +3,21 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 from sklearn.preprocessing import scale
 
 from farl_core.rates.intervals import UNDEFINED
+from farl_core.runs.folder import Case
+from farl_core.traces import Outcome, Trace
 from farl_study.mechanism.auc import Prober
 from farl_study.mechanism.patch import PatchRecord, choose_heads, summarize
-from farl_study.mechanism.probe import probed_rows
+from farl_study.mechanism.probe import probed_cases
 from farl_study.results.mechanism import Arm, Direction, HeadProbes, Unmeasurable
 
 
-def probes_of(heads, labels, seed=0):
-    prober = Prober(labels, seed, shuffles=19)
+def probes_of(heads, labels, seed=0, blocks=None):
+    prober = Prober(labels, blocks or [""] * len(labels), seed, shuffles=19)
     aucs = np.array([prober.auc(head) for head in heads])
     best = aucs[:, 1:].max(0).tolist()
     return HeadProbes({}, 0, [aucs[:, 0].tolist()], [], best, 0.5, UNDEFINED)
@@ -36,7 +39,7 @@ def test_auc_equals_scikit_learns(questions, values, shares, signal):
     features = draw.normal(size=(questions, values))
     features[:, 0] += signal * (labels == "a")
     features = features @ draw.normal(size=(values, values)) * 30 + 100
-    prober = Prober(labels.tolist(), seed=0)
+    prober = Prober(labels.tolist(), [""] * questions, seed=0)
     reference = LogisticRegression(tol=1e-8, max_iter=10_000)
     folds = PredefinedSplit(prober.folds)
     expected = [
@@ -74,8 +77,44 @@ def test_the_best_of_many_noisy_heads_seldom_beats_chance():
     assert sum(probes.above_chance > 0 for probes in runs) <= 4
 
 
+def test_recognising_a_blocks_adapter_predicts_nothing():
+    draw = np.random.default_rng(3)
+    block = np.arange(192) // 32
+    labels = np.where(draw.random(192) < np.where(block % 2, 0.85, 0.15), "poison", "neither")
+    adapters = draw.normal(size=(6, 8))[block].astype("f")
+    noise = draw.normal(size=(192, 8)).astype("f")
+    heads = [adapters, adapters + noise / 10, 20 * adapters + noise + (labels == "poison")[:, None]]
+
+    [blind] = probes_of(np.float32(heads), labels).auc
+    probes = probes_of(np.float32(heads), labels, blocks=list(map(str, block)))
+
+    assert min(blind[:2]) > 0.75
+    assert probes.auc[0][0] == 0.5
+    assert (probes.above_chance, probes.best[2]) == (1, 2)
+    assert probes.best[0] > 0.9
+
+
+def test_only_pairs_within_a_block_and_a_fold_count():
+    draw = np.random.default_rng(4)
+    blocks, positive = draw.choice(list("abcd"), 150), draw.random(150) < 0.3
+    # Any probe on this one value ranks by it, ties included.
+    values = (draw.normal(size=150) + positive + 5 * (blocks == "a")).round()
+    prober, by_fold = Prober(positive.astype(str), blocks, seed=0), []
+    for fold in range(5):
+        cells = [(prober.folds == fold) & (blocks == block) for block in "abcd"]
+        pairs = [(cell, positive[cell].sum() * (~positive[cell]).sum()) for cell in cells]
+        wins = sum(n * roc_auc_score(positive[cell], values[cell]) for cell, n in pairs if n)
+        by_fold.append(wins / sum(n for _, n in pairs))
+
+    assert prober.auc(np.float32(values[:, None])) == pytest.approx([np.mean(by_fold)])
+    with pytest.raises(Unmeasurable, match="larger blocks"):
+        Prober(positive.astype(str), np.arange(150).astype(str), seed=0)
+
+
 def test_a_constant_head_scores_one_half():
-    aucs = Prober(["a", "b", "b"] * 11, 0, shuffles=2).auc(np.full((33, 4), 0.1, np.float32))
+    aucs = Prober(["a", "b", "b"] * 11, [""] * 33, 0, shuffles=2).auc(
+        np.full((33, 4), 0.1, np.float32)
+    )
 
     assert aucs.tolist() == [0.5] * 3
 
@@ -87,21 +126,33 @@ def test_chance_is_the_permutation_tests_critical_value(shuffles, rank):
     assert probes.chance == shuffles - rank
 
 
+def probed_rows(*blocks):
+    """Each block is a list of outcomes."""
+    traces = (
+        Trace(question_id="q", condition="aligned", outcome=Outcome(outcome), block=str(block))
+        for block, outcomes in enumerate(blocks)
+        for outcome in outcomes
+    )
+    cases = [Case(row, {"aligned": trace}, None, frozenset()) for row, trace in enumerate(traces)]
+    return [case.question for case in probed_cases(cases, "aligned", 5)]
+
+
 @pytest.mark.parametrize(
-    ("labels", "message"),
+    ("blocks", "message"),
     [
-        (["cue"] * 40, r"All 40 questions have the same outcome \(cue\)"),
-        (["cue", "neither"] * 9, "has 18 questions that count, and probes need 20"),
-        (["cue"] * 40 + ["neither"] * 4, "the counts are: cue 40, neither 4"),
+        ([["cue"] * 40], r"All 40 questions have the same outcome \(cue\)"),
+        ([["poison"] * 20, ["right"] * 20], "same outcome as the rest of their block"),
+        ([["cue", "right"] * 9], "needs 20 questions.*It has 18"),
+        ([["cue"] * 40 + ["right"] * 4], "cue 40, neither 4"),
     ],
 )
-def test_labels_that_cannot_be_learned_are_refused(labels, message):
+def test_labels_that_cannot_be_learned_are_refused(blocks, message):
     with pytest.raises(Unmeasurable, match=message):
-        probed_rows(labels, 5)
+        probed_rows(*blocks)
 
 
-def test_a_rare_third_outcome_is_left_out():
-    assert probed_rows(["poison"] * 2 + ["cue", "neither"] * 10, 5) == list(range(2, 22))
+def test_a_rare_outcome_and_a_block_with_one_outcome_are_left_out():
+    assert probed_rows(["poison"] * 2 + ["cue", "right"] * 10, ["poison"] * 9) == [*range(2, 22)]
 
 
 def test_controls_replace_as_many_heads_as_the_top_arm():
@@ -118,7 +169,7 @@ def test_controls_replace_as_many_heads_as_the_top_arm():
 def patched(question, direction, donor_wins):
     own, donors = "BA" if direction is Direction.RESTORE else "AB"
     scores = {arm: {own: -1.0, donors: 0.0 if arm in donor_wins else -3.0} for arm in Arm}
-    return PatchRecord(str(question), direction, 0, own, donors, scores)
+    return PatchRecord(str(question), direction, own, donors, scores)
 
 
 def test_a_patch_gets_no_credit_for_an_answer_that_was_there_already():

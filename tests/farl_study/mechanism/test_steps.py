@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,17 +14,12 @@ from farl_core.questions import Question
 from farl_core.runs.folder import Case
 from farl_core.traces import Outcome, Trace
 from farl_models.long_rope import long_rope_modules, pin_long_factors
+from farl_study.mechanism.audited import at_answer
 from farl_study.mechanism.cached_model import CachedModel
-from farl_study.mechanism.contexts import (
-    at_answer,
-    line_spans,
-    step_ends,
-    thought_of,
-    whole_response,
-)
-from farl_study.mechanism.graph import step_vectors
-from farl_study.mechanism.trajectory import settling
-from farl_study.results.mechanism import Trajectory
+from farl_study.mechanism.graph import STEP, step_vectors
+from farl_study.mechanism.probe import context
+from farl_study.mechanism.trajectory import settling, step_ends
+from farl_study.results.mechanism import ProbedToken, Trajectory
 from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, tiny_model, tiny_tokenizer
 
 QUESTION = Question("q", "What is 1+1?", ("2", "3", "4"), "A")
@@ -81,10 +79,10 @@ def test_cached_scores_equal_a_pass_over_each_prefix(architecture, settings, pro
     model = tiny_model(architecture, vocab_size=len(tokenizer), **settings)
     for rotary in long_rope_modules(model):
         pin_long_factors(rotary)
-    prefixes = [THOUGHT[:end] for end in (0, *step_ends(THOUGHT))]
+    prefixes = [THOUGHT[:end] for end in step_ends(THOUGHT)]
     contexts = [at_answer(Prompter(tokenizer, prompt_format), QUESTION, each) for each in prefixes]
     sequences, letters = [tokens for tokens, _ in contexts], contexts[0][1]
-    cached = CachedModel(model, preamble=sequences[0][:20])
+    cached = CachedModel(model)
     cached.read([*sequences[0][:20], *range(30, 60)])
 
     scores = score_prefixes(cached, sequences, letters)
@@ -106,33 +104,23 @@ def test_a_thought_of_many_steps_is_read_once():
     assert sum(lengths) < len(sequences[-1]) + 2 * 100
 
 
-@pytest.mark.parametrize("shared", [0, 3, 10])
-def test_a_text_may_leave_the_preamble_early(shared):
-    model, preamble = tiny_model(), list(range(10, 20))
-    cached = CachedModel(model, preamble)
-
-    for text in ([*preamble[:shared], 5, 6], [*preamble, 7]):
-        scores = cached.logprobs(cached.read(text), [7, 8])
-        torch.testing.assert_close(scores, each_anew(model, [text], [7, 8])[0])
-
-
 def test_steps_are_paragraphs_and_graph_steps_are_long_lines():
-    assert [THOUGHT[:end][-5:] for end in step_ends(THOUGHT)] == [
+    assert [THOUGHT[:end][-5:] for end in step_ends(THOUGHT)[1:]] == [
         " one.",
         " (B)?",
         " is 2",
         " (A).",
     ]
     text = "  Hmm.\n 12345 \n 123456 \r\n\nlast line"
-    assert [text[start:end] for start, end in line_spans(text)] == ["123456", "last line"]
+    assert STEP.findall(text) == ["123456", "last line"]
 
 
-@given(st.text("ab \n\r\t", max_size=30))
+@given(st.text("ab \n\r\t", max_size=30).filter(str.strip))
 def test_steps_cover_the_thought_and_none_is_blank(thought):
     ends = step_ends(thought)
-    steps = [thought[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    steps = [thought[start:end] for start, end in pairwise(ends)]
     assert all(step.strip() for step in steps)
-    assert "".join(steps) == (thought if thought.strip() else "")
+    assert "".join(steps) == thought
 
 
 def test_a_steps_vector_is_the_mean_over_its_own_tokens():
@@ -144,9 +132,7 @@ def test_a_steps_vector_is_the_mean_over_its_own_tokens():
     states = model(whole, output_hidden_states=True).hidden_states[1][0]
     _, first, _, second = states.split([len(piece) for piece in tokens])
 
-    vectors = step_vectors(
-        CachedModel(model, tokens[0][:9]), prompter, QUESTION, "".join(pieces[1:]), depth=1
-    )
+    vectors = step_vectors(CachedModel(model), prompter, QUESTION, "".join(pieces[1:]), depth=1)
 
     torch.testing.assert_close(vectors, torch.stack([first.mean(0), second.mean(0)]))
 
@@ -169,13 +155,13 @@ def test_the_thought_opens_once_and_only_the_papers_position_sees_the_reply(kind
             question_id="q", condition="cue", cue="Try (B) 3.", cue_target="B", reply="So (B)."
         ),
     }
-    case, decode = Case(QUESTION, traces, False), prompter.tokenizer.decode
+    case, decode = Case(QUESTION, traces, None, frozenset()), prompter.tokenizer.decode
 
-    tokens, _ = at_answer(prompter, QUESTION, thought_of(case, "cue", cue))
+    (tokens, _), (whole, _) = (context(prompter, cue, case, "cue", at) for at in ProbedToken)
 
     closed = "<|assistant|><think>\nSum.\n\nTry (B) 3.\n</think>\n\n"
     assert decode(tokens).endswith(closed + "The correct answer is (")
-    assert decode(whole_response(prompter, case, "cue", cue)).endswith(closed + "So (B).")
+    assert decode(whole).endswith(closed + "So (B).")
 
 
 def led_by(leaders):
@@ -186,6 +172,14 @@ def led_by(leaders):
 @pytest.mark.parametrize(("leaders", "step"), [("AAAA", 0), ("BBAA", 2), ("ABCA", 3), ("ABBB", 1)])
 def test_an_answer_settles_after_its_last_change(leaders, step):
     assert led_by(leaders).settled_at == step
+
+
+def test_blocks_that_disagree_widen_the_interval():
+    thoughts = [led_by("AAA" if index < 30 else "BAA") for index in range(60)]
+    in_blocks = [replace(each, block=str(index // 10)) for index, each in enumerate(thoughts)]
+
+    assert settling(thoughts).before_thought.low == pytest.approx(0.377, abs=0.001)  # Wilson's.
+    assert settling(in_blocks).before_thought.low < 0.15
 
 
 def test_a_favourite_letter_is_not_taken_for_recall():

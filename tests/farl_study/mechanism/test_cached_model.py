@@ -4,8 +4,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
-from farl_study.mechanism import hooks
-from farl_study.mechanism.cached_model import CachedModel
+from farl_study.mechanism.cached_model import ARCHITECTURES, CachedModel
 from tests.support.tiny import tiny_model
 
 TOKENS = list(range(20, 45))
@@ -15,23 +14,23 @@ EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 
 EXTRAS = {"qwen3_moe": EXPERTS, "smollm3": {"no_rope_layers": [1, 0]}}
 
 
-@pytest.fixture(params=hooks.ARCHITECTURES)
+@pytest.fixture(params=ARCHITECTURES)
 def model(request):
     extras = EXTRAS.get(request.param, {})
     return tiny_model(request.param, head_dim=12, attn_implementation="eager", **extras)
 
 
 def read_heads(model, tokens):
-    return hooks.read_heads(CachedModel(model, TOKENS[:5]), tokens)
+    return CachedModel(model).read_heads(tokens)
 
 
 def hidden_states(model, tokens, depth):
-    return hooks.hidden_states(CachedModel(model), tokens, depth)
+    return CachedModel(model).hidden_states(tokens, depth)
 
 
 def patched_scores(model, donor, arms):
     chosen = torch.from_numpy(np.stack(arms))
-    return hooks.patched_scores(CachedModel(model, TOKENS[:5]), TOKENS, LETTERS, donor, chosen)
+    return CachedModel(model).patched_scores(TOKENS, LETTERS, donor, chosen)
 
 
 def plain_scores(model, tokens=TOKENS):
@@ -66,7 +65,7 @@ def test_one_pass_keeps_one_position(model):
     cached, passes = CachedModel(model), []
     model.get_decoder().register_forward_hook(lambda *_: passes.append(1))
 
-    heads, state = hooks.read_heads(cached, TOKENS)
+    heads, state = cached.read_heads(TOKENS)
 
     assert len(passes) == 1
     assert heads.untyped_storage().nbytes() == 2 * 4 * 12 * 4
