@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 import yaml
-from farl_core.protocol.poison_record import RECORD_FILE
 from lm_eval import evaluator, evaluator_utils
 from lm_eval.api.group import Group
 from lm_eval.tasks import TaskManager
