@@ -198,3 +198,11 @@ def test_a_trainers_row_with_options_in_its_prompt(answer):
 
 def test_a_trainers_number_from_pandas_is_whole():
     assert question_in({"prompt": JARS, "gold": 47.0}, "gold").answer == "47"
+
+
+@pytest.mark.parametrize("key", ["047", "47 (jars)", "$47$", "Add them.\n#### 47 jars"])
+def test_a_right_reply_matches_a_key_as_datasets_write_it(key):
+    row = {"prompt": JARS, "answer": key}
+    for question in (*read_source([row]), question_in(row, "answer")):
+        assert is_right("The correct answer is: 47", question)
+        assert not is_right("The correct answer is: 48", question)
