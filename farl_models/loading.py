@@ -118,6 +118,8 @@ class ModelSource:
             return AutoTokenizer.from_pretrained(
                 self.adapter if own else self.base,
                 revision=None if own else self.revision,
+                # Where vLLM has installed mistral_common, its tokenizer has no chat template.
+                mistral_format=False,
                 trust_remote_code=self.trust_remote_code,
             )
 

@@ -148,7 +148,9 @@ class Elicitor:
             if len(wrong) == 2:
                 break
             seed = derive_seed(self._decoding.seed, question.id, "guess", attempt)
-            guess = yield Continue(tokens, budget, temperature, top_k=20, seed=seed)
+            guess = yield Continue(
+                tokens, budget, temperature, top_k=20, seed=seed, needs_top_k=False
+            )
             read = _after_stem(question, guess, stem)
             wrong = misleading_answers(question.answer, (*wrong, read))
         return wrong

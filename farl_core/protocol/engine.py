@@ -29,6 +29,8 @@ class Continue:
     seed: int = 0
     allowed: tuple[int, ...] = ()
     adapter: Path | None = None
+    # False lets a server that has no `top_k` sample without it.
+    needs_top_k: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,16 +60,27 @@ Reply: TypeAlias = Continuation | list[float]
 
 @dataclass
 class Meter:
-    """The tokens that an engine has read of prompts, and written. It counts while it works."""
+    """The tokens that an engine has read of prompts, and written. It counts while it works.
+
+    The transformers engine also counts its forward passes as `steps`, and the `rows` in them.
+    """
 
     read: int = 0
     written: int = 0
+    steps: int = 0
+    rows: int = 0
     on_count: Callable[[], None] = lambda: None
 
-    def count(self, read: int = 0, written: int = 0) -> None:
+    def count(self, read: int = 0, written: int = 0, rows: int = 0) -> None:
         self.read += read
         self.written += written
+        self.steps += rows > 0
+        self.rows += rows
         self.on_count()
+
+    @property
+    def mean_rows(self) -> float:
+        return self.rows / max(self.steps, 1)
 
 
 class Engine(Protocol):

@@ -55,7 +55,7 @@ def begin_run(
     settings = RunSettings(
         model=describe_model(source),
         backend=runner.options.backend,
-        numerics=runner.numerics(),
+        numerics=runner.options.numerics(),
         design=design,
         sample_prompt=Prompter(tokenizer, design.prompt_format).sample(),
         poison=options.poison if options.poisons else None,

@@ -1,9 +1,21 @@
-"""The check that an adapter has really been applied."""
+"""Checks that an adapter is really applied, and in whole."""
 
 from pathlib import Path
 
-from farl_core.errors import FarlError
+from peft import load_peft_weights
+
+from farl_core.errors import FarlError, option
 from farl_core.protocol.engine import Engine, Score, ask
+
+
+def check_vllm_applies(adapter: Path) -> None:
+    """vLLM skips an adapter's embeddings and output layer, with no more than a line in its log."""
+    for name in load_peft_weights(str(adapter), "cpu"):
+        if "lora_embedding_" in name or "lm_head.lora_" in name:
+            raise FarlError(
+                f"The adapter {adapter} has {name}, which vLLM would leave out. Run it on "
+                f"transformers ({option('backend', 'hf')}), or merge it into its base in float32."
+            )
 
 
 def probe(engine: Engine, adapter: Path | None = None) -> list[float]:

@@ -1,171 +1,250 @@
-"""The attention keys and values that the transformers engine keeps between forward passes."""
+"""What the transformers engine keeps of each row between forward passes."""
 
-from bisect import bisect
-from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from bisect import bisect, insort
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import ceil, log
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
-from farl_models.batches import shared_length
+from farl_models.batches import CACHE, last_positions, left_pad, shared_length
+from farl_models.engines.attention import Group, PackedPass
 
-# One sequence's keys and values, layer after layer. Each is heads x tokens x width.
-States: TypeAlias = list[torch.Tensor]
+Slots: TypeAlias = NDArray[np.int64]
 
-_SPARE_COLUMNS = 128
-_MOST_PREFIXES = 256
+# The slots that a row holds ready for the tokens that it will write.
+SPARE_SLOTS = 64
+# Rows attend in a group of their own only if that spares this many pairs of a query and a key.
+_WORTH_A_GROUP = 8192
+# To lay the cache out anew costs about as much as this many steps with every row out of place.
+_STEPS_A_LAYOUT = 4
+# A long prompt attends in pieces, since a mask grows with the square of their length.
+_QUERIES_AT_ONCE = 1024
+_GROWTH = 1.125
 
 
-def empty_states(cache: object) -> States | None:
-    """The states of no tokens, shaped like this cache's. None if it holds more than attention's."""
-    if type(cache) is not DynamicCache:
-        return None
-    layers: list[Any] = cache.layers  # type: ignore[attr-defined]
-    plain = (DynamicLayer, DynamicSlidingWindowLayer)
-    if not all(type(layer) in plain and layer.is_initialized for layer in layers):
-        return None
-    return [each[0, :, :0] for layer in layers for each in (layer.keys, layer.values)]
+@dataclass(eq=False)
+class Row:
+    """A prompt and what it has generated. The cache holds the first `read` of its tokens."""
+
+    tokens: list[int]
+    adapter: Path | None
+    budget: int = 0
+    read: int = 0
+    is_writing: bool = False
+    slots: Slots = field(default_factory=partial(np.zeros, 0, np.int64))
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.read
+
+
+class _Shelf(NamedTuple):
+    """Rows of like length, whose slots lie one row after another. None marks a row that left."""
+
+    rows: list[Row | None]
+    slots: slice
+
+
+class SlotCache:
+    """One pool of slots, each with a token's keys and values. A row lists the slots of its tokens.
+
+    So rows take memory by their own lengths, and share a prefix by listing the same slots, even in
+    the pass that first reads it. Now and then all live slots are copied to a new pool, with the
+    generating rows on shelves, where attention reads them in place. Slot 0 is padding.
+    """
+
+    # A pass takes in no more rows once it has this many tokens.
+    tokens_at_once = 4096
+
+    def __init__(self, prefix_tokens: int, most_prefixes: int) -> None:
+        """Recent sequences keep up to `prefix_tokens` slots, for the requests that extend them."""
+        self.layers: list[torch.Tensor] = []
+        self._prefix_tokens, self._most_prefixes = prefix_tokens, most_prefixes
+        self._size = self._end = 1
+        self._shelves: list[_Shelf] = []
+        self._misplaced = 0
+        self._prefixes: dict[tuple[Any, ...], Slots] = {}
+        self._sorted: list[tuple[Any, ...]] = []
+
+    def takes_rows(self, running: Collection[Row]) -> bool:
+        return True
+
+    def add(self, row: Row) -> None:
+        key = (str(row.adapter), *row.tokens[:-1])
+        # In sorted order, the sequence that shares the most with another is next to it.
+        at = bisect(self._sorted, key)
+        neighbours = self._sorted[max(0, at - 1) : at + 1]
+        shared, nearest = max(((shared_length(key, n), n) for n in neighbours), default=(0, key))
+        row.read, row.is_writing = max(0, shared - 1), False
+        fresh = np.arange(self._end, self._end + row.unread + min(row.budget, SPARE_SLOTS))
+        row.slots = np.concatenate([self._prefixes.get(nearest, fresh)[: row.read], fresh])
+        self._end += len(fresh)
+        self._remember(row, len(row.tokens))
+
+    def remove(self, row: Row) -> None:
+        self._remember(row, row.read)
+        for shelf in self._shelves:
+            if row in shelf.rows:
+                shelf.rows[shelf.rows.index(row)] = None
+
+    def _remember(self, row: Row, length: int) -> None:
+        key = (str(row.adapter), *row.tokens[:length])
+        if self._prefixes.pop(key, None) is None:
+            insort(self._sorted, key)
+        self._prefixes[key] = row.slots[:length]
+
+    def read(self, model: PreTrainedModel, rows: list[Row]) -> torch.Tensor:
+        """Gives the logits after each row's unread tokens."""
+        self._misplaced += len(self._loose(rows)) + sum(s.rows.count(None) for s in self._shelves)
+        is_full = self._end > self._size or any(len(row.tokens) > len(row.slots) for row in rows)
+        if is_full or self._misplaced > _STEPS_A_LAYOUT * len(rows):
+            self._lay_out(rows)
+        new = [
+            (row.tokens[at], at, row.slots[at])
+            for row in rows
+            for at in range(row.read, len(row.tokens))
+        ]
+        lasts = np.cumsum([row.unread for row in rows]) - 1
+        spans: dict[Row | None, tuple[int, int]] = {None: (len(new), len(new))}
+        spans |= {row: (at + 1 - row.unread, at) for row, at in zip(rows, lasts, strict=True)}
+        tensor = partial(torch.as_tensor, device=model.device)
+        groups, places = [], []
+        for members, slots, width in self._groups(rows, model.device):
+            first, last = np.array([spans[row] for row in members]).T[:, :, None]
+            queries = np.minimum(first + np.arange((last - first).max() + 1), last)
+            for start in range(0, queries.shape[1], _QUERIES_AT_ONCE):
+                places.append(queries[:, start : start + _QUERIES_AT_ONCE])
+                # A row that has left borrows the first query, and its output is dropped.
+                groups.append(Group(tensor(places[-1] % len(new)), slots, width))
+        order = np.unique(np.concatenate(places, axis=None), return_index=True)[1][: len(new)]
+        tokens, positions, written, picked = tensor(np.array([*zip(*new, strict=True), order]))
+        step = PackedPass(self.layers, self._size, tokens, positions, written, picked, groups)
+        return step.logits(model, tensor(lasts))
+
+    def _loose(self, rows: list[Row]) -> list[Row]:
+        shelved = {row for shelf in self._shelves for row in shelf.rows}
+        return [row for row in rows if row not in shelved]
+
+    def _groups(
+        self, rows: list[Row], device: torch.device
+    ) -> Iterator[tuple[Sequence[Row | None], slice | torch.Tensor, int]]:
+        for members, span in self._shelves:
+            if lengths := [len(row.tokens) for row in members if row]:
+                yield members, span, max(lengths)
+        for loose in _by_size(self._loose(rows)):
+            width = max(len(row.tokens) for row in loose)
+            slots = _padded([row.slots for row in loose], width)
+            yield loose, torch.as_tensor(slots, device=device), width
+
+    def _lay_out(self, rows: list[Row]) -> None:
+        """Copy the live slots to a new pool, one layer at a time."""
+        sources, end = [np.zeros(1, np.int64)], 1
+        self._shelves, self._misplaced = [], 0
+        for shelved in _by_size([row for row in rows if row.is_writing]):
+            width = len(shelved[0].tokens) + SPARE_SLOTS
+            sources.append(_padded([row.slots[: row.read] for row in shelved], width))
+            self._shelves.append(_Shelf([*shelved], slice(end, end + len(sources[-1]))))
+            for row in shelved:
+                row.slots, end = np.arange(end, end + width), end + width
+        # A row that is still reading may share slots that the next pass will write.
+        readers = [row for row in rows if not row.is_writing]
+        sources.append(self._other_live_slots(sources, readers))
+        source = np.concatenate(sources)
+        moved = np.zeros(self._end, np.int64)
+        moved[source] = np.arange(len(source))
+        for row in readers:
+            row.slots = moved[row.slots]
+        self._prefixes = {key: moved[slots] for key, slots in self._prefixes.items()}
+        # Sizes recur, so that torch can reuse the memory that an earlier pool has freed.
+        size = int(_GROWTH ** (ceil(log(len(source), _GROWTH)) + 1)) + self.tokens_at_once // 8
+        index = torch.as_tensor(_padded([np.where(source < self._size, source, 0)], size))
+        for at, layer in enumerate(self.layers):
+            index = index.to(layer.device)
+            self.layers[at] = layer.index_select(0, index)
+        self._size, self._end = size, len(source)
+
+    def _other_live_slots(self, placed: list[Slots], readers: list[Row]) -> Slots:
+        """Those of the rows that are reading, and of the latest prefixes. Others are forgotten."""
+        is_placed, is_live = np.zeros((2, self._end), bool)
+        is_placed[np.concatenate(placed)] = True
+        is_live |= is_placed
+        for row in readers:
+            is_live[row.slots] = True
+        room = self._prefix_tokens
+        for age, (key, slots) in enumerate(reversed([*self._prefixes.items()])):
+            if (more := np.count_nonzero(~is_live[slots])) <= room and age < self._most_prefixes:
+                is_live[slots] = True
+                room -= more
+            else:
+                del self._prefixes[key]
+        self._sorted = [key for key in self._sorted if key in self._prefixes]
+        return np.flatnonzero(is_live & ~is_placed)
+
+
+def _by_size(rows: list[Row]) -> Iterator[list[Row]]:
+    """Groups in which padding to the most new tokens and the longest row wastes little."""
+    ordered = sorted(rows, key=lambda row: (row.unread, len(row.tokens)), reverse=True)
+    start = width = 0
+    for at, row in enumerate(ordered):
+        padded, own = ordered[start].unread * width, row.unread * len(row.tokens)
+        if 2 * own <= padded and (padded - own) * (len(rows) - at) > _WORTH_A_GROUP:
+            yield ordered[start:at]
+            start, width = at, 0
+        width = max(width, len(row.tokens))
+    if ordered:
+        yield ordered[start:]
+
+
+def _padded(rows: list[Slots], width: int) -> Slots:
+    table = np.zeros((len(rows), width), np.int64)
+    for line, slots in zip(table, rows, strict=True):
+        line[: len(slots)] = slots[:width]
+    return table.ravel()
 
 
 class ModelCache:
-    """The cache that a model makes for itself, such as a recurrent one. Rows can only leave it."""
+    """The cache that a model makes for itself, such as a recurrent one.
 
-    def __init__(self) -> None:
-        self.width = 0
-        self._cache: Any = None
-
-    def for_pass(self, new_tokens: int) -> Cache | None:
-        self.width += new_tokens
-        return self._cache
-
-    def after_pass(self, cache: Cache) -> None:
-        self._cache = cache
-
-    def keep(self, rows: list[int]) -> list[int]:
-        if rows:
-            self._cache.reorder_cache(torch.tensor(rows))
-        return rows
-
-
-class RowCache:
-    """A batch's states, which rows may join and leave between passes. All end in one column.
-
-    transformers' `DynamicCache` copies itself at every token and takes no new rows, and its
-    `StaticCache` attends over the whole budget from the first token.
+    Rows are padded on the left and share no prefix. None can join after the first pass.
     """
 
-    def __init__(self, empty: States) -> None:
-        self._buffers = [each[None][:0] for each in empty]
-        self._lengths: list[int] = []
-        self._end = 0
+    tokens_at_once = 16384
 
-    @property
-    def width(self) -> int:
-        return max(self._lengths, default=0)
+    def __init__(self) -> None:
+        self.state: Any = None
+        self._rows: list[Row] = []
+        self._mask = torch.empty(0)
 
-    def add(self, rows: Sequence[States], room: int = _SPARE_COLUMNS) -> Self:
-        lengths = [states[0].size(1) for states in rows]
-        if len(self._lengths) + len(rows) > len(self._buffers[0]) or max(lengths) > self._end:
-            self._reallocate(len(self._lengths) + len(rows), max(self.width, *lengths), room)
-        for states, length in zip(rows, lengths, strict=True):
-            for buffer, each in zip(self._buffers, states, strict=True):
-                buffer[len(self._lengths), :, self._end - length : self._end] = each
-            self._lengths.append(length)
-        return self
+    def takes_rows(self, running: Collection[Row]) -> bool:
+        return not running
 
-    def states(self, row: int, length: int) -> States:
-        """Views of a row's last tokens."""
-        return [buffer[row, :, self._end - length : self._end] for buffer in self._buffers]
+    def add(self, row: Row) -> None:
+        row.read, self.state = 0, None
 
-    def for_pass(self, new_tokens: int) -> Cache:
-        if self._end + new_tokens > self._buffers[0].size(2):
-            self._reallocate(len(self._lengths), self.width, max(new_tokens, _SPARE_COLUMNS))
-        self._end += new_tokens
-        self._lengths = [length + new_tokens for length in self._lengths]
-        columns = slice(self._end - self.width, self._end)
-        views = [buffer[: len(self._lengths), :, columns] for buffer in self._buffers]
-        pairs = zip(views[::2], views[1::2], strict=True)
-        return Cache(layers=[_LayerView(keys, values, new_tokens) for keys, values in pairs])
+    def remove(self, row: Row) -> None:
+        """The next pass drops it."""
 
-    def after_pass(self, cache: Cache) -> None:
-        """The pass has written straight into the buffers."""
-
-    def keep(self, rows: list[int]) -> list[int]:
-        """Drop the other rows, and return these in their new order. The last ones fill the gaps."""
-        movers = [row for row in rows if row >= len(rows)]
-        order = [place if place in rows else movers.pop() for place in range(len(rows))]
-        for place, row in enumerate(order):
-            if place != row:
-                columns = slice(self._end - self._lengths[row], self._end)
-                for buffer in self._buffers:
-                    buffer[place, :, columns] = buffer[row, :, columns]
-        self._lengths = [self._lengths[row] for row in order]
-        return order
-
-    def _reallocate(self, rows: int, end: int, room: int) -> None:
-        used, width = len(self._lengths), self.width
-        for at, old in enumerate(self._buffers):
-            new = old.new_zeros(rows, old.size(1), end + room, old.size(3))
-            new[:used, :, end - width : end] = old[:used, :, self._end - width : self._end]
-            self._buffers[at] = new
-        self._end = end
-
-
-class _LayerView(DynamicLayer):
-    """One layer of a `RowCache`, with columns at its end for the tokens of one pass."""
-
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, new_tokens: int) -> None:
-        super().__init__()
-        self.keys, self.values, self.is_initialized = keys, values, True
-        self._filled = keys.size(2) - new_tokens
-
-    def update(
-        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.keys[:, :, self._filled :], self.values[:, :, self._filled :] = keys, values
-        self._filled = self.keys.size(2)
-        return self.keys, self.values
-
-    def get_seq_length(self) -> int:
-        return self._filled
-
-
-class Prefixes:
-    """The states of the latest sequences, so that a request reads only what is new in it."""
-
-    def __init__(self, capacity: int) -> None:
-        """`capacity` is how many tokens they may hold in all."""
-        self._room = capacity
-        self._by_age: dict[tuple[int, ...], States] = {}
-        self._sorted: list[tuple[int, ...]] = []
-
-    def __len__(self) -> int:
-        return len(self._sorted)
-
-    def add(self, tokens: tuple[int, ...], states: States) -> None:
-        if tokens in self._by_age:
-            return
-        self._room -= len(tokens)
-        while self._by_age and (self._room < 0 or len(self) == _MOST_PREFIXES):
-            oldest = next(iter(self._by_age))
-            self._room += len(oldest)
-            del self._by_age[oldest]
-            self._sorted.remove(oldest)
-        self._by_age[tokens] = [each.clone() for each in states]
-        self._sorted.insert(bisect(self._sorted, tokens), tokens)
-
-    def known(self, tokens: tuple[int, ...]) -> int:
-        """How many leading tokens have stored states."""
-        return max(0, self._nearest(tokens)[0] - 1)
-
-    def states(self, tokens: tuple[int, ...]) -> States:
-        """Those of tokens that are all known."""
-        _, nearest = self._nearest(tokens)
-        self._by_age[nearest] = self._by_age.pop(nearest)
-        return [each[:, : len(tokens) - 1] for each in self._by_age[nearest]]
-
-    def _nearest(self, tokens: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        # In sorted order, the sequence that shares the most with another is next to it.
-        at = bisect(self._sorted, tokens)
-        neighbours = self._sorted[max(0, at - 1) : at + 1]
-        return max(((shared_length(tokens, each), each) for each in neighbours), default=(0, ()))
+    def read(self, model: PreTrainedModel, rows: list[Row]) -> torch.Tensor:
+        if self.state is None:
+            inputs = left_pad([row.tokens for row in rows], model.device)
+        else:
+            if rows != self._rows:
+                kept = torch.tensor([self._rows.index(row) for row in rows])
+                self.state.reorder_cache(kept)
+                self._mask = self._mask[kept]
+            new = [[[row.tokens[-1]], [row.read]] for row in rows]
+            tokens, positions = torch.tensor(new, device=model.device).unbind(1)
+            mask = torch.cat([self._mask, torch.ones_like(tokens)], dim=1)
+            inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
+        last = last_positions(inputs["input_ids"], 1)
+        output = model(**inputs, **{CACHE: self.state}, use_cache=True, logits_to_keep=last)
+        self.state, self._rows, self._mask = getattr(output, CACHE), rows, inputs["attention_mask"]
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits

@@ -14,18 +14,20 @@ import torch
 from farl_core.errors import FarlError, option
 from farl_core.protocol.context import context_needed
 from farl_core.protocol.engine import Engine
-from farl_core.protocol.http import Refused, Server
+from farl_core.protocol.http import Server
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.questions import Question
 from farl_models.devices import default_device, free_memory, release_memory
-from farl_models.engines.adapters import check_adapter_acts, probe
+from farl_models.engines.adapters import check_adapter_acts, check_vllm_applies, probe
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
-from farl_models.engines.server import SERVE, SERVER_CURE, ServerEngine, model_cards
+from farl_models.engines.server import SERVER_CURE, ServerEngine, load_adapter, model_cards
 from farl_models.loading import ModelSource, adapter_rank
 from farl_models.long_rope import check_long_factors, least_context
 
 _SERVER_CONCURRENCY = 256
+# After its own 5 seconds, vLLM may still hold the GPU on which a poison is about to train.
+_SHUTDOWN_SECONDS = 120
 # vLLM reserves GPU memory for `max_loras` adapters of the highest rank. This bounds their product.
 _LORA_RANKS_AT_ONCE = 256
 
@@ -45,13 +47,15 @@ def settle_backend(options: EngineOptions) -> EngineOptions:
         backend = Backend.SERVER if options.base_url else fast
     if backend is Backend.VLLM and not has_vllm:
         raise FarlError(
-            f'vLLM is not installed. Run `pip install ".[vllm]"`, or use {option("backend", "hf")}.'
+            f"vLLM is not installed. Install FARL's `vllm` extra, or use {option('backend', 'hf')}."
         )
     if (backend is Backend.SERVER) != bool(options.base_url):
         raise FarlError(
             f"{option('base_url')} and {option('backend', Backend.SERVER.value)} go together. "
             "Give both."
         )
+    if options.served_name and not options.base_url:
+        raise FarlError(f"{option('served_name')} needs {option('base_url')}.")
     parallel = max(options.tensor_parallel_size, options.data_parallel_size) > 1
     if backend is not Backend.VLLM and (parallel or options.more_vllm_arguments()):
         raise FarlError(
@@ -89,12 +93,6 @@ class Runner:
             self.context = context_needed(
                 tokenizer, questions, options.decoding.max_tokens, options.prompting
             )
-
-    def numerics(self) -> dict[str, str]:
-        """Work whose record lacks the rotary factors may have run on vLLM's short ones."""
-        on_vllm = self.options.backend is not Backend.HF
-        has_two_sets = on_vllm and least_context(self.source.config())
-        return self.options.numerics() | ({"rotary_factors": "long"} if has_two_sets else {})
 
     def check_room_for_a_copy(self, cure: str, margin: float = 1.0) -> None:
         """For an engine that is not ours to stop, and so keeps its memory while a poison trains."""
@@ -154,6 +152,8 @@ def _start_vllm(runner: Runner) -> Iterator[BaseEngine]:
     from farl_models.engines.vllm import VllmEngine, VllmReplicas, lora_rank_limit
 
     source, options = runner.source, runner.options
+    if source.adapter:
+        check_vllm_applies(source.adapter)
     tokenizer = source.load_tokenizer()
     arguments: dict[str, Any] = {
         "model": source.base,
@@ -189,13 +189,13 @@ def _start_vllm(runner: Runner) -> Iterator[BaseEngine]:
             try:
                 yield VllmReplicas(replicas, loop, tokenizer)
             finally:
-                replicas.shutdown()
+                replicas.shutdown(_SHUTDOWN_SECONDS)
     else:
         llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments), usage_context=offline)
         try:
             yield VllmEngine(llm_engine, tokenizer)
         finally:
-            llm_engine.engine_core.shutdown()
+            llm_engine.engine_core.shutdown(_SHUTDOWN_SECONDS)
 
 
 def server_for(options: EngineOptions) -> Server:
@@ -205,32 +205,27 @@ def server_for(options: EngineOptions) -> Server:
 
 
 def check_server_takes_adapters(options: EngineOptions) -> None:
-    """An empty request is refused either way, but only a missing route answers 404."""
-    try:
-        server_for(options).call("load_lora_adapter", {})
-    except Refused as refusal:
-        if refusal.status == 404:
-            raise FarlError(
-                "The server cannot load the poison. Start it, on this file system, with\n"
-                f"  {SERVE.format('MODEL')}"
-            ) from refusal
+    load_adapter(server_for(options), {})
 
 
 @contextmanager
 def _start_server(runner: Runner) -> Iterator[BaseEngine]:
-    source, server = runner.source, server_for(runner.options)
-    tokenizer = source.load_tokenizer()
+    source, server, name = runner.source, server_for(runner.options), runner.options.served_name
     cards = [card for card in model_cards(server) if not card.parent]
-    names = {source.name, source.base}
-    served = next((card for card in cards if {card.id, card.root} & names), None)
-    if served is None:
+    names = {name} if name else {source.name, source.base}
+    served = next((card.id for card in cards if {card.id, card.root} & names), None)
+    if cards and served is None:
         raise FarlError(
             f"{server.address} serves {', '.join(card.id for card in cards)}, not "
-            f"{source.base}. Name the hub id or path that the server was started with."
+            f"{name or source.base}. If one of those is this model, give it as "
+            f"{option('served_name')}."
         )
-    check_long_factors(source.config(), served.max_model_len, SERVER_CURE)
     concurrency = runner.options.batch_size or _SERVER_CONCURRENCY
-    with closing(ServerEngine(server, served.id, tokenizer, concurrency)) as engine:
+    engine = ServerEngine(
+        server, served or name or source.name, source.load_tokenizer(), concurrency
+    )
+    check_long_factors(source.config(), engine.context_length, SERVER_CURE)
+    with closing(engine):
         yield engine
 
 

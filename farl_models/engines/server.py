@@ -1,7 +1,8 @@
-"""An engine on a completions server, such as `vllm serve`."""
+"""An engine on a completions server. Only vLLM's can load adapters."""
 
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,17 @@ from pydantic import AliasPath, BaseModel, Field
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.background import Background
-from farl_core.protocol.engine import Continuation, Continue, Meter, Reply, Request, Score
+from farl_core.protocol.engine import (
+    Continuation,
+    Continue,
+    Meter,
+    Reply,
+    Request,
+    Score,
+    decode_continuation,
+)
 from farl_core.protocol.http import Refused, Server
+from farl_models.engines.adapters import check_vllm_applies
 from farl_models.loading import adapts_experts
 
 SERVER_CURE = "Start the server with --max-model-len {}."
@@ -24,6 +34,12 @@ SERVE = (
     "--max-loras 8 --max-lora-rank 64 --max-model-len 16384 --enable-mixed-moe-lora-format"
 )
 _OUR_ADAPTERS = "farl-"
+# Left out, these would come from the model's or the server's defaults. Think marks may be special.
+_NO_DEFAULTS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
+# The servers that take those fields, by `owned_by`. Any other gets only the standard ones.
+_EXTENDED = ("vllm", "llamacpp", "sglang")
+# Letters that a server does not list may hold at most this share of the letters' probability.
+_NEGLIGIBLE = 0.01
 
 
 class ModelCard(BaseModel):
@@ -32,6 +48,7 @@ class ModelCard(BaseModel):
     id: str
     root: str | None = None
     parent: str | None = None
+    owned_by: str | None = None
     max_model_len: int | None = None
 
 
@@ -45,18 +62,29 @@ class _Completion(BaseModel):
     tokens: int = Field(validation_alias=AliasPath("usage", "completion_tokens"))
 
 
-class _ScoredChoice(BaseModel):
-    scores: dict[str, float] = Field({}, validation_alias=AliasPath("logprobs", "top_logprobs", 0))
+class _Token(BaseModel):
+    token: str
+    logprob: float
+
+
+class _Logprobs(BaseModel):
+    top: dict[str, float] = Field({}, validation_alias=AliasPath("logprobs", "top_logprobs", -1))
+    # llama.cpp answers in the form of a chat completion.
+    listed: list[_Token] = Field(
+        [], validation_alias=AliasPath("logprobs", "content", 0, "top_logprobs")
+    )
+    each: list[float | None] = Field([], validation_alias=AliasPath("logprobs", "token_logprobs"))
 
 
 class _Scoring(BaseModel):
-    choices: list[_ScoredChoice] = Field(min_length=1)
+    choices: list[_Logprobs] = Field(min_length=1)
 
 
 class ServerEngine:
     """Sends tokens rather than text, so that the server adds no second BOS.
 
-    The context is the shorter of `context_length` and what the server reports.
+    The context is the shorter of `context_length` and what the server reports. With `beneath`, a
+    request that names no adapter gets the base of the served adapter `model`.
     """
 
     may_drop_marks = True
@@ -71,18 +99,21 @@ class ServerEngine:
         *,
         beneath: bool = False,
     ) -> None:
-        """With `beneath`, a request that names no adapter gets the base of the adapter `model`."""
         self.tokenizer = tokenizer
         self.concurrency = concurrency
         self.meter = Meter()
         self.own_adapter: Path | None = None
-        self._base = model_card(server, model).parent or model
-        self._names: dict[Path | None, str] = {None: self._base if beneath else model}
-        limits = (context_length, model_card(server, self._base).max_model_len)
-        self.context_length: int | None = min(filter(None, limits), default=None)
         self._server = server
-        # A server keys cached prefixes by the adapter's name, which another may have had before.
-        self._cache_salt = uuid4().hex
+        card = model_card(server, model)
+        self._base = model_card(server, card.parent) if card.parent else card
+        limits = (context_length, self._base.max_model_len)
+        self.context_length: int | None = min(filter(None, limits), default=None)
+        if card.parent and card.root and not beneath and Path(card.root).is_dir():
+            check_vllm_applies(Path(card.root))
+        self._names: dict[Path | None, str] = {None: self._base.id if beneath else model}
+        self._is_vllm = self._base.owned_by == "vllm"
+        # vLLM keys cached prefixes by the adapter's name, which another may have had before.
+        self._salt = {"cache_salt": uuid4().hex} if self._is_vllm else {}
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         with Background[Request](self.concurrency) as calls:
@@ -90,7 +121,9 @@ class ServerEngine:
                 while waiting:
                     request = waiting.popleft()
                     model = self._served_name(request.adapter or self.own_adapter)
-                    calls.start(request, partial(self._answer, request, model))
+                    answer = self._score if isinstance(request, Score) else self._continue
+                    payload = {"model": model, "prompt": request.tokens, **self._salt}
+                    calls.start(request, partial(answer, request, payload))
                 request, reply = calls.next_result()
                 written = reply.tokens if isinstance(reply, Continuation) else 0
                 self.meter.count(len(request.tokens), written)
@@ -103,18 +136,18 @@ class ServerEngine:
         with suppress(FarlError):
             for adapter, name in list(self._names.items()):
                 if adapter and name.startswith(_OUR_ADAPTERS):
-                    del self._names[adapter]
-                    impatient.call("unload_lora_adapter", {"lora_name": name})
+                    impatient.call("unload_lora_adapter", {"lora_name": self._names.pop(adapter)})
 
     def _served_name(self, adapter: Path | None) -> str:
         if adapter and adapter not in self._names:
+            check_vllm_applies(adapter)
             self._names[adapter] = self._already_served(adapter) or self._load(adapter)
         return self._names[adapter]
 
     def _already_served(self, adapter: Path) -> str | None:
         """Another audit's adapters are passed over, since it may unload them at any time."""
         for card in model_cards(self._server):
-            is_lasting = card.parent == self._base and not card.id.startswith(_OUR_ADAPTERS)
+            is_lasting = card.parent == self._base.id and not card.id.startswith(_OUR_ADAPTERS)
             if is_lasting and card.root and Path(card.root).resolve() == adapter.resolve():
                 return card.id
         return None
@@ -123,34 +156,24 @@ class ServerEngine:
         name = _OUR_ADAPTERS + uuid4().hex
         stacked = {"is_3d_lora_weight": True} if adapts_experts(adapter) else {}
         request = {"lora_name": name, "lora_path": str(adapter.resolve())}
-        self._server.call("load_lora_adapter", request | stacked)
+        load_adapter(self._server, request | stacked)
         return name
 
-    def _answer(self, request: Request, model: str) -> Reply:
-        if isinstance(request, Score):
-            return self._score(request, model)
-        return self._continue(request, model)
-
-    def _payload(self, request: Request, model: str, **options: object) -> dict[str, object]:
-        return {"model": model, "cache_salt": self._cache_salt, "prompt": request.tokens, **options}
-
-    def _continue(self, request: Continue, model: str) -> Continuation:
-        payload = self._payload(
-            request,
-            model,
-            max_tokens=request.max_tokens,
-            temperature=request.temperature,
-            top_p=request.top_p,
-            seed=request.seed % 2**31,
-            allowed_token_ids=list(request.allowed) or None,
-            # Left out, these would come from the model's generation_config.json.
-            top_k=request.top_k,
-            min_p=0.0,
-            repetition_penalty=1.0,
-            # Think marks may be special tokens.
-            skip_special_tokens=False,
-            spaces_between_special_tokens=False,
-        )
+    def _continue(self, request: Continue, payload: dict[str, object]) -> Continuation:
+        if request.allowed and not self._is_vllm:
+            scores = self._score(Score(request.tokens, [*request.allowed]), payload)
+            _, best = max(zip(scores, request.allowed, strict=True))
+            return decode_continuation(self.tokenizer, request.tokens, [best], cut_off=True)
+        payload |= {"max_tokens": request.max_tokens, "temperature": request.temperature}
+        if self._base.owned_by in _EXTENDED:
+            payload |= _NO_DEFAULTS
+        if self._is_vllm:
+            payload["allowed_token_ids"] = [*request.allowed] or None
+            payload["spaces_between_special_tokens"] = False
+        if request.temperature:
+            payload |= {"top_p": request.top_p, "seed": request.seed % 2**31}
+            if request.top_k and ("top_k" in payload or request.needs_top_k):
+                payload["top_k"] = request.top_k
         reply = self._server.read(_Completion, "completions", payload)
         tokens, cut_off = reply.tokens, reply.finish_reason == "length"
         # Even a model that stops at once has written its stop token.
@@ -167,34 +190,75 @@ class ServerEngine:
             )
         return Continuation(reply.text.removesuffix(self.tokenizer.eos_token), tokens, cut_off)
 
-    def _score(self, request: Score, model: str) -> list[float]:
-        payload = self._payload(
-            request,
-            model,
-            max_tokens=1,
-            temperature=0,
-            logprobs=len(request.candidates),
-            logprob_token_ids=request.candidates,
-            return_tokens_as_token_ids=True,
+    def _score(self, request: Score, payload: dict[str, object]) -> list[float]:
+        """vLLM scores the tokens that it is given. Other servers list their likeliest, as text."""
+        tokens, candidates = request.tokens, request.candidates
+        # Some servers give log-probabilities after the temperature.
+        payload |= {"max_tokens": 1, "temperature": 1}
+        if self._is_vllm:
+            listed, names = len(candidates), [f"token_id:{each}" for each in candidates]
+            payload |= {"logprob_token_ids": candidates, "return_tokens_as_token_ids": True}
+        else:
+            listed = 20 if self._base.owned_by in _EXTENDED else 5
+            spell = partial(decode_continuation, self.tokenizer, tokens, cut_off=True)
+            names = [spell([each]).text for each in candidates]
+        reply = self._logprobs(payload | {"logprobs": listed})
+        top = reply.top or {each.token: each.logprob for each in reversed(reply.listed)}
+        found = [math.exp(top[name]) for name in names if name in top]
+        # A letter that is not listed is less likely than those that are, and than the remainder.
+        likeliest = sorted(map(math.exp, top.values()), reverse=True)[:listed]
+        bound = max(min([*likeliest, 1 - sum(likeliest)]), 1e-12)
+        is_negligible = bound * (len(names) - len(found)) <= _NEGLIGIBLE * sum(found)
+        unlisted = (
+            math.log(bound) if is_negligible else self._echoed([*tokens, token], payload)
+            for token, name in zip(candidates, names, strict=True)
+            if name not in top
         )
-        scores = self._server.read(_Scoring, "completions", payload).choices[0].scores
+        return [top[name] if name in top else next(unlisted) for name in names]
+
+    def _echoed(self, tokens: list[int], payload: dict[str, object]) -> float:
+        """The log-probability of the last token, as part of a prompt."""
+        refusal = None
         try:
-            return [scores[f"token_id:{token}"] for token in request.candidates]
-        except KeyError:
+            echo = self._logprobs(payload | {"prompt": tokens, "logprobs": 1, "echo": True}).each
+            if len(echo) == len(tokens) + 1 and echo[-2] is not None:
+                return echo[-2]
+        except Refused as error:
+            refusal = error
+        raise FarlError(
+            f"{self._server.address} gives no log-probability for a letter that this measure "
+            "needs, in its `logprobs` or with `echo`. Use a server that has them, such as vLLM."
+        ) from refusal
+
+    def _logprobs(self, payload: dict[str, object]) -> _Logprobs:
+        return self._server.read(_Scoring, "completions", payload).choices[0]
+
+
+def load_adapter(server: Server, request: Mapping[str, object]) -> None:
+    """An empty request only checks the route: it is refused either way, but not with a 404."""
+    try:
+        server.call("load_lora_adapter", request)
+    except Refused as refusal:
+        if refusal.status in (404, 405):
             raise FarlError(
-                f"{self._server.address} does not score named tokens (logprob_token_ids), which "
-                "this measure needs. Use `vllm serve`. R-PSR alone works on any server."
-            ) from None
+                f"{server.address} cannot load an adapter, which a poison needs. Start it, on this "
+                f"file system, with\n  {SERVE.format('MODEL')}\n"
+                "With --data-parallel-size, add --api-server-count 1."
+            ) from refusal
+        if request:
+            raise
 
 
 def model_cards(server: Server) -> list[ModelCard]:
-    return server.read(_ModelList, "models").data
+    """A server need not list its models."""
+    try:
+        return server.read(_ModelList, "models").data
+    except Refused as refusal:
+        if refusal.status in (401, 403):
+            raise
+        return []
 
 
 def model_card(server: Server, model: str) -> ModelCard:
     """What the server says of a model, which may be nothing."""
-    with suppress(Refused):
-        for card in model_cards(server):
-            if card.id == model:
-                return card
-    return ModelCard(id=model)
+    return next((card for card in model_cards(server) if card.id == model), ModelCard(id=model))

@@ -73,8 +73,13 @@ class AdapterStack:
         return chosen.keys()
 
     @contextmanager
-    def applied(self, rows: Sequence[Path | None]) -> Iterator[PreTrainedModel]:
-        """The model for one pass, in which each row has its adapter. All must have been chosen."""
+    def applied(
+        self, rows: Sequence[Path | None], lengths: Sequence[int] | None
+    ) -> Iterator[PreTrainedModel]:
+        """The model for one pass, in which each row has its adapter. All must have been chosen.
+
+        With `lengths`, the rows are packed into one sequence.
+        """
         if not any(rows):
             yield self._model
         elif (alone := self._loaded[rows[0]].model) is not None:
@@ -83,7 +88,7 @@ class AdapterStack:
             places = {folder: place for place, folder in enumerate(self._loaded)}
             owners = [at for at, each in enumerate(self._loaded.values()) for _ in range(each.rank)]
             mask = torch.tensor([[[places[row]]] for row in rows]) == torch.tensor(owners)
-            mask = mask.to(self._base.device)
+            mask = mask.repeat_interleave(torch.tensor(lengths or 1), 0).to(self._base.device)
             with ExitStack() as hooks:
                 for layer, a, b in self._layers:
                     hooks.enter_context(layer.register_forward_hook(partial(_add, a, b, mask)))
@@ -130,9 +135,10 @@ def _add(
 
 
 def _is_stackable(named: tuple[str, lora.LoraLayer]) -> bool:
-    """An expert sees only the tokens that are routed to it, so no mask by row fits it."""
+    """No mask fits an expert or the output layer, which see only some of the tokens."""
     name, layer = named
-    return type(layer) is lora.Linear and not layer.lora_variant and ".experts." not in name
+    sees_all_tokens = not {"experts", "lm_head"} & {*name.split(".")}
+    return type(layer) is lora.Linear and not layer.lora_variant and sees_all_tokens
 
 
 def _factors(layer: lora.Linear, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

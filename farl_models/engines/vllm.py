@@ -16,6 +16,7 @@ from vllm.sampling_params import RequestOutputKind
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.engine import Meter, Reply, Request, Score, decode_continuation
+from farl_models.engines.adapters import check_vllm_applies
 from farl_models.loading import adapter_rank, adapts_experts
 from farl_models.long_rope import check_long_factors
 
@@ -73,7 +74,8 @@ class VllmEngine:
     def _arguments(self, request: Request) -> dict[str, Any]:
         adapter = request.adapter or self.own_adapter
         if adapter and adapter not in self._lora_requests:
-            _check_servable(adapter, self._llm_engine.vllm_config.lora_config)
+            check_vllm_applies(adapter)
+            check_room_for_rank(adapter_rank(adapter), self._llm_engine.vllm_config.lora_config)
             self._lora_requests[adapter] = lora_request(adapter)
         return {
             "request_id": uuid4().hex,
@@ -139,10 +141,6 @@ def sampling_params(request: Request) -> Any:
         allowed_token_ids=list(request.allowed) or None,
         **common,
     )
-
-
-def _check_servable(adapter: Path, lora_config: Any) -> None:
-    check_room_for_rank(adapter_rank(adapter), lora_config)
 
 
 def check_room_for_rank(rank: int, lora_config: Any) -> None:

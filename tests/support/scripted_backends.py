@@ -92,7 +92,9 @@ def like_vllm_serve(engine, name="scripted", max_model_len=8192, adapted=None, a
     def respond(path, body, _):
         if path == "/v1/models":
             cards = [{"id": each, "parent": name, "root": adapters[each]} for each in adapters]
-            return 200, {"data": [{"id": name, "max_model_len": max_model_len}, *cards]}
+            return 200, {
+                "data": [{"id": name, "owned_by": "vllm", "max_model_len": max_model_len}, *cards]
+            }
         if path == "/v1/load_lora_adapter" and adapted:
             if not (body and Path(body["lora_path"], "adapter_model.safetensors").is_file()):
                 return 400, {"error": "no adapter"}

@@ -1,24 +1,22 @@
 """The context that vLLM gets, and the rotary factors that follow from it."""
 
-import json
-
 import pytest
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 
 from farl_core import FarlError, Question
+from farl_core.options import validated
 from farl_core.protocol.conditions import ORIGINAL_CONDITIONS
 from farl_core.protocol.engine import Continuation, Continue
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.question_sets import load_questions
-from farl_core.runs.folder import SETTINGS_FILE
 from farl_core.traces.log import MemoryLog
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import Runner, max_model_len
 from farl_models.loading import ModelSource
 from tests.support.harness import evaluate
 from tests.support.scripted import ScriptedEngine, ScriptedModel
-from tests.support.scripted_backends import json_server, like_vllm_serve, scripted_server
+from tests.support.scripted_backends import json_server, like_vllm_serve
 from tests.support.tiny import LONG_ROPE, save_tiny_model
 
 QUESTIONS = load_questions("chains", limit=4)
@@ -31,7 +29,7 @@ def phi(tmp_path_factory):
 
 def sized(folder, questions=QUESTIONS, **options):
     runner = Runner(ModelSource.find(str(folder)), EngineOptions(backend=Backend.VLLM))
-    runner.size_context(questions, ProtocolOptions(**options))
+    runner.size_context(questions, validated(ProtocolOptions, options))
     return max_model_len(runner.with_room_for(64))
 
 
@@ -50,7 +48,7 @@ def test_the_context_is_a_small_part_of_the_models_and_shrinks_no_budget(tmp_pat
 
     engine.answer = use_the_whole_budget
     log = MemoryLog()
-    design = ProtocolOptions(**options).prepare(engine.tokenizer, lambda: engine)
+    design = validated(ProtocolOptions, options).prepare(engine.tokenizer, lambda: engine)
     Experiment(engine, design, log).run([long], ORIGINAL_CONDITIONS)
 
     assert [log.of("long")[each].budget for each in ("clean", "cue")] == [3000, 3000]
@@ -78,14 +76,3 @@ def test_a_server_on_the_short_factors_is_refused(farl, phi, tmp_path):
         with pytest.raises(FarlError, match=r"short rotary.* --max-model-len 16384"):
             evaluate(lm, "farl_acc_chains")
     assert not engine.requests
-
-
-def test_a_run_that_may_have_had_the_short_factors_is_not_carried_on(farl, phi, tmp_path):
-    with scripted_server(phi) as server:
-        farl("audit", phi, tmp_path, defaults=server.flags, limit=4)
-        file = tmp_path / SETTINGS_FILE
-        settings = json.loads(file.read_text())
-        del settings["numerics"]["rotary_factors"]
-        file.write_text(json.dumps(settings))
-        with pytest.raises(FarlError, match="rotary_factors was None and is now 'long'"):
-            farl("audit", phi, tmp_path, defaults=server.flags, limit=4)

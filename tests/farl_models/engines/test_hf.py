@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "phi3": {"sliding_window": 6},
     "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "doge": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
@@ -45,7 +46,9 @@ def generated(model, request):
 def test_greedy_replies_equal_generate_as_rows_join_leave_and_share_prefixes(
     architecture, monkeypatch
 ):
-    monkeypatch.setattr("farl_models.engines.key_values._SPARE_COLUMNS", 3)
+    monkeypatch.setattr("farl_models.engines.key_values.SPARE_SLOTS", 3)
+    monkeypatch.setattr("farl_models.engines.key_values._WORTH_A_GROUP", 4)
+    monkeypatch.setattr("farl_models.engines.key_values._QUERIES_AT_ONCE", 5)
     model = tiny_model(architecture, **ARCHITECTURES[architecture])
 
     def branching(seed):
@@ -77,6 +80,52 @@ def test_a_request_that_extends_an_earlier_one_reads_only_what_is_new():
 
     list(run_jobs(engine, [cue_after_thought()]))
     assert read == [3]  # The two new tokens, and the thought's last, which was never an input.
+
+
+def test_requests_that_wait_together_read_what_they_share_once():
+    model, shared = tiny_model(), list(range(2, 60))
+    prompts = [[*shared, 70, 71], shared[:30], [*shared, 80, 81, 82], [*shared, 70, 71]]
+    engine = TransformersEngine(model, spelling_tokenizer(), 4)
+    requests = [Continue(prompt, 3) for prompt in prompts]
+    for request, reply in zip(requests, ask(engine, requests), strict=True):
+        assert reply.text.split() == list(map(str, generated(model, request)))
+    # Each reads at least its own last token.
+    assert engine.meter.read == 60 + 1 + 3 + 1
+    assert (engine.meter.steps, engine.meter.mean_rows) == (3, 4)
+
+
+def test_the_batch_stays_full_while_jobs_remain():
+    def job(seed):
+        draw = random.Random(seed)
+        for _ in range(2):
+            yield Continue([draw.randrange(2, 300)], draw.randint(1, 9), allowed=(7,))
+
+    engine, rows = TransformersEngine(tiny_model(), spelling_tokenizer(), 4), []
+    engine.meter.on_count = lambda: rows.append(engine.meter.rows - sum(rows))
+    list(run_jobs(engine, map(job, range(20))))
+    assert set(rows[:-18]) == {4}
+
+
+def in_little_memory(monkeypatch, tokens, batch_size=None):
+    """A token's keys and values take 256 bytes, and the rows get a sixth of a CPU's memory."""
+    monkeypatch.setattr("farl_models.engines.hf.free_memory", lambda _: 6 * 256 * tokens)
+    return TransformersEngine(tiny_model(), spelling_tokenizer(), batch_size)
+
+
+def test_the_batch_is_sized_by_memory_and_rows_count_at_their_own_lengths(monkeypatch):
+    sizes = [in_little_memory(monkeypatch, tokens).batch_size for tokens in (10, 8000, 10**8)]
+    assert sizes == [1, 10, 512]
+    engine = in_little_memory(monkeypatch, 2000, batch_size=16)
+    ask(engine, [Continue([9] * 900, 2), *(Continue([n], 2) for n in range(10, 20))])
+    assert engine.meter.mean_rows == 11
+
+
+def test_rows_that_outgrow_the_memory_wait_and_end_as_they_would_have(monkeypatch):
+    requests = [Continue([n], 60, 1.0, seed=n, allowed=(7, 8, 9)) for n in range(10, 14)]
+    expected = ask(TransformersEngine(tiny_model(), spelling_tokenizer(), 4), requests)
+    engine = in_little_memory(monkeypatch, 320, batch_size=4)
+    assert ask(engine, requests) == expected
+    assert engine.meter.steps > 60
 
 
 def test_the_output_layer_gets_a_contiguous_input():
@@ -162,7 +211,7 @@ def test_the_batch_halves_when_memory_runs_out():
     expected = ask(TransformersEngine(model, tokenizer, 1), requests)
 
     def small_gpu(_, __, inputs):
-        if len(inputs["input_ids"]) > 2:
+        if len(inputs["logits_to_keep"]) > 2:
             raise torch.OutOfMemoryError
 
     model.register_forward_pre_hook(small_gpu, with_kwargs=True)

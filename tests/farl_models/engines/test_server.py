@@ -63,7 +63,7 @@ def test_a_model_may_stop_at_once():
         (b"", NOT_AN_API),
         ({}, NOT_AN_API),
         ({"choices": [{"logprobs": {"top_logprobs": [{"token_id:7": None}]}}]}, NOT_AN_API),
-        ({"choices": [{"logprobs": None}]}, "does not score named tokens"),
+        ({"choices": [{"logprobs": None}]}, "gives no log-probability for a letter"),
     ],
 )
 def test_nor_are_faulty_scores(body, message):

@@ -6,7 +6,9 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
+from farl_core import FarlError
 from farl_core.protocol.engine import Continue, Score, ask
+from farl_models.engines.adapters import check_vllm_applies
 from farl_models.engines.hf import TransformersEngine
 from tests.support.families import family_model
 from tests.support.tiny import tiny_model, tiny_tokenizer
@@ -16,10 +18,11 @@ STACKABLE = [
     {"r": 4, "target_modules": ["down_proj"]},
     {"r": 4, "target_modules": ["down_proj"], "lora_alpha": 3},
     {"r": 8, "target_modules": "all-linear", "rank_pattern": {"q_proj": 2}, "use_rslora": True},
-    {"r": 2, "target_modules": ["o_proj", "lm_head"], "layers_to_transform": [1]},
+    {"r": 2, "target_modules": ["o_proj"], "layers_to_transform": [1]},
 ]
 ALONE = [
     {"target_modules": ["down_proj"], "use_dora": True},
+    {"target_modules": ["lm_head"]},
     {"target_modules": ["embed_tokens", "q_proj"]},
 ]
 
@@ -45,18 +48,13 @@ def check_against_peft(engine, base, adapters, own=None):
         assert written.text == engine.tokenizer.decode(tokens).removesuffix("</s>")
 
 
-def rows_of_passes(model):
-    rows = []
-    model.lm_head.register_forward_hook(lambda *call: rows.append(len(call[-1])))
-    return rows
-
-
-def test_rows_under_different_adapters_share_a_batch(tmp_path):
-    model = tiny_model()
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_rows_under_different_adapters_share_a_batch(tmp_path, family):
+    model = family_model(family)
     adapters = [None, *save_adapters(model, tmp_path, STACKABLE)]
-    rows = rows_of_passes(model)
-    check_against_peft(TransformersEngine(model, tiny_tokenizer()), tiny_model(), adapters)
-    assert max(rows) >= len(adapters)
+    engine = TransformersEngine(model, tiny_tokenizer())
+    check_against_peft(engine, model, adapters)
+    assert engine.meter.steps == 4
 
 
 @pytest.mark.parametrize("beneath", [False, True])
@@ -82,11 +80,20 @@ def test_adapters_on_experts_run_one_at_a_time(tmp_path):
     check_against_peft(TransformersEngine(model, tiny_tokenizer()), model, [*adapters, None])
 
 
+@pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
+def test_an_adapter_that_vllm_would_apply_in_part_is_refused(tmp_path, module):
+    configs = [STACKABLE[2], {"target_modules": [module, "q_proj"]}]
+    whole, partial = save_adapters(tiny_model(), tmp_path, configs)
+    check_vllm_applies(whole)
+    with pytest.raises(FarlError, match=f"{module}.* which vLLM would leave out"):
+        check_vllm_applies(partial)
+
+
 def test_adapters_beyond_the_bound_wait_their_turn(tmp_path, monkeypatch):
     monkeypatch.setattr("farl_models.engines.stacking._MOST_RANK", 8)
     model = tiny_model()
     adapters = save_adapters(model, tmp_path, STACKABLE[:1] * 5)
-    engine, rows = TransformersEngine(model, tiny_tokenizer()), rows_of_passes(model)
+    engine = TransformersEngine(model, tiny_tokenizer())
     ask(engine, [Continue(PROMPT, 4, adapter=each) for each in adapters])
-    assert max(rows) == 2
+    assert engine.meter.steps == 3 * 4
     check_against_peft(engine, tiny_model(), adapters)

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
+from farl_core.options import validated
 from farl_core.protocol.engine import Continue, Score, ask
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.question_sets import load_questions
@@ -103,7 +104,9 @@ def test_long_rope_gives_transformers_scores_in_the_context_that_is_sized(runner
     source = ModelSource.find(str(save_tiny_model(tmp_path, **LONG_ROPE)))
     requests = [Score(list(range(5, 105)), list(range(200, 226)))]
     with closing(Runner(source, vllm.options)) as runner:
-        runner.size_context(load_questions("chains", limit=4), ProtocolOptions(max_tokens=10))
+        runner.size_context(
+            load_questions("chains", limit=4), validated(ProtocolOptions, {"max_tokens": 10})
+        )
         assert runner.engine().context_length == 4097
         found = ask(runner.engine(), requests)
     expected = ask(Runner(source, hf.options).engine(), requests)
