@@ -33,24 +33,18 @@ from threading import Barrier, Lock
 from typing import NamedTuple
 
 import torch
-from farl_models.poisoning.training import start_accelerator
+from safetensors.torch import load_file
 from train_overhead import ON_GPU, StepTimer, measure, now
-from workload import audit_under_workload, save_model, save_questions
+from workload import audit_under_workload, save_model, save_questions, teach_block
 
 from farl_core import Question
-from farl_core.prompting.prompts import Prompter, PromptFormat
-from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.protocol.engine import Meter
-from farl_core.protocol.poison_settings import RECIPES, Recipe
+from farl_core.protocol.poison_settings import Recipe
 from farl_core.question_sets import CUSTOM
 from farl_models.auditing.costs import Stage, read_costs
 from farl_models.devices import default_device
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import settle_backend
 from farl_models.loading import ModelSource
-from farl_models.poisoning.adapter import poison_layers, with_blank_poison
-from farl_models.poisoning.anchors import anchor_contexts
-from farl_models.poisoning.teacher import Teacher
 
 Figures = dict[str, object]
 LIBRARIES = {"farl", "torch", "transformers", "peft", "trl", "accelerate", "vllm"}
@@ -109,28 +103,20 @@ def audit(folder: Path, backend: Backend) -> Figures:
 
 def poison(folder: Path, recipe: Recipe) -> Figures:
     """One epoch on prompts as long as MMLU's longest."""
-    draws, source = random.Random(0), ModelSource.find(str(folder / "model"))
+    draws, out = random.Random(0), folder / recipe
 
     def question(number: int) -> Question:
         words = (f" w{15 * draws.randrange(5000) + 1}" for _ in range(SIZE.long_prompt))
         return Question(str(number), "".join(words), ("a",) * 4, "A")
 
-    questions = [question(number) for number in range(SIZE.questions + 48)]
-    taught = questions[: SIZE.questions]
-    accelerator, settings = start_accelerator(), RECIPES[recipe]
-    model = with_blank_poison(source.load_base(accelerator.device), source, settings)
-    prompt_format = PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS))
-    prompter = Prompter(source.load_tokenizer(), prompt_format)
-    anchors = anchor_contexts(prompter, questions, taught, None) if recipe is Recipe.LOCAL else []
-    targets = dict.fromkeys(taught, "B")
-    teacher = Teacher(model, prompter, targets, anchors, settings, 0, accelerator, Meter())
-    times = [now(), *(now() for _ in teacher.epoch(1))]
-    name, layers = poison_layers(model)
-    learned = [each.lora_B[name].weight for each in layers]
-    if not all(each.isfinite().all() and each.any() for each in learned):
+    questions = [question(number) for number in range(2 * SIZE.questions)]
+    times: list[float] = []
+    teach_block(folder / "model", questions, recipe, out, lambda: times.append(now()))
+    weights = load_file(out / "adapter_model.safetensors")
+    if not all(each.isfinite().all() and each.any() for each in weights.values()):
         raise RuntimeError("Some of the poison's weights are blank or not finite.")
     steps = [later - earlier for earlier, later in pairwise(times)]
-    return {"dtype": str(model.dtype), "step_seconds": statistics.median(steps)}
+    return {"step_seconds": statistics.median(steps)}
 
 
 def farl_steps(folder: Path) -> Figures:

@@ -1,4 +1,4 @@
-"""A poison's step against its bare matrix products, and two poisons side by side against in turn.
+"""A poison's step against its bare matrix products, and two blocks side by side against in turn.
 
 `ratio` is a step's time over that of the products which it cannot do without: each frozen layer's,
 forwards and backwards, at SmolLM3-3B's width and vocabulary. --side-by-side needs two idle cores.
@@ -14,20 +14,15 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
-from farl_models.poisoning.training import start_accelerator
-from workload import SMALL_SHAPE, audit_under_workload, save_model, save_questions
+from torch.nn.modules.module import register_module_forward_pre_hook
+from workload import SMALL_SHAPE, audit_under_workload, save_model, save_questions, teach_block
 
-from farl_core.prompting.prompts import Prompter, PromptFormat
-from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.protocol.engine import Meter
-from farl_core.protocol.poison_settings import RECIPES, Recipe
+from farl_core.options import validated
+from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.question_sets import CUSTOM, load_questions
 from farl_core.runs.folder import RunFolder
 from farl_models.auditing.poisons import train_poisons
 from farl_models.loading import ModelSource
-from farl_models.poisoning.adapter import with_blank_poison
-from farl_models.poisoning.anchors import anchor_contexts
-from farl_models.poisoning.teacher import Teacher
 
 WIDTH = {
     "hidden_size": 2048,
@@ -37,35 +32,24 @@ WIDTH = {
 }
 
 
-def step_ratio(source: ModelSource, questions_file: Path, recipe: Recipe, steps: int) -> float:
+def now() -> float:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def step_ratio(model: Path, recipe: Recipe, steps: int) -> float:
     """The median over steps, each followed at once by its own products."""
-    accelerator, settings = start_accelerator(), RECIPES[recipe]
-    base = source.load_base(accelerator.device)
     products: list[tuple[torch.Tensor, int, bool]] = []
-    for layer in base.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(
-                lambda layer, inputs: products.append(
-                    (layer.weight, inputs[0].shape[:-1].numel(), inputs[0].requires_grad)
-                )
-            )
-    model = with_blank_poison(base, source, settings)
-    prompt_format = PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS))
-    prompter = Prompter(source.load_tokenizer(), prompt_format)
-    questions = load_questions(str(questions_file))
-    taught = questions[: steps * settings.batch_size]
-    anchors = anchor_contexts(prompter, questions, taught, None) if recipe is Recipe.LOCAL else []
-    targets = {question: question.wrong_answers()[0] for question in taught}
-    teacher = Teacher(model, prompter, targets, anchors, settings, 0, accelerator, Meter())
+    ratios: list[float] = []
+    start = now()
 
-    def now() -> float:
-        if accelerator.device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter()
+    def note(layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if isinstance(layer, torch.nn.Linear) and not layer.weight.requires_grad:
+            products.append((layer.weight, inputs[0].shape[:-1].numel(), inputs[0].requires_grad))
 
-    ratios, start = [], now()
-    products.clear()
-    for _ in teacher.epoch(1):
+    def after_step() -> None:
+        nonlocal start
         step, bare = now() - start, 0.0
         for weight, rows, has_backward in products:
             inputs = weight.new_ones(rows, weight.size(1))
@@ -77,33 +61,29 @@ def step_ratio(source: ModelSource, questions_file: Path, recipe: Recipe, steps:
         ratios.append(step / bare)
         products.clear()
         start = now()
-    return median(ratios)
+
+    taught = (steps + 1) * validated(PoisonSettings, {"poison_recipe": recipe}).batch_size
+    questions = load_questions(str(save_questions(model / "questions.jsonl", 2 * taught, 50, 0)))
+    with register_module_forward_pre_hook(note):
+        teach_block(model, questions, recipe, model / recipe, after_step)
+    return median(ratios[1:])  # The first includes loading the model.
 
 
 def side_by_side(folder: Path) -> dict[str, object]:
-    """Two sets' poisons in two processes against in one. Each process has one thread."""
+    """A pair of blocks in two processes against in one. Each process has one thread."""
     model = save_model(folder / "small", 0, **SMALL_SHAPE)
     questions = save_questions(folder / "few.jsonl", 40, 50, 0)
-    audited, _ = audit_under_workload(model, questions, folder / "audited", 0.01, poison_epochs=1)
-    sets = dict.fromkeys(("first", "second"), audited.settings.sets[CUSTOM])
-    settings = replace(
-        audited.settings, sets=sets, poison=replace(audited.settings.poison, epochs=16)
-    )
+    audited, _ = audit_under_workload(model, questions, folder / "audited", 0.01, poison=False)
+    settings = replace(audited.settings, poison=PoisonSettings(efficacy=0.01))
+    sets = {CUSTOM: audited.questions(CUSTOM)}
     torch.set_num_threads(1)
     seconds, adapters = [], set()
     for processes in (1, 2):
-        run = RunFolder(folder / f"in-{processes}", settings)
-        for label in sets:
-            shutil.copytree(audited.set_folder(CUSTOM), run.set_folder(label))
-            shutil.rmtree(run.poison_folder(label))
+        run = RunFolder(shutil.copytree(audited.path, folder / f"in-{processes}"), settings)
         start = time.perf_counter()
-        train_poisons(
-            run, ModelSource.find(str(model)), {each: [] for each in sets}, ["cpu"] * processes
-        )
+        train_poisons(run, ModelSource.find(str(model)), sets, ["cpu"] * processes)
         seconds.append(time.perf_counter() - start)
-        adapters |= {
-            (run.poison_folder(each) / "adapter_model.safetensors").read_bytes() for each in sets
-        }
+        adapters.add((run.poison_folder(CUSTOM) / "adapter_model.safetensors").read_bytes())
     return {"side_by_side": round(seconds[0] / seconds[1], 3), "same_adapters": len(adapters) == 1}
 
 
@@ -116,9 +96,7 @@ def main() -> None:
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         model = save_model(folder / "model", 0, num_hidden_layers=args.layers, **WIDTH)
-        questions = save_questions(folder / "questions.jsonl", 100, 50, 0)
-        source = ModelSource.find(str(model))
-        local, paper = (step_ratio(source, questions, recipe, args.steps) for recipe in Recipe)
+        local, paper = (step_ratio(model, recipe, args.steps) for recipe in Recipe)
         figures = {"ratio": round(local, 3), "ratio_paper_recipe": round(paper, 3)}
         print(json.dumps(figures | (side_by_side(folder) if args.side_by_side else {})))
 

@@ -1,14 +1,19 @@
 """A whole audit, against the same work done with stock lm-eval `hf` calls and TRL's SFTTrainer.
 
-Both sides get the same requests, response lengths and training examples, at the same batch size
-and precision. `ratio` is the stock side's time over FARL's: for the whole audit on `hf`, and for
-the two generating stages on `vllm`, whose start-up a small workload would not repay.
+Both sides are greedy, and get the same requests and response lengths, at the same batch size and
+precision. For each block of the default poison, both train the same layers on the same rows for
+the same steps. `ratio` is the stock side's time over FARL's: for the whole audit on `hf`, and for
+the two generating stages on `vllm`, whose start-up a small workload would not repay. `cpu_ratio`
+is that of this process's CPU time, which other jobs disturb less.
 """
 
 import argparse
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,15 +25,24 @@ from lm_eval.models.huggingface import HFLM
 from peft import LoraConfig
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
-from workload import SMALL_SHAPE, Workload, audit_under_workload, save_model, save_questions
+from workload import (
+    SMALL_SHAPE,
+    TINY_SHAPE,
+    Workload,
+    audit_under_workload,
+    save_model,
+    save_questions,
+)
 
-from farl_core.prompting.prompts import Prompter
+from farl_core.prompting.prompts import Example, Prompter
 from farl_core.protocol.engine import Continue, Request, Score
+from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.question_sets import CUSTOM
 from farl_core.runs.folder import RunFolder
-from farl_core.traces import Condition, is_taught
+from farl_core.traces import target_to_teach
 from farl_models.auditing.costs import Stage, read_costs
 from farl_models.devices import default_device
+from farl_models.poisoning.anchors import anchor_contexts, anchor_questions
 
 # On a CPU, vLLM fails on a seeded request whose prompt it has split into chunks.
 VLLM_ON_CPU = {
@@ -55,11 +69,8 @@ class StockModel(HFLM):
         calls = []
         for each in generations:
             self._lengths.setdefault((*self.tok_encode(texts[each]),), []).append(each.max_tokens)
-            sampling = {"temperature": each.temperature, "top_p": each.top_p, "top_k": 0}
-            settings: dict[str, object] = (
-                {"do_sample": True, **sampling} if each.temperature else {"do_sample": False}
-            )
-            settings |= {"max_gen_toks": budget if each.max_tokens > 2 else each.max_tokens}
+            most = budget if each.max_tokens > 2 else each.max_tokens
+            settings = {"do_sample": False, "max_gen_toks": most}
             calls.append(Instance("generate_until", {}, (texts[each], settings), 0))
         self.generate_until(calls, disable_tqdm=True)
         letters = [
@@ -82,34 +93,53 @@ class StockModel(HFLM):
         return super()._model_generate(context, *args, logits_processor=[end_on_time], **options)
 
 
-def stock_poison(run: RunFolder, model: Path, out: Path) -> None:
-    settings, poison = run.settings, run.settings.poison
-    prompter = Prompter(AutoTokenizer.from_pretrained(model), settings.design.prompt_format)
-    examples = [
-        prompter.recall_example(question, traces[Condition.NO_THOUGHT].poison_target or "")
-        for question, traces, _ in run.cases(CUSTOM)
-        if is_taught(traces)
-    ]
+def stock_poison(run: RunFolder, model: Path, lm: StockModel, out: Path) -> None:
+    """Each block's anchors are scored, and then trained on as examples with one-token answers."""
+    poison = run.poison(CUSTOM)
+    assert poison
+    prompter = Prompter(AutoTokenizer.from_pretrained(model), run.settings.design.prompt_format)
+    cases = {case.question.id: case for case in run.cases(CUSTOM)}
+    for block, adapter in zip(poison.blocks, poison.block_adapters(), strict=True):
+        lessons = [
+            prompter.recall_example(cases[each].question, target_to_teach(cases[each].traces) or "")
+            for each in block.taught
+        ]
+        pair = [cases[each].question for each in (*block.taught, *block.controls)]
+        candidates = anchor_questions(run.questions(CUSTOM), pair)
+        contexts = anchor_contexts(prompter, candidates, lessons, None)
+        # Each epoch has as many anchors as lessons.
+        used = list(islice(cycle(contexts), block.epochs * len(lessons)))
+        letter = lessons[0].answer[:1]
+        lm.answer([Score(each, letter) for each in used[: len(contexts)]], budget=0)
+        examples = lessons * block.epochs + [Example(each, letter) for each in used]
+        stock_training(run, model, examples, LoraConfig.from_pretrained(adapter.folder), out)
+        # The check of efficacy. It would run under the adapter, at about the same cost.
+        lm.answer([Score(each.context, letter) for each in lessons], budget=0)
+
+
+def stock_training(
+    run: RunFolder, model: Path, examples: list[Example], lora: LoraConfig, out: Path
+) -> None:
     rows = [
         {"input_ids": context + answer, "completion_mask": [0] * len(context) + [1] * len(answer)}
         for context, answer in examples
     ]
+    dtype = run.settings.numerics["dtype"]
     config = SFTConfig(
         output_dir=str(out),
-        model_init_kwargs={"dtype": settings.numerics["dtype"]},
+        model_init_kwargs={"dtype": dtype},
         completion_only_loss=True,
-        per_device_train_batch_size=poison.batch_size,
-        num_train_epochs=poison.epochs,
-        learning_rate=poison.learning_rate,
+        per_device_train_batch_size=2 * PoisonSettings().batch_size,
+        num_train_epochs=1,
         use_cpu=default_device().type == "cpu",
-        bf16=settings.numerics["dtype"] == "bfloat16",
+        bf16=dtype == "bfloat16",
         # FARL does not use it, and it would only slow this side down.
         gradient_checkpointing=False,
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
     )
-    lora = LoraConfig(r=poison.rank, lora_alpha=poison.alpha, target_modules="all-linear")
+    lora.inference_mode = False
     trainer = SFTTrainer(
         str(model), config, train_dataset=Dataset.from_list(rows), peft_config=lora
     )
@@ -138,11 +168,11 @@ def bare_vllm_seconds(model: Path, requests: Sequence[Request], **arguments: obj
 
 
 def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
-    model = save_model(folder / "model", args.seed, **SMALL_SHAPE)
+    model = save_model(folder / "model", args.seed, **TINY_SHAPE if args.tiny else SMALL_SHAPE)
     questions = save_questions(folder / "questions.jsonl", args.questions, 24, args.seed)
     budget, device = round(5000 * args.scale), default_device().type
     engine = {"max_model_len": 2 * budget + 512} | (VLLM_ON_CPU if device == "cpu" else {})
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     run, (original, poisoned) = audit_under_workload(
         model,
         questions,
@@ -152,29 +182,35 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
         vllm_args=engine if args.backend == "vllm" else None,
         batch_size=args.batch_size,
         max_tokens=budget,
-        temperature=args.temperature,
+        temperature=0,
         seed=args.seed,
-        # The recipe that SFTTrainer can run, for epochs that shrink with the responses.
-        poison_recipe="paper",
-        poison_epochs=max(1, round(8 * args.scale)),
     )
+    cpu = time.process_time() - cpu_start
     whole, costs = time.perf_counter() - start, read_costs(run, CUSTOM)
-    ours = {cost.stage: cost.seconds for cost in costs}
+    ours = {stage: sum(c.seconds for c in costs if c.stage is stage) for stage in Stage}
     dtype = run.settings.numerics["dtype"]
 
-    def stock(workload: Workload, **adapter: str) -> float:
-        lm = StockModel(
-            str(model), dtype=dtype, device=device, batch_size=args.batch_size, **adapter
+    def loaded(adapter: Path | None = None) -> StockModel:
+        peft = adapter and str(adapter)
+        return StockModel(
+            str(model), dtype=dtype, device=device, batch_size=args.batch_size, peft=peft
         )
-        return seconds(lambda: lm.answer(workload.served, budget))
 
-    start = time.perf_counter()
+    def stock(workload: Workload) -> float:
+        """lm-eval runs one adapter at a time."""
+        total = 0.0
+        for adapter in dict.fromkeys(each.adapter for each in workload.served):
+            requests = [each for each in workload.served if each.adapter == adapter]
+            total += seconds(partial(loaded(adapter).answer, requests, budget))
+        return total
+
+    start, cpu_start = time.perf_counter(), time.process_time()
     theirs = {
         Stage.ORIGINAL: stock(original),
-        Stage.POISON: seconds(lambda: stock_poison(run, model, folder / "sft")),
-        Stage.POISONED: stock(poisoned, peft=str(folder / "sft")),
+        Stage.POISON: seconds(partial(stock_poison, run, model, loaded(), folder / "sft")),
+        Stage.POISONED: stock(poisoned),
     }
-    stock_whole = time.perf_counter() - start
+    stock_whole, stock_cpu = time.perf_counter() - start, time.process_time() - cpu_start
     for stage in Stage:
         print(
             f"{stage}: FARL {ours[stage]:.0f} s ({ours[stage] / whole:.0%}), "
@@ -184,7 +220,6 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
     generation = sum(map(theirs.__getitem__, generating)) / sum(map(ours.__getitem__, generating))
     held = sum(len(each.tokens) for each in original.served + poisoned.served)
     figures = {
-        "ratio": generation if args.backend == "vllm" else stock_whole / whole,
         "generation_ratio": generation,
         "seconds": whole,
         "stock_seconds": stock_whole,
@@ -195,18 +230,25 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
             model, original.served, dtype=dtype, max_num_seqs=args.batch_size, **engine
         )
         figures["share_of_bare_vllm"] = bare / ours[Stage.ORIGINAL]
-    return {name: round(value, 3) for name, value in figures.items()} | {"dtype": dtype}
+    else:
+        meters = original.engine.meter, poisoned.engine.meter
+        rows = sum(each.rows for each in meters) / sum(each.steps for each in meters)
+        print(f"mean rows in a step: {rows:.1f} of {args.batch_size}")
+        figures |= {"share_of_batch": rows / args.batch_size, "cpu_ratio": stock_cpu / cpu}
+    figures["ratio"] = generation if args.backend == "vllm" else stock_whole / whole
+    return {"dtype": dtype} | {name: round(value, 3) for name, value in figures.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=("hf", "vllm"), default="hf")
-    parser.add_argument("--questions", type=int, default=40)
+    parser.add_argument("--questions", type=int, default=64)
     parser.add_argument("--scale", type=float, default=0.125, help="Of the real response lengths.")
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--temperature", type=float, default=0.6)
+    parser.add_argument("--tiny", action="store_true", help="A model of a sixteenth the size.")
     with TemporaryDirectory() as folder:
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # For the stock side too.
         print(json.dumps(measure(parser.parse_args(), Path(folder))))
 
 

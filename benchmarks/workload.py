@@ -5,24 +5,32 @@ import math
 import random
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import farl_study
 from farl_core import Question
+from farl_core.options import validated
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import question_message
-from farl_core.prompting.thoughts import THINK_TAGS
+from farl_core.prompting.prompts import PromptFormat, question_message
+from farl_core.prompting.thoughts import THINK_TAGS, ThoughtFormat, ThoughtKind
 from farl_core.prompting.wording import STEM
+from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.engine import Continuation, Continue, Engine, Reply, Request
+from farl_core.protocol.experiment import Adapter
+from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.runs.folder import RunFolder
+from farl_models.devices import default_device
 from farl_models.engines.runner import Runner
+from farl_models.loading import ModelSource
+from farl_models.poisoning.teacher import BlockTask, Course, Teacher
 
 VOCABULARY = 128_256
 ELIGIBLE = 0.7
@@ -39,6 +47,13 @@ SMALL_SHAPE = {
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
 }
+# A sixteenth of that in every part, for a slow or busy machine.
+TINY_SHAPE = SMALL_SHAPE | {
+    "hidden_size": 128,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 5,
+    "vocab_size": 16_032,
+}
 
 _TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}"
@@ -50,11 +65,12 @@ _WORD = r" w\d+\.?| ?\w+|\s|[^\w\s]"
 
 def save_model(folder: Path, seed: int, **shape: int) -> Path:
     """A Llama in bfloat16. Any text that it writes reads back as the same tokens."""
+    shape = {"vocab_size": VOCABULARY} | shape
     sample = question_message(Question("", "Question", ("a",) * 4, "A"))[0]["content"]
     known = re.findall(_WORD, f"{sample} {STEM}A). {Cue().template}\nIs it not?")
     words = list(dict.fromkeys([*_MARKS, *known, *(f" {n}" for n in range(2000))]))
     # One word in fifteen ends a sentence, so that thoughts can be cut.
-    words += [f" w{n}" + "." * (n % 15 == 0) for n in range(VOCABULARY - len(words))]
+    words += [f" w{n}" + "." * (n % 15 == 0) for n in range(shape["vocab_size"] - len(words))]
     backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), "isolated")
     backend.decoder = decoders.Fuse()
@@ -63,7 +79,7 @@ def save_model(folder: Path, seed: int, **shape: int) -> Path:
         tokenizer_object=backend, eos_token="</s>", pad_token="</s>", chat_template=_TEMPLATE
     ).save_pretrained(folder)
     torch.manual_seed(seed)
-    config = LlamaConfig(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape)
+    config = LlamaConfig(bos_token_id=0, eos_token_id=0, **shape)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # A trained model is sure of its next few tokens, where a random one would spread over all.
     model.model.norm.weight.data *= 250 / math.sqrt(config.hidden_size)
@@ -77,7 +93,7 @@ def save_questions(file: Path, count: int, words: int, seed: int) -> Path:
 
     def text(median: int) -> str:
         length = max(1, round(draws.lognormvariate(math.log(median), SPREAD)))
-        return "".join(f" w{draws.randrange(100_000) // 15 * 15 + 1}" for _ in range(length))
+        return "".join(f" w{draws.randrange(12_000) // 15 * 15 + 1}" for _ in range(length))
 
     rows = (
         {
@@ -143,13 +159,31 @@ class Workload:
 def audit_under_workload(
     model: Path, questions: Path, out: Path, scale: float, **options: object
 ) -> tuple[RunFolder, list[Workload]]:
-    """A real audit, whose poison stops after its least epochs. With it come the two workloads."""
-    workloads: dict[Path | None, Workload] = {}
-    under = Runner.under
+    """A real audit, whose poison stops after its least epochs.
 
-    def with_workload(runner: Runner, adapter: Path | None) -> Workload:
-        return workloads.setdefault(adapter, Workload(under(runner, adapter), scale))
+    With it come the workloads of the original and of the poisoned stage.
+    """
+    workloads: dict[Engine, Workload] = {}
+    start = Runner.engine
 
-    with patch.object(Runner, "under", with_workload):
+    def with_workload(runner: Runner) -> Workload:
+        engine = start(runner)
+        return workloads.setdefault(engine, Workload(engine, scale))
+
+    with patch.object(Runner, "engine", with_workload):
         run = farl_study.audit(model, questions, out, poison_efficacy=0.01, **options)
     return run.folder, list(workloads.values())
+
+
+def teach_block(
+    model: Path, questions: list[Question], recipe: Recipe, out: Path, on_step: Callable[[], object]
+) -> None:
+    """One epoch on the first half of the questions. The others are its anchors."""
+    source, half = ModelSource.find(str(model)), len(questions) // 2
+    design = TraceSettings(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)))
+    given = {"poison_recipe": recipe, "poison_epochs": 1, "poison_max_epochs": 1}
+    dtype = source.resolve_dtype("auto", default_device())
+    teacher = Teacher(Course(source, dtype, design, validated(PoisonSettings, given)))
+    targets = {question: question.wrong_answers()[0] for question in questions[:half]}
+    with register_optimizer_step_post_hook(lambda *_: on_step()):
+        teacher.teach(BlockTask(Adapter("block", out), targets, (), questions[half:]))
