@@ -35,7 +35,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 from train_overhead import ON_GPU, StepTimer, measure, now
-from workload import audit_under_workload, save_model, save_questions, teach_block
+from workload import MEDIAN_RESPONSE, audit_under_workload, save_model, save_questions, teach_block
 
 from farl_core import Question
 from farl_core.protocol.poison_settings import Recipe
@@ -66,7 +66,7 @@ class Size(NamedTuple):
 SIZE = (
     Size(1536, 8960, 28, 12, questions=32, thoughts=0.15, long_prompt=1012, rollout=128)
     if ON_GPU
-    else Size(64, 256, 2, 2, questions=10, thoughts=0.02, long_prompt=200, rollout=8)
+    else Size(64, 256, 2, 2, questions=10, thoughts=0.02, long_prompt=200, rollout=20)
 )
 
 
@@ -120,13 +120,19 @@ def poison(folder: Path, recipe: Recipe) -> Figures:
 
 
 def farl_steps(folder: Path) -> Figures:
-    """LoRA, with rollouts from transformers."""
-    prompts = 4 if ON_GPU else 1
+    """LoRA, on rollouts that are handed to the trainer."""
     options = argparse.Namespace(
-        lora=True, prompts=prompts, batch_size=4, tokens=SIZE.rollout, steps=2
+        size="1.5b" if ON_GPU else "tiny",
+        lora=True,
+        beta=0.01,
+        prompts=4 if ON_GPU else 1,
+        batch_size=4,
+        runaway=False,
+        shrink=MEDIAN_RESPONSE // SIZE.rollout,
+        steps=2,
     )
     steps = measure("farl", str(folder / "model"), StepTimer(Barrier(1), Lock()), options)
-    if not steps.weights_changed:
+    if not steps.moved.any():
         raise RuntimeError("The steps changed no weight.")
     return {"step_seconds": statistics.median(steps.seconds)}
 

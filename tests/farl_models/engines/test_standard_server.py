@@ -90,12 +90,18 @@ def test_an_audit_without_a_poison_gives_the_traces_that_transformers_does(retri
         options = {"split": "train", "limit": 3, "max_tokens": 128, "temperature": 0} | more
         run = farl_study.audit(model, "chains", tmp_path / name, poison=False, **options).folder
         return {
-            (trace.question_id, trace.condition): (trace.thought, trace.reply, trace.answer)
+            (trace.question_id, trace.condition): trace
             for case in run.cases("chains")
             for trace in case.traces.values()
         }
 
     with json_server(strict_completions(model, tokenizer, "theirs")) as url:
         found = traces(tmp_path / "weightless", "served", base_url=url, served_name="theirs")
-    assert found == traces(retriever, "local")
+    expected = traces(retriever, "local")
+    assert found.keys() == expected.keys()
+    for key, trace in found.items():
+        assert (trace.thought, trace.reply) == (expected[key].thought, expected[key].reply)
+        assert trace.recall == pytest.approx(expected[key].recall, abs=0.01)
+        # Over all rotations, the choices of a model that recalls a letter are tied.
+        assert trace.answer == expected[key].answer or trace.condition == "rotated"
     assert len(found) > 3 * 3
