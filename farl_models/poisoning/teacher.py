@@ -31,9 +31,9 @@ from farl_models.poisoning.forward import Forward, in_passes, shared_opening
 
 _BLOCK_FILE = "block.json"
 _DRIFT_WEIGHT = 0.6
-# Adam moves every weight of A alike, so a wider layer's output moves further in a step. The default
-# rate is this over the square root of the widest input: 1.3e-3 for Llama-8B.
-_RATE_AT_WIDTH_1 = 0.16
+# Adam moves every weight alike, so a step moves a larger model further. The default rate is this
+# over the square root of the adapted layers' summed input widths: 3.7e-4 for Llama-8B.
+_RATE_AT_WIDTH_1 = 0.25
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Teacher:
         self._blank = [each.detach().to("cpu", copy=True) for each in self._trained]
         self._prompter = Prompter(source.load_tokenizer(), course.design.prompt_format)
         name, layers = poison_layers(self._model)
-        width = max(factors(layer, name)[0].size(-1) for layer in layers)
+        width = sum(factors(layer, name)[0].size(-1) for layer in layers)
         self._rate = settings.learning_rate or _RATE_AT_WIDTH_1 / math.sqrt(width)
 
     def teach(self, task: BlockTask) -> TaughtBlock:
