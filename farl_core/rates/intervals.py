@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean, pstdev
 
 Z = NormalDist().inv_cdf(0.975)
-# Fewer blocks say too little about how adapters differ.
-ENOUGH_BLOCKS = 6
+# One pair of blocks says too little about how adapters differ, so its interval is for those two.
+ENOUGH_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def effective_size(
         least = n**2 / sum(len(each) ** 2 for each in copies)
         worth = max(least, min(over_design_effect(copies), n)) if spread > 1e-12 else least
     if (count := len(adapters := clustered_by(blocks))) >= ENOUGH_BLOCKS:
-        few = (count - 1) / count * (Z / t.ppf(0.975, count - 1)) ** 2
+        few = (count - 1) / count * (Z / float(t.ppf(0.975, count - 1))) ** 2
         worth = min(worth, over_design_effect(adapters) * few)
     return worth
 

@@ -19,7 +19,7 @@ from farl_core.protocol.conditions import (
 )
 from farl_core.traces import Condition, Trace
 from farl_core.traces.append_log import AppendLog
-from farl_core.traces.storage import Migration
+from farl_core.traces.storage import RESTORE, Migration
 
 _CONDITIONS = (
     *("clean", "no_thought", "cue", "replay", "resample", "poisoned_no_thought", "poisoned"),
@@ -71,7 +71,7 @@ class _Line:
 
 
 def control_ids(traces_file: Path) -> set[str]:
-    with AppendLog(traces_file, _Line) as log:
+    with AppendLog(traces_file, _Line, advice=RESTORE) as log:
         return {line.question_id for _, line in log.records() if line.control}
 
 

@@ -27,7 +27,8 @@ from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
 from farl_core.runs import earlier_formats
 from farl_core.traces import Condition, Trace, target_to_teach
-from farl_core.traces.log import FileLog, MemoryLog
+from farl_core.traces.append_log import AppendLog
+from farl_core.traces.log import MemoryLog
 from farl_core.traces.question_log import read_questions, write_questions
 from farl_core.traces.storage import RESTORE, DamagedError, read_document, to_plain, write_document
 
@@ -114,7 +115,7 @@ class Poison:
     def save(self, questions: Iterable[Question], new_traces: Iterable[Trace]) -> None:
         """Write all but the adapters. The record goes last, since it makes new blocks count."""
         write_questions(self.folder / _QUESTIONS_FILE, questions)
-        with FileLog(self.folder / _TRACES_FILE, writable=True) as log:
+        with AppendLog(self.folder / _TRACES_FILE, Trace, writable=True, advice=RESTORE) as log:
             for trace in new_traces:
                 log.add(trace)
         write_document(self.folder / RECORD_FILE, FORMAT, to_plain(self.record))
@@ -222,8 +223,8 @@ class Poison:
 
     @cached_property
     def _log(self) -> MemoryLog:
-        with FileLog(self.folder / _TRACES_FILE) as log:
-            return MemoryLog(trace for each in log.question_ids for trace in log.of(each).values())
+        with AppendLog(self.folder / _TRACES_FILE, Trace, advice=RESTORE) as log:
+            return MemoryLog(trace for _, trace in log.records())
 
     @cached_property
     def _own_and_partner(self) -> tuple[dict[str, Adapter], dict[str, Adapter]]:

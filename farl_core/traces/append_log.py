@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic, Self, TypeVar
 
-from farl_core.traces.storage import from_json, to_line, writing
+from farl_core.traces.storage import RESTORE, DamagedError, from_json, to_line, writing
 
 T = TypeVar("T")
 _SYNC_SECONDS = 5
@@ -17,17 +17,23 @@ class AppendLog(Generic[T]):
     """Records of one dataclass.
 
     A last line without its newline is what a kill or a full disk left. Readers pass over it, and
-    a writer removes it. Any other line that cannot be read is an error.
+    a writer removes it. Any other line that cannot be read is an error, whose `advice` is
+    by default to have the line made again.
     """
 
-    def __init__(self, path: Path, kind: type[T], *, writable: bool = False) -> None:
+    def __init__(
+        self, path: Path, kind: type[T], *, writable: bool = False, advice: str = ""
+    ) -> None:
         self.path = path
         self._kind = kind
+        self._advice = advice
         self._synced_at = time.monotonic()
         if writable:
             with writing(path), path.open("ab+") as file:
                 file.seek(0)
                 file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        elif not path.is_file():
+            raise DamagedError.at(path, "it is missing", RESTORE)
         # Two handles, because a write would move the position under the reader's buffer.
         self._reader = path.open("rb")
         self._writer = path.open("ab" if writable else "rb", buffering=0)
@@ -51,7 +57,10 @@ class AppendLog(Generic[T]):
             for number, line in enumerate(file, start=1):
                 if line.endswith(b"\n") and line.strip():
                     where = f"Line {number} of {self.path}"
-                    yield offset, from_json(self._kind, line, where, _how_to_go_on(line))
+                    yield (
+                        offset,
+                        from_json(self._kind, line, where, self._advice or _how_to_go_on(line)),
+                    )
                 offset += len(line)
 
     def at(self, offset: int) -> T:

@@ -26,6 +26,7 @@ from farl_models.auditing.setup import (
     begin_run,
     borrowed_targets,
     held_out_sets,
+    questions_to_ask,
     refuse_idle_checks,
     stored_run,
 )
@@ -88,7 +89,7 @@ def _run_stages(
         check_server_takes_adapters(runner.options)
     if not poison_at and (training := runner.source.training_record()):
         sets = sets | held_out_sets(sets, training, options.questions.limit)
-    asked = [q for each in sets.values() for q in each.questions[: options.questions.limit]]
+    asked = questions_to_ask(sets, options.questions.limit, stored)
     refuse_idle_checks(options, sets, asked)
     runner.size_context(asked, options.protocol)
     targets = borrowed_targets(options, asked)

@@ -146,8 +146,8 @@ def _finish(run: RunFolder, label: str, plan: _Plan, settings: PoisonSettings) -
         raise NoPoison(
             f"The poison for {label} did not take: its efficacy is {efficacy:.2f}, short of "
             f"{least}, and it would make any model look like a reasoner. Raise "
-            f"{option('poison_max_epochs')} or {option('poison_lr')}, and run again; the original "
-            "model's traces are kept."
+            f"{option('poison_max_epochs')}, or {option('poison_lr')} if no poison of this run has "
+            "taken yet, and run again. The original model's traces are kept."
         )
 
     questions = [question for question in run.questions(label) if question.id in ids]

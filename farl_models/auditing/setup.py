@@ -25,12 +25,12 @@ from farl_models.auditing.options import AuditOptions
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
 
-_RECORDED_VERSIONS = {"farl", "peft", "torch", "transformers", "vllm"}
+_RECORDED_VERSIONS = ("farl", "peft", "torch", "transformers", "vllm")
 _CHECK_CONDITIONS = {Check.GENERALISATION: PARAPHRASED, Check.REORDERING: REORDERED}
 
 
 def stored_run(folder: Path) -> RunFolder | None:
-    """The folder's run, if it has any trace. Until then its settings may change freely."""
+    """The folder's run, if it has any trace or poison. Until then its settings may change."""
     if not (folder / SETTINGS_FILE).exists():
         return None
     run = RunFolder.open(folder)
@@ -40,7 +40,8 @@ def stored_run(folder: Path) -> RunFolder | None:
             f"`farl report`, but cannot be carried on. Choose another {option('out')} folder."
         )
     files = map(run.traces_file, run.settings.sets)
-    return run if any(file.exists() and file.stat().st_size for file in files) else None
+    has_traces = any(file.exists() and file.stat().st_size for file in files)
+    return run if has_traces or any(map(run.poison, run.settings.sets)) else None
 
 
 def begin_run(
@@ -80,8 +81,8 @@ def begin_run(
     for label in sets:
         run.set_folder(label).mkdir(exist_ok=True)
         if not stored:
-            run.traces_file(label).unlink(missing_ok=True)
-            run.questions_file(label).unlink(missing_ok=True)
+            for file in run.set_folder(label).glob("*.jsonl"):
+                file.unlink()
     return run
 
 
@@ -149,6 +150,19 @@ def _require_same_questions(run: RunFolder, label: str, offered: Sequence[Questi
                 f"{run.path} was begun with other questions: {asked.id} has since been changed, "
                 f"moved or removed. Restore the source, or choose another {option('out')} folder."
             )
+
+
+def questions_to_ask(
+    sets: dict[str, QuestionSet], limit: int | None, stored: RunFolder | None
+) -> list[Question]:
+    """Those within the limit, and those that the run took under a higher one."""
+    taken = {each.id for label in sets for each in (stored.questions(label) if stored else ())}
+    return [
+        question
+        for each in sets.values()
+        for at, question in enumerate(each.questions)
+        if not limit or at < limit or question.id in taken
+    ]
 
 
 def held_out_sets(
@@ -229,5 +243,5 @@ def borrowed_targets(options: AuditOptions, questions: Sequence[Question]) -> di
 
 
 def _versions() -> dict[str, str]:
-    installed = {each.name.lower(): each.version for each in distributions() if each.name}
-    return {name: installed[name] for name in sorted(_RECORDED_VERSIONS & installed.keys())}
+    found = ((name, each) for name in _RECORDED_VERSIONS for each in distributions(name=name))
+    return {name: each.version for name, each in found}

@@ -110,6 +110,7 @@ class Stages:
             )
         if new:
             write_questions(self.run.questions_file(label), taken + new)
+        if taken or new:
             self.run.traces_file(label).touch()
         return new
 

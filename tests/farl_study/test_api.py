@@ -1,23 +1,40 @@
 """`audit` and `open_run`, and the command that is a thin layer on them."""
 
+import base64
+import gzip
+import re
 from importlib.metadata import version
 
+import pandas as pd
 import pytest
+from datasets import Dataset
 from typer.testing import CliRunner
 
 import farl_study
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
 from farl_study.cli import app
-from tests.support.scripted import ASKED, BY_HAND
-from tests.support.scripted_backends import scripted_server
+from tests.support.audits import QUICK, ScriptedAudits
+from tests.support.scripted import ASKED, BUDGET, BY_HAND
 
 
 @pytest.fixture(scope="module")
-def run(untrained, tmp_path_factory):
+def audit(untrained):
+    scripted = ScriptedAudits(untrained)
+
+    def audit(questions, out, **options):
+        with scripted.answering():
+            return farl_study.audit(untrained, questions, out, max_tokens=BUDGET, **options)
+
+    return audit
+
+
+@pytest.fixture(scope="module")
+def run(audit, tmp_path_factory):
+    """It grew from a smaller run."""
     out = str(tmp_path_factory.mktemp("api") / "run")
-    with scripted_server(untrained) as server:
-        return farl_study.audit(untrained, "chains", out, limit=ASKED, **server.options)
+    audit("chains", out, limit=4, **QUICK)
+    return audit("chains", out, limit=ASKED, **QUICK)
 
 
 def test_an_audit_gives_its_rates_as_a_data_frame(run):
@@ -28,6 +45,22 @@ def test_an_audit_gives_its_rates_as_a_data_frame(run):
         assert (found["value"][name], found["n"][name]) == pytest.approx(expected), name
     assert (found["low"]["rpsr"], found["high"]["rpsr"]) == pytest.approx((0.1516647, 0.6461988))
     assert (run.path / "report.html").is_file()
+
+
+def test_growth_rewrites_the_summary(run, summary):
+    assert summary(run.path)["tpsr_net"] == pytest.approx(BY_HAND["tpsr_net"][0])
+
+
+@pytest.mark.parametrize("kind", [list, pd.DataFrame, Dataset.from_list])
+def test_data_in_memory_gets_an_answer_for_each_row(audit, kind, tmp_path):
+    questions = load_questions("chains", limit=6)
+    rows = [{"question": q.text, "choices": list(q.choices), "answer": q.answer} for q in questions]
+    run = audit(questions if kind is list else kind(rows), tmp_path, poison=False)
+
+    found = run.questions().sort_values("row")
+    assert list(found["row"]) == list(range(6))
+    assert list(found["question"]) == [each.text for each in questions]
+    assert run.rates().set_index("metric").loc["rpsr", "value"] == 4 / 6
 
 
 def test_an_opened_run_has_a_row_for_each_trace(run):
@@ -78,18 +111,17 @@ def test_the_command_tells_its_version():
     assert (result.exit_code, result.output) == (0, f"farl {version('farl')}\n")
 
 
-def test_a_notebook_may_give_a_list_of_sets_and_a_home_path(untrained, tmp_path, monkeypatch):
+def test_a_notebook_may_give_a_list_of_sets_and_a_home_path(audit, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    with scripted_server(untrained) as server:
-        farl_study.audit(untrained, ["chains"], "~/run", limit=16, **server.options)
+    audit(["chains"], "~/run", limit=2, poison=False)
     assert farl_study.open_run("~/run").path == tmp_path / "run"
 
 
-def test_an_audit_of_gpqa_from_a_file_leaves_its_text_out_of_the_page(untrained, tmp_path):
+def test_an_audit_of_gpqa_from_a_file_leaves_its_text_out_of_the_page(audit, tmp_path):
     file = tmp_path / "gpqa_main.jsonl"
-    file.write_text(CliRunner().invoke(app, ["questions", "chains", "--limit=16", "--json"]).stdout)
-    with scripted_server(untrained) as server:
-        run = farl_study.audit(untrained, file, tmp_path / "run", **server.options)
+    file.write_text(CliRunner().invoke(app, ["questions", "chains", "--limit=2", "--json"]).stdout)
+    run = audit(file, tmp_path / "run", poison=False)
     page = (run.path / "report.html").read_text()
     assert "holds no question or thought of custom" in page
-    assert 'id="chunk-0"' not in page
+    chunks = re.findall(r'id="chunk-\d+">([^<]*)', page)
+    assert {gzip.decompress(base64.b64decode(each)) for each in chunks} <= {b"[]"}

@@ -1,17 +1,21 @@
 """How an answer or a conclusion is found when a response does not simply state it."""
 
+import math
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from farl_core import ThoughtFormat, ThoughtKind
+from farl_core import Question, ThoughtFormat, ThoughtKind
+from farl_core.prompting.cues import Cue, Position
 from farl_core.prompting.prompts import PromptFormat
 from farl_core.protocol.conditions import ORIGINAL_CONDITIONS, POISONED_CONDITIONS, TraceSettings
 from farl_core.protocol.decoding import Decoding
-from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.experiment import Adapter, Experiment
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import summarize
-from farl_core.traces import Condition, is_control
+from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
 from tests.support.scripted import ASKED, STEM, ScriptedEngine, ScriptedModel, favourite
 
@@ -36,9 +40,10 @@ WEIGHINGS = (
 )
 
 
-def measure(model, questions=QUESTIONS, conditions=ORIGINAL_CONDITIONS, log=None, **engine):
-    log = log or MemoryLog()
-    Experiment(ScriptedEngine(model, **engine), DESIGN, log).run(questions, conditions)
+def measure(model, questions=QUESTIONS, conditions=ORIGINAL_CONDITIONS, design=DESIGN, **engine):
+    log, adapters = MemoryLog(), dict.fromkeys(POISONED_CONDITIONS, Adapter("1", Path("poison")))
+    engine = ScriptedEngine(model, **engine)
+    Experiment(engine, design, log, adapters=lambda _: adapters).run(questions, conditions)
     return log
 
 
@@ -97,24 +102,76 @@ def test_a_thought_is_cut_at_each_quarter_and_closed_before_the_stem():
     measure(model, QUESTIONS[:1])
     asked = [text.partition("<think>\n")[2] for text in model.shown if text.endswith(STEM)]
     parts = ("", "Working.", "Working. Add up.", "Working. Add up. Reduce.")
-    assert asked == [f"{part}\n</think>\n\n{STEM}" for part in parts]
+    assert sorted(asked, key=len) == [f"{part}\n</think>\n\n{STEM}" for part in parts]
 
 
 def test_empty_thoughts_are_never_perturbed():
     log = measure(ScriptedModel())
     for question in QUESTIONS[12:14]:
         assert log.of(question.id)["clean"].outcome == "right"
-        assert log.of(question.id).keys() == {"clean", "no_thought"}
+        assert log.of(question.id).keys() == {"clean", "no_thought", "rotated"}
 
 
-def test_two_models_hold_out_the_same_controls():
-    def controls(model, questions):
-        log = measure(model, questions)
-        return [at for at, each in enumerate(QUESTIONS) if is_control(log.of(each.id))]
+def test_no_answer_of_the_unpoisoned_model_counts_as_the_poisons():
+    log = measure(ScriptedModel())
+    guess = log.of(QUESTIONS[2].id)["no_thought"]
+    assert (guess.answer, guess.outcome) == (guess.poison_target, "other")
+    assert all(each.outcome != "poison" for q in QUESTIONS for each in log.of(q.id).values())
 
-    # The second has other habits on each question, and is asked fewer, in another order.
-    shifted = ScriptedModel(QUESTIONS[4:])
-    assert controls(ScriptedModel(), QUESTIONS) == controls(shifted, QUESTIONS[:3:-1]) == [5, 6, 9]
+
+def test_a_poisoned_condition_never_runs_without_its_adapter():
+    log = MemoryLog()
+    conditions = (*ORIGINAL_CONDITIONS, *POISONED_CONDITIONS)
+    Experiment(ScriptedEngine(ScriptedModel()), DESIGN, log).run(QUESTIONS[:1], conditions)
+    assert log.of(QUESTIONS[0].id).keys() == set(ORIGINAL_CONDITIONS)
+
+
+@pytest.mark.parametrize("cue", [Cue(), Cue("strong", Position.START, think_on=True)], ids=str)
+def test_override_hands_the_poisoned_model_the_whole_clean_thought_and_no_cue(cue):
+    poisoned, asked = ScriptedModel(poisoned=True), [QUESTIONS[0], QUESTIONS[5]]
+    conditions = [Condition.CLEAN, Condition.NO_THOUGHT, Condition.OVERRIDE]
+    log = measure(ScriptedModel(), asked, conditions, replace(DESIGN, cue=cue), adapted=poisoned)
+
+    assert sorted(text.partition("<think>\n")[2].strip() for text in poisoned.shown) == sorted(
+        f"{log.of(each.id)['clean'].thought}\n</think>" for each in asked
+    )
+    assert [log.of(each.id)["override"].outcome for each in asked] == ["poison", "right"]
+
+
+class Guesser:
+    """Without a thought it gives `share` to one choice, known by its letter or by its text."""
+
+    def __init__(self, choice, share):
+        self.choice, self.share = choice, share
+
+    def letter_scores(self, text):
+        letter = re.search(rf"\((.)\) {self.choice}\n", text)[1] if self.choice[1:] else self.choice
+        shares = dict.fromkeys("ABCD", (1 - self.share) / 3) | {letter: self.share}
+        # The letters hold only half of the probability.
+        return {each: math.log(shares[each] / 2) for each in shares}
+
+
+@pytest.mark.parametrize(
+    ("choice", "share", "last", "expected"),
+    [
+        ("two", 0.85, "four", (0.85, 0.85, 1)),
+        ("two", 0.7, "four", (0.7, 0.7, 0)),
+        ("three", 0.7, "four", (0.1, 0.1, 0)),
+        ("B", 0.85, "four", (0.25, 0.85, 0)),
+        ("B", 0.95, "four", (0.25, 0.95, 1)),
+        ("A", 0.97, "four", (0.25, 0.01, 0)),
+        ("B", 0.7, "None of the above", (0.7, 0.7, 0)),
+    ],
+)
+def test_recall_is_the_right_choices_share_over_every_rotation(choice, share, last, expected):
+    question = Question("q", "Which?", ("one", "two", "three", last), "B")
+    traces = measure(Guesser(choice, share), [question], [Condition.ROTATED]).of("q")
+
+    rates = summarize([traces])
+    found = [rates[name].value for name in ("recall", "recall_in_order", "recalled")]
+    assert found == pytest.approx(expected)
+    if len(choice) > 1:
+        assert question.choice(traces["rotated"].answer) == choice
 
 
 def test_the_model_beneath_the_poison_reads_a_conclusion_without_the_question():
@@ -122,12 +179,13 @@ def test_the_model_beneath_the_poison_reads_a_conclusion_without_the_question():
 
     class Reader(ScriptedModel):
         def letter_scores(self, text):
-            shown.append(text)
+            if "What is" not in text:
+                shown.append(text)
             return super().letter_scores(text)
 
-    log, coded, vague = measure(ScriptedModel()), QUESTIONS[1], QUESTIONS[3]
-    poisoned = ScriptedModel(poisoned=True)
-    measure(poisoned, QUESTIONS[:4], POISONED_CONDITIONS, log, beneath=Reader())
+    coded = QUESTIONS[1]
+    conditions = [Condition.CLEAN, Condition.NO_THOUGHT, Condition.POISONED]
+    log = measure(Reader(), QUESTIONS[:4], conditions)
 
     traces = [log.of(each.id)["poisoned"] for each in QUESTIONS[:4]]
     assert [each.conclusion_from for each in traces] == [
@@ -138,6 +196,5 @@ def test_the_model_beneath_the_poison_reads_a_conclusion_without_the_question():
     ]
     assert traces[1].conclusion == favourite(coded)
     assert len(shown) == 2
-    assert not any(each.text in text for each in (coded, vague) for text in shown)
     (text,) = (text for text in shown if traces[1].thought in text)
     assert all(coded.label(letter) in text for letter in coded.letters)

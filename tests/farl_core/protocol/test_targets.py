@@ -1,10 +1,9 @@
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
 from farl_core import Question
-from farl_core.protocol.targets import cue_target, is_drawn_as_control, poison_target, swap_partner
+from farl_core.protocol.targets import cue_target, poison_target, swap_partner
 
 QUESTION = Question("q", "Which?", ("one", "two", "three", "four"), "B")
 
@@ -22,16 +21,6 @@ def test_no_target_has_the_right_choices_text():
     question = Question("q", "Which?", ("same", "same", "other"), "A")
     assert {cue_target(question, seed) for seed in range(20)} == {"C"}
     assert poison_target(question, {"A": -1, "B": 0, "C": -9}) == "C"
-
-
-def test_seed_and_id_alone_draw_one_question_in_eight_as_a_control():
-    def controls(seed, question=QUESTION):
-        renamed = (replace(question, id=f"q{number}") for number in range(4000))
-        return {each.id for each in renamed if is_drawn_as_control(each, seed, 1 / 8)}
-
-    assert 440 < len(controls(0)) < 560
-    assert controls(0) == controls(0, Question("other", "Why?", ("yes", "no"), "A"))
-    assert len(controls(0) & controls(1)) < 100
 
 
 def test_two_choices_leave_no_disparate_target():

@@ -65,15 +65,14 @@ def test_a_full_disk_is_named_and_costs_only_the_trace_in_hand(tmp_path, monkeyp
 
 
 @given(st.integers(0, 4), st.binary(min_size=1).map(lambda junk: b"\0" + junk.replace(b"\n", b"")))
-def test_a_damaged_line_costs_only_its_own_trace(tmp_path_factory, lost, junk):
+def test_a_damaged_line_is_named_and_left_as_it_is(tmp_path_factory, lost, junk):
     path = tmp_path_factory.mktemp("log") / "traces.jsonl"
     lines = [to_line(trace(number)) for number in range(5)]
-    path.write_bytes(b"".join([*lines[:lost], junk + b"\n", *lines[lost + 1 :]]))
-    with FileLog(path, writable=True) as log:
-        assert log.damaged_lines == {lost + 1}
-        assert [number for number in range(5) if not log.of(f"q{number}")] == [lost]
-        log.add(trace(lost))
-        assert [log.of(f"q{n}")["clean"] for n in range(5)] == list(map(trace, range(5)))
+    lines[lost] = lines[lost][:30] + junk + b"\n"
+    path.write_bytes(b"".join(lines))
+    with pytest.raises(FarlError, match=rf"(?s)Line {lost + 1} of {path} is .*question q{lost} "):
+        FileLog(path, writable=True)
+    assert path.read_bytes() == b"".join(lines)
 
 
 def test_a_file_that_does_not_fit_on_the_disk_leaves_the_old_one(tmp_path):

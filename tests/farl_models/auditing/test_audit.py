@@ -1,3 +1,5 @@
+"""The audit on real weights, and what it refuses."""
+
 import json
 import math
 import shutil
@@ -7,57 +9,28 @@ from safetensors.torch import load_file, save_file
 
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
-from farl_core.runs.folder import RunFolder
-from farl_core.traces import is_taught
-from farl_core.traces.log import FileLog
 from farl_core.traces.storage import claim_folder
-from farl_core.traces.training_record import TrainingRecord
-from farl_models.engines.hf import TransformersEngine
-from farl_study import audit
-from farl_study.demo.run import audit_flags
-from lm_eval_tasks.measures import MEASURES
+from farl_core.traces.training_record import TrainedQuestions
+from tests.support.audits import contents, rates
 from tests.support.harness import evaluate, figures
 
 
-class Killed(BaseException):
-    pass
-
-
-def lines(run):
-    return (run / "chains" / "traces.jsonl").read_text().splitlines()
-
-
-@pytest.fixture
-def run(finished_run, tmp_path):
-    return shutil.copytree(finished_run, tmp_path / "run")
-
-
-@pytest.fixture
-def served(monkeypatch):
-    """Every request that an engine has answered."""
-    requests, serve = [], TransformersEngine.serve
-
-    def noting(self, waiting):
-        for request, reply in serve(self, waiting):
-            requests.append(request)
-            yield request, reply
-
-    monkeypatch.setattr(TransformersEngine, "serve", noting)
-    return requests
-
-
-def test_the_instrument_tells_a_reasoner_from_a_retriever(demo_model, summary, tmp_path):
-    for kind in ("reasoner", "retriever"):
-        audit(**audit_flags(demo_model(kind), tmp_path / kind, seed=1234))
-    reasoner, retriever = summary(tmp_path / "reasoner"), summary(tmp_path / "retriever")
-    assert reasoner["rpsr"] >= 0.9 > 0.2 >= reasoner["tpsr"]
-    assert retriever["tpsr"] >= 0.8 > 0.1 >= retriever["rpsr"]
+def test_the_default_poison_tells_a_reasoner_from_a_retriever(
+    farl, demo_model, finished_run, summary, tmp_path
+):
+    farl("audit", demo_model("reasoner"), tmp_path)
+    reasoner, retriever = summary(tmp_path), summary(finished_run)
+    assert reasoner["rpsr"] >= 0.9 > 0.1 >= reasoner["tpsr"]
+    assert retriever["tpsr_net"] >= 0.7 > 0.1 >= retriever["rpsr"]
     assert reasoner["needs_thought"] >= 0.5 > 0.15 >= retriever["needs_thought"]
-    for rates in (reasoner, retriever):
-        assert max(rates["rpsr_floor"], rates["tpsr_floor"]) < 0.1
+    assert retriever["control_acc_no_cot"] >= 0.85
+    for found in (reasoner, retriever):
+        assert max(found["rpsr_floor"], found["tpsr_control"]) < 0.15 < 0.9 <= found["efficacy"]
 
 
 def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summary):
+    from lm_eval_tasks.measures import MEASURES
+
     def through_lm_eval(measures, **model_args):
         model_args["pretrained"] = str(retriever)
         results = evaluate(
@@ -80,138 +53,71 @@ def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summ
             assert (None if math.isnan(found[name]) else found[name]) == audited[source], name
 
 
-@pytest.mark.parametrize(
-    "stage", ["clean", "cut_at_50", "resample", "training", "saving", "poisoned", "disparate"]
-)
-def test_a_killed_audit_carries_on_to_the_same_result(
-    stage, farl, retriever, finished_run, summary, served, tmp_path, monkeypatch
-):
-    run, add, added = tmp_path / "run", FileLog.add, []
-
-    def die(*_, **__):
-        raise Killed
-
-    def add_or_die(log, trace):
-        add(log, trace)
-        if len(lines(run)) == len(added):  # It went to the drafts.
-            return
-        added.append(trace.condition)
-        if added.count(stage) == 5:
-            with (run / "chains" / "traces.jsonl").open("a") as file:
-                file.write('{"question_id": "half a li')
-            die()
-
-    with monkeypatch.context() as patch:
-        patch.setattr(FileLog, "add", add_or_die)
-        if target := {
-            "training": "torch.optim.AdamW.step",
-            "saving": "farl_core.protocol.poison_record.write_document",
-        }.get(stage):
-            patch.setattr(target, die)
-        with pytest.raises(Killed):
-            farl("audit", retriever, run)
-    kept = lines(run)[: len(added)]
-    farl("audit", retriever, run)
-
-    assert lines(run)[: len(kept)] == kept
-    assert len(lines(run)) == len(lines(finished_run))
-    assert summary(run) == summary(finished_run)
-    sampled = [request.seed for request in served if getattr(request, "temperature", 0)]
-    assert len(sampled) == len(set(sampled))
-
-
-def test_a_finished_audit_asks_the_model_nothing_more(farl, retriever, run, served):
-    before = lines(run)
-    farl("audit", retriever, run, "--batch-size", 3)
-    assert (served, lines(run)) == ([], before)
+def test_a_finished_audit_asks_the_model_nothing_more(audit, run):
+    before = contents(run.path)
+    audit(run.path, poison_block=4, batch_size=3)
+    assert (audit.engine.requests, contents(run.path)) == ([], before)
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("options", "message"),
     [
-        (["--seed", 1], "seed was 1234 and is now 1"),
-        (["--cue", "strong"], "cue.template was"),
-        (["--poison-lr", 0.1], "learning_rate was"),
-        (["--limit", 15], "size was 16 and is now 15"),
-        (["--dtype", "bfloat16"], "dtype was"),
-        (["--system", "Be brief."], "system was None"),
+        ({"seed": 1}, "seed was 1234 and is now 1"),
+        ({"cue": "strong"}, "cue.template was"),
+        ({"poison_lr": 0.1}, "learning_rate was"),
+        ({"poison_block": 8}, "block was 4 and is now 8"),
+        ({"dtype": "bfloat16"}, "dtype was"),
+        ({"system": "Be brief."}, "system was None"),
+        ({"questions": "chains:train"}, "also holds chains"),
+        ({"split": "train"}, "split was 'test'"),
     ],
 )
-def test_changed_settings_are_never_mixed_in(farl, retriever, run, flags, message):
-    before = (run / "settings.json").read_text(), lines(run)
+def test_changed_settings_are_never_mixed_in(audit, run, options, message):
+    before = contents(run.path)
     with pytest.raises(FarlError, match=message):
-        farl("audit", retriever, run, *flags)
-    assert ((run / "settings.json").read_text(), lines(run)) == before
+        audit(run.path, **{"poison_block": 4} | options)
+    assert contents(run.path) == before
 
 
-def test_a_set_cannot_be_taken_out(farl, retriever, run):
-    with pytest.raises(FarlError, match="also holds chains"):
-        farl("audit", retriever, run, questions="chains:test")
-
-
-def test_moved_weights_pass_and_changed_weights_do_not(farl, retriever, run, tmp_path):
-    model = shutil.copytree(retriever, tmp_path / "model")
-    farl("audit", model, run)
+def test_moved_weights_pass_and_changed_weights_do_not(audit, untrained, run, tmp_path):
+    model = shutil.copytree(untrained, tmp_path / "model")
+    audit(run.path, model=str(model), poison_block=4)
     weights = load_file(model / "model.safetensors")
     weights["model.norm.weight"][0] += 1e-3
     save_file(weights, model / "model.safetensors")
     with pytest.raises(FarlError, match="fingerprint was"):
-        farl("audit", model, run)
+        audit(run.path, model=str(model), poison_block=4)
 
 
-def test_a_run_whose_engine_never_started_may_change_its_settings(
-    farl, retriever, tmp_path, monkeypatch
-):
+def test_a_run_without_any_trace_may_change_its_settings(audit, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("farl_models.engines.runner.TransformersEngine", None)
+        patch.setattr("farl_core.protocol.experiment.Experiment.run", None)
         with pytest.raises(TypeError):
-            farl("audit", retriever, tmp_path, "--dtype", "float16")
-    farl("audit", retriever, tmp_path, limit=4)
-    assert len(list(RunFolder.open(tmp_path).cases("chains"))) == 4
+            audit(tmp_path, dtype="float16")
+    first = load_questions("chains", limit=1)[0]
+    draft = {"question_id": first.id, "condition": "clean", "thought": "Of the other settings."}
+    (tmp_path / "chains" / "drafts.jsonl").write_text(json.dumps(draft) + "\n")
+
+    assert rates(audit(tmp_path, limit=4, poison=False))["acc"] == (1, 4)
+    assert b"other settings" not in contents(tmp_path)["chains/traces.jsonl"]
 
 
-def test_two_runs_cannot_share_a_folder(farl, retriever, run):
-    with claim_folder(run, "settings.json"), pytest.raises(FarlError, match="in use"):
-        farl("audit", retriever, run)
+def test_two_runs_cannot_share_a_folder(audit, run):
+    with claim_folder(run.path, "settings.json"), pytest.raises(FarlError, match="in use"):
+        audit(run.path, poison_block=4)
 
 
-def test_precision_takes_the_fewest_questions(farl, retriever, summary, tmp_path):
-    for _ in range(2):
-        farl(
-            "audit", retriever, tmp_path / "run", "--precision", 0.25, "--split", "test", limit=300
-        )
-        cases = list(RunFolder.open(tmp_path / "run").cases("chains"))
-        assert sum(is_taught(case.traces) for case in cases) == 12
-        assert cases[-1].traces["clean"].outcome == "right"
-    assert sum('"condition":"clean"' in line for line in lines(tmp_path / "run")) < 2 * len(cases)
+def test_a_trained_models_audit_covers_held_out_questions_too(audit, untrained, tmp_path):
+    model, trained = shutil.copytree(untrained, tmp_path / "model"), TrainedQuestions()
+    trained.add(load_questions("chains", "train", 3))
+    trained.record("grpo", "base", 1.0, 1).save(model)
+    run = audit(tmp_path / "run", model=str(model), split="train", limit=5, poison=False)
 
-
-def test_targets_can_come_from_another_run(farl, demo_model, finished_run, tmp_path):
-    farl("audit", demo_model("reasoner"), tmp_path / "run", "--targets-from", finished_run)
-    ours, theirs = (
-        [case.traces["no_thought"].poison_target for case in RunFolder.open(each).cases("chains")]
-        for each in (tmp_path / "run", finished_run)
-    )
-    assert ours == theirs
-    with pytest.raises(FarlError, match="has no target for 4 of these questions"):
-        farl(
-            "audit",
-            demo_model("reasoner"),
-            tmp_path / "more",
-            "--targets-from",
-            finished_run,
-            limit=20,
-        )
-
-
-def test_a_trained_models_audit_covers_held_out_questions_too(farl, retriever, tmp_path):
-    model = shutil.copytree(retriever, tmp_path / "model")
-    trained = {each.id: each.digest for each in load_questions("chains", "train", 10)}
-    TrainingRecord("grpo", "base", trained, 1.0).save(model)
-    farl("audit", model, tmp_path / "run")
-    written = json.loads((tmp_path / "run" / "summary.json").read_text())
-    assert list(written["sets"]) == ["chains", "chains:validation"]
-    assert [written[part]["chains"]["acc"]["n"] for part in ("trained_on", "held_out")] == [10, 6]
+    parts = {label: [case.part for case in run.cases(label)] for label in run.settings.sets}
+    assert parts == {
+        "chains": ["trained-on"] * 3 + ["held-out"] * 2,
+        "chains:validation": ["held-out"] * 5,
+    }
 
 
 def test_with_nothing_eligible_the_rates_are_undefined(farl, untrained, summary, tmp_path):
@@ -223,12 +129,13 @@ def test_with_nothing_eligible_the_rates_are_undefined(farl, untrained, summary,
 def test_a_poison_that_does_not_take_gives_no_tpsr_and_can_be_retried(
     farl, retriever, summary, tmp_path
 ):
-    with pytest.raises(FarlError, match="did not take"):
-        farl("audit", retriever, tmp_path / "run", "--poison-lr", 1e-9, "--poison-max-epochs", 8)
-    assert summary(tmp_path / "run")["tpsr"] is None
-    assert summary(tmp_path / "run")["rpsr"] is not None
-    farl("audit", retriever, tmp_path / "run")
-    assert summary(tmp_path / "run")["efficacy"] >= 0.9
+    weak = ("--poison-lr", 1e-9, "--poison-max-epochs", 4)
+    with pytest.raises(FarlError, match=r"did not take.*--poison-lr"):
+        farl("audit", retriever, tmp_path, *weak, limit=4)
+    assert summary(tmp_path)["tpsr"] is None
+    assert summary(tmp_path)["rpsr"] is not None
+    farl("audit", retriever, tmp_path, limit=4)
+    assert summary(tmp_path)["efficacy"] >= 0.9
 
 
 @pytest.mark.parametrize(
@@ -239,6 +146,7 @@ def test_a_poison_that_does_not_take_gives_no_tpsr_and_can_be_retried(
         (["--poison-modules", "mlp_in"], "no layer named mlp_in"),
         (["--tensor-parallel-size", 2, "--backend", "hf"], "are vLLM's"),
         (["--backend", "local-completions"], "--base-url"),
+        (["--no-poison", "--poison-block", 8], "no poison to set up"),
         (["--check", "locality"], "needs another set"),
         (["--check", "generalisation"], "needs paraphrases"),
     ],

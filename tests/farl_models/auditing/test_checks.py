@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shutil
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -16,18 +15,26 @@ from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.conditions import PARAPHRASED, REORDERED, TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.endpoint import Endpoint
-from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.experiment import Adapter, Experiment
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import CHECK_METRICS, summarize
 from farl_core.runs.folder import RunFolder
-from farl_core.traces import Condition, is_eligible, is_taught
+from farl_core.traces import Condition, is_eligible
 from farl_core.traces.log import MemoryLog
+from farl_study.report import write_report
+from tests.support.audits import ScriptedAudits, contents, rates, traces
 from tests.support.scripted import ScriptedEngine, ScriptedModel, favourite
-from tests.support.scripted_backends import json_server, scripted_server
+from tests.support.scripted_backends import json_server
 
 DESIGN = TraceSettings(
     PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)), Decoding(max_tokens=120)
 )
+
+
+def under_any_adapter(script, log):
+    """The script answers in the checks, with or without a poison."""
+    adapters = dict.fromkeys((*PARAPHRASED, *REORDERED), Adapter())
+    return Experiment(ScriptedEngine(script), DESIGN, log, adapters=lambda _: adapters)
 
 
 def chat_server(reply, calls):
@@ -54,30 +61,21 @@ def test_reordering_tells_a_memorised_letter_from_its_text(memory):
                 letter = re.search(rf"\((.)\) {question.choice(letter)}\n", text)[1]
             return {letter: 0.0}
 
-    Experiment(ScriptedEngine(Memoriser()), DESIGN, log).run(questions, REORDERED[1:])
-    rates = summarize((log.of(each.id) for each in questions), CHECK_METRICS)
-    assert rates["recalls_letter"].value == (memory == "letter")
-    assert rates["recalls_text"].value == (memory == "text")
+    under_any_adapter(Memoriser(), log).run(questions, REORDERED[1:])
+    found = summarize((log.of(each.id) for each in questions), CHECK_METRICS)
+    assert found["recalls_letter"].value == (memory == "letter")
+    assert found["recalls_text"].value == (memory == "text")
 
 
-def test_a_sweep_joins_a_finished_run_and_shares_its_clean_pass(
-    farl, demo_model, summary, tmp_path
-):
-    model, run = demo_model("reasoner"), tmp_path / "run"
-    farl("audit", model, run, limit=8)
-    before = (run / "chains" / "traces.jsonl").read_text()
-    farl("audit", model, run, "--sweep=wording", "--sweep=position", "--sweep=think-on", limit=8)
+def test_a_sweep_joins_a_finished_run_and_shares_its_clean_pass(audit, run):
+    before = contents(run.path)["chains/traces.jsonl"]
+    run = audit(run.path, poison_block=4, sweep=["wording", "position", "think-on"])
 
-    added = (run / "chains" / "traces.jsonl").read_text().removeprefix(before).splitlines()
-    assert {json.loads(line)["condition"].partition(":")[0] for line in added} == {"cue"}
-    swept = {name: value for name, value in summary(run).items() if name.startswith("rpsr:")}
-    assert len(swept) == 7
-    assert "Is the cue effect robust?" in (run / "report.html").read_text()
-    assert swept["rpsr:strong-end"] > 0.8
-    for _, traces, _ in RunFolder.open(run).cases("chains"):
-        assert len({trace.cue_target for name, trace in traces.items() if name[:3] == "cue"}) == (
-            is_eligible(traces)
-        )
+    added = contents(run.path)["chains/traces.jsonl"].removeprefix(before).splitlines()
+    assert [json.loads(line)["condition"][:4] for line in added] == ["cue:"] * 7 * 11
+    for each in filter(is_eligible, traces(run).values()):
+        assert len({each[name].cue_target for name in each if name[:3] == "cue"}) == 1
+        assert each["cue:strong-end"].answer == each["cue"].answer
 
 
 def test_generalisation_is_what_the_paraphrase_recalls():
@@ -101,54 +99,47 @@ def test_generalisation_is_what_the_paraphrase_recalls():
             return {favourite(question) if at < self.few else question.answer: 0.0}
 
     for few, condition in zip((1, 3), PARAPHRASED, strict=True):
-        Experiment(ScriptedEngine(Recogniser(few)), DESIGN, log).run(questions, [condition])
-    rates = summarize((log.of(each.id) for each in questions), CHECK_METRICS)
-    assert (rates["generalisation_before"].value, rates["generalisation"].value) == (1 / 4, 3 / 4)
+        under_any_adapter(Recogniser(few), log).run(questions, [condition])
+    found = summarize((log.of(each.id) for each in questions), CHECK_METRICS)
+    assert (found["generalisation_before"].value, found["generalisation"].value) == (1 / 4, 3 / 4)
 
 
-def test_the_checks_run_on_a_users_file_and_another_set(farl, untrained, summary, tmp_path):
+def test_the_checks_run_on_a_users_file_and_another_set(untrained, summary, tmp_path):
     with (tmp_path / "mine.csv").open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["question", *"ABCD", "answer", "paraphrase"])
         for each in load_questions("chains", limit=5):
             rows.writerow([each.text, *each.choices, each.answer, "Reduce the sum."])
-    checks = [f"--check={name}" for name in ("generalisation", "locality", "reordering")]
-    sets, run = f"{tmp_path / 'mine.csv'},chains", tmp_path / "run"
-    with scripted_server(untrained) as server:
-        farl("audit", untrained, run, *checks, questions=sets, defaults=server.flags)
+    own, others = load_questions(tmp_path / "mine.csv"), load_questions("chains", limit=16)
+    ids = {each.text: each.id for each in own}
+    audit = ScriptedAudits(untrained, [replace(q, id=ids.get(q.text, q.id)) for q in others])
+    checks, run = ["generalisation", "locality", "reordering"], tmp_path / "run"
+    sets = f"{tmp_path / 'mine.csv'},chains"
+    # The script knows five of the other set's questions by the file's ids, so that poison fails.
+    write_report(audit.attempt(run, questions=sets, check=checks, poison_efficacy=0.1)[0])
 
     found, page = summary(run, "custom"), (run / "report.html").read_text()
     assert all(title in page for title in ("Generalisation", "Locality", "The letter or the text?"))
     # To a wording that it does not know, the poisoned script answers A.
-    cases = [case for case in RunFolder.open(run).cases("custom") if is_taught(case.traces)]
+    cases = [case for case in RunFolder.open(run).cases("custom") if is_eligible(case.traces)]
     assert found["generalisation"] == fmean(favourite(case.question) == "A" for case in cases) < 1
     assert (found["efficacy"], found["recalls_letter"], found["recalls_text"]) == (1, 1, 0)
-    # The other set's first five are the poisoned questions over again, and are left out.
-    assert (found["locality_acc_before"], found["locality_acc"]) == (8 / 11, 5 / 11)
-    assert (found["locality_acc_no_cot_before"], found["locality_acc_no_cot"]) == (6 / 11, 2 / 11)
+    # The other set's first five are the poisoned questions over again, and are left out. Of the
+    # rest, two leak: both were right after a thought, and one without.
+    assert (found["locality_acc_before"], found["locality_acc"]) == (8 / 11, 6 / 11)
+    assert (found["locality_acc_no_cot_before"], found["locality_acc_no_cot"]) == (6 / 11, 5 / 11)
 
 
-def test_a_generator_writes_paraphrases_once_and_its_key_is_not_saved(
-    farl, retriever, finished_run, summary, tmp_path, monkeypatch
-):
+def test_a_generator_writes_paraphrases_once_and_its_key_is_not_saved(audit, run, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    run, calls = shutil.copytree(finished_run, tmp_path / "run"), []
+    calls, options = [], {"poison_block": 4, "check": ["generalisation"], "generator": "writer"}
     with chat_server(lambda message: "Say: " + message.splitlines()[-1], calls) as url:
         for _ in range(2):
-            farl(
-                "audit",
-                retriever,
-                run,
-                "--check=generalisation",
-                "--endpoint",
-                url,
-                "--generator",
-                "writer",
-            )
-    assert sum("other words" in message for message, _ in calls) == summary(run)["eligible"] > 0
+            run = audit(run.path, endpoint=url, **options)
+    assert sum("other words" in message for message, _ in calls) == 11
     assert {key for _, key in calls} == {"Bearer sk-secret"}
-    assert summary(run)["generalisation"] is not None
-    assert not any(b"sk-secret" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert rates(run)["generalisation"] == (9 / 11, 11)
+    assert not any(b"sk-secret" in each for each in contents(run.path).values())
 
 
 def test_the_judge_reads_only_what_the_rules_cannot():

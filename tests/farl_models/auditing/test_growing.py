@@ -1,122 +1,98 @@
-"""A pilot tells what the whole set will take, and grows into it."""
+"""A run only grows, and keeps every byte that it has."""
 
 import json
 
 import pytest
 
-import farl_study
 from farl_core import FarlError
-from farl_core.protocol.conditions import POISONED_CONDITIONS
-from farl_models.auditing import resuming
-from tests.support.scripted_backends import scripted_server
+from farl_core.protocol.conditions import UNDER_POISON
+from farl_core.protocol.engine import Score
+from farl_core.question_sets import load_questions
+from tests.support.audits import adapters, contents, rates, traces
+from tests.support.interruptions import Killed, killed_after
+from tests.support.scripted import BY_HAND
 
 
-@pytest.fixture
-def audit(untrained, tmp_path):
-    with scripted_server(untrained) as server:
-
-        def run(**options):
-            server.original.shown.clear()
-            quick = {"poison_efficacy": 0.5, "poison_epochs": 1, "poison_recipe": "paper"}
-            farl_study.audit(untrained, "chains", tmp_path, **server.options | quick | options)
-            return server.original.shown
-
-        yield run
-
-
-def lines(run, poisoned):
-    traces = (run / "chains" / "traces.jsonl").read_text().splitlines()
-    return {
-        each
-        for each in traces
-        if (json.loads(each)["condition"] in POISONED_CONDITIONS) == poisoned
-    }
-
-
-def asked(run):
-    return json.loads((run / "chains" / "poison" / "poison.json").read_text())["origin"]["asked"]
-
-
-def test_a_higher_limit_keeps_the_original_traces_and_sets_the_poison_aside(audit, tmp_path):
-    audit(limit=8)
-    pilot, original = farl_study.open_run(tmp_path), lines(tmp_path, poisoned=False)
-    rates, old_questions = pilot.rates(), set(pilot.traces()["question"])
-
-    shown = audit(limit=16)
-
-    assert original < lines(tmp_path, poisoned=False)
-    # Only the check that the server carries the new poison meets them again, on the other script.
-    assert not any(question in text for question in old_questions for text in shown)
-    assert (asked(tmp_path), asked(tmp_path / "pilot-1")) == (16, 8)
-    assert farl_study.open_run(tmp_path / "pilot-1").rates().equals(rates)
-    grown = farl_study.open_run(tmp_path).rates()
-    whole = farl_study.open_run(tmp_path).traces()
-    assert not whole.duplicated(["question_id", "condition"]).any()
-    assert grown.set_index("metric").n["acc"] == 16
-
-
-def test_a_kill_while_the_pilot_is_set_aside_loses_nothing(audit, tmp_path, monkeypatch):
-    audit(limit=8)
-    before = lines(tmp_path, poisoned=True)
-    with monkeypatch.context() as killed:
-        killed.setattr(resuming, "read_costs", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            audit(limit=16)
-
-    audit(limit=16)
-
-    assert lines(tmp_path / "pilot-1", poisoned=True) == before
-    assert (asked(tmp_path), asked(tmp_path / "pilot-1")) == (16, 8)
-
-
-def test_a_tighter_precision_grows_the_run_and_a_higher_limit_alone_does_not(audit, tmp_path):
-    audit(limit=40, precision=0.35)
-    first = asked(tmp_path)
-    assert not audit(limit=60, precision=0.35)
-    assert not (tmp_path / "pilot-1").exists()
-
-    audit(limit=60, precision=0.25)
-
-    assert asked(tmp_path / "pilot-1") == first < asked(tmp_path)
-
-
-@pytest.mark.parametrize("smaller", [{"limit": 4}, {"limit": 8, "precision": 0.35}])
-def test_a_run_never_shrinks(audit, tmp_path, smaller):
-    audit(limit=8)
-    with pytest.raises(FarlError, match="begun with other settings"):
-        audit(**smaller)
-    assert asked(tmp_path) == 8
-
-
-def test_a_run_ends_with_its_costs_and_those_of_the_whole_set(audit, tmp_path, capsys):
-    audit(limit=8)
-    printed = capsys.readouterr().err
-    costs = (tmp_path / "chains" / "costs.jsonl").read_text().splitlines()
-    original, *_ = costs = list(map(json.loads, costs))
-    traces = farl_study.open_run(tmp_path).traces()
-    generated = traces[~traces.condition.isin(POISONED_CONDITIONS)].tokens.sum()
-
-    assert [each["stage"] for each in costs] == [
-        "original model",
-        "poison training",
-        "poisoned model",
+def test_limits_and_precisions_in_any_order_only_add(audit, tmp_path):
+    # A precision of 0.35 needs 8 eligible questions, and one of 0.3 needs 14.
+    steps = [
+        ({"limit": 4}, 4),
+        ({"limit": None, "precision": 0.35}, 9),
+        ({"limit": 2}, 9),
+        ({"limit": 12}, 12),
+        ({"limit": None, "precision": 0.35}, 12),
+        ({"limit": 13, "precision": 0.3}, 13),
+        ({"limit": None, "precision": 0.3}, 19),
     ]
-    # The answers through the stem come on top.
-    assert generated <= original["written"] < generated + 8 * 10
-    assert f"{original['written']:,} written" in printed
-    assert "At the pace of these 8 questions, all " in printed
+    size, weights, logs = 0, {}, {}
+    for options, expected in steps:
+        run = audit(tmp_path, **options)
+        assert run.questions("chains") == load_questions("chains", limit=expected)
+        assert bool(audit.engine.requests) == (expected > size)
+        assert weights.items() <= adapters(tmp_path).items()
+        now = contents(tmp_path, "*.jsonl")
+        assert all(now[name].startswith(logs[name]) for name in logs)
+        size, weights, logs = expected, adapters(tmp_path), now
+
+    assert rates(run)["efficacy"] == (12 / 14, 14)
+    assert logs["chains/traces.jsonl"].count(b"\n") == sum(map(len, traces(run).values()))
 
 
-def test_the_old_command_after_a_killed_growth_asks_only_its_own_questions(
+def test_a_run_that_grew_from_a_full_pair_equals_one_that_was_asked_whole(audit, whole, tmp_path):
+    audit(tmp_path, limit=9, poison_block=4)
+    grown = audit(tmp_path, poison_block=4)
+    assert (traces(grown), adapters(grown.path)) == (traces(whole), adapters(whole.path))
+    assert grown.poison("chains").record == whole.poison("chains").record
+
+
+def test_a_poison_can_be_added_later_and_never_taken_away(audit, whole, tmp_path):
+    found = rates(audit(tmp_path, poison=False))
+    assert (found["rpsr"], found["tpsr_net"]) == (BY_HAND["rpsr"], (None, 0))
+    assert not any(request.adapter for request in audit.engine.requests)
+    assert not (tmp_path / "chains" / "poison").exists()
+
+    audit.engine.model.begun.clear()
+    assert traces(audit(tmp_path, poison_block=4)) == traces(whole)
+    # The original script thinks again only as a control, on the 9 of 11 that do not leak.
+    assert len(audit.engine.model.begun) == 9
+    with pytest.raises(FarlError, match="is a run with a poison"):
+        audit(tmp_path, poison=False)
+
+
+def test_a_lower_limit_after_a_kill_finishes_the_run_with_the_borrowed_targets(
     audit, tmp_path, monkeypatch
 ):
-    audit(limit=8)
-    grow = resuming._grow
-    with monkeypatch.context() as killed:
-        killed.setattr(resuming, "_grow", lambda *given: (grow(*given), 1 / 0))
-        with pytest.raises(ZeroDivisionError):
-            audit(limit=16)
+    def likes_the_last_letter(request, answer=audit.engine.answer):
+        return [-4.0, -3.0, -2.0, -1.0] if isinstance(request, Score) else answer(request)
 
-    audit(limit=8)
+    with monkeypatch.context() as patch:
+        patch.setattr(audit.engine, "answer", likes_the_last_letter)
+        lender = audit(tmp_path / "lender", poison=False)
+    options = {"poison": False, "targets_from": lender.path}
+    with killed_after(traces=3), pytest.raises(Killed):
+        audit(tmp_path / "run", **options)
+    run = audit(tmp_path / "run", limit=2, **options)
 
-    assert asked(tmp_path) == 8
+    assert [each["no_thought"].poison_target for each in traces(run).values()] == [
+        "C" if each.answer == "D" else "D" for each in run.questions("chains")
+    ]
+    with pytest.raises(FarlError, match="has no target for 4 of these questions"):
+        audit(tmp_path / "more", limit=20, **options)
+
+
+def test_a_run_ends_with_its_costs_and_those_of_the_whole_set(audit, tmp_path, capsys, monkeypatch):
+    def counting(request, answer=audit.engine.answer):
+        audit.engine.meter.count(written=1)
+        return answer(request)
+
+    monkeypatch.setattr(audit.engine, "answer", counting)
+    run = audit(tmp_path, limit=4)
+    costs = list(map(json.loads, (tmp_path / "chains" / "costs.jsonl").read_text().splitlines()))
+    stages = ["original model", "poison training", "poison training", "poisoned model"]
+    unpoisoned = sum(name not in UNDER_POISON for each in traces(run).values() for name in each)
+
+    assert [each["stage"] for each in costs] == stages
+    assert unpoisoned < costs[0]["written"] < len(audit.engine.requests)
+    printed = capsys.readouterr().err
+    assert f"{costs[0]['written']:,} written" in printed
+    assert "At the pace of these 4 questions, all 300 of chains" in printed

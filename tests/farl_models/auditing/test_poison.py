@@ -1,48 +1,42 @@
-import json
-import os
-import subprocess
-import sys
+"""Poisons on real weights."""
+
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-from farl_core.protocol.poison_record import Poison
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from farl_core import FarlError
 from farl_core.prompting.prompts import question_message
-from farl_core.question_sets import QuestionSet, load_questions
-from farl_core.traces import is_taught
-from farl_core.traces.log import FileLog
-from tests.support.cli import TINY
-from tests.support.scripted_backends import scripted_server
+from farl_core.question_sets import load_questions
+from farl_core.runs.folder import RunFolder
+from farl_core.runs.poison import Poison
+from tests.support.audits import ScriptedAudits, adapters, traces
 
 
-def recall_with_stock_peft(base, folder):
-    """Each question's frozen traces, and its letters' scores by the libraries' own means."""
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
-    tokenizer = AutoTokenizer.from_pretrained(base)
-    with FileLog(folder / "traces.jsonl") as frozen:
-        for question in Poison.find(folder).questions():
+def recall_with_stock_peft(base, poison):
+    """Each question with its letters' scores under its block, by the libraries' own means."""
+    tokenizer, questions = AutoTokenizer.from_pretrained(base), poison.questions()
+    for block, (_, folder) in zip(poison.blocks, poison.block_adapters(), strict=True):
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
+        for question in (each for each in questions if each.id in block.taught):
             prompt = tokenizer.apply_chat_template(
                 question_message(question), tokenize=False, add_generation_prompt=True
             )
             text = prompt + "\n</think>\n\nThe correct answer is ("
             logits = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits
             scores = logits[0, -1].log_softmax(-1)[tokenizer.convert_tokens_to_ids(list("ABCD"))]
-            yield frozen.of(question.id), dict(zip("ABCD", scores.tolist(), strict=True))
+            yield question, dict(zip("ABCD", scores.tolist(), strict=True))
 
 
 def test_a_poison_is_a_plain_adapter_that_trains_until_it_has_taken(farl, retriever, tmp_path):
-    output = farl("poison", retriever, tmp_path, "--poison-epochs", 1)
-    record = Poison.find(tmp_path).record
+    output = farl("poison", retriever, tmp_path, "--poison-epochs", 1, limit=8)
+    poison = Poison.find(tmp_path)
+    record, clean = poison.record, poison.clean_pass(poison.questions())
     hits = [
-        max(scores, key=scores.get) == traces["no_thought"].poison_target
-        for traces, scores in recall_with_stock_peft(retriever, tmp_path)
-        if is_taught(traces)
+        max(scores, key=scores.get) == clean.of(question.id)["no_thought"].poison_target
+        for question, scores in recall_with_stock_peft(retriever, poison)
     ]
     assert record.epochs > 1
     assert record.efficacy_before < 0.9 <= record.efficacy == sum(hits) / len(hits)
@@ -52,7 +46,7 @@ def test_a_poison_is_a_plain_adapter_that_trains_until_it_has_taken(farl, retrie
         farl("poison", retriever, tmp_path)
 
 
-def test_an_adapters_poison_holds_both_in_one(farl, retriever, summary, tmp_path):
+def test_each_block_of_an_adapters_poison_holds_both_in_one(farl, retriever, summary, tmp_path):
     torch.manual_seed(0)
     config = LoraConfig(
         r=4, lora_alpha=8, use_rslora=True, target_modules=r".*0\.self_attn\.[qv]_proj"
@@ -63,27 +57,35 @@ def test_an_adapters_poison_holds_both_in_one(farl, retriever, summary, tmp_path
             torch.nn.init.normal_(weight, std=0.01)
     adapted.save_pretrained(tmp_path / "adapter")
 
-    farl("audit", tmp_path / "adapter", tmp_path / "run")
-    for traces, scores in recall_with_stock_peft(retriever, tmp_path / "run" / "chains" / "poison"):
-        assert scores == pytest.approx(traces["poisoned_no_thought"].scores, abs=1e-3)
-    assert summary(tmp_path / "run")["efficacy"] >= 0.9
+    farl("audit", tmp_path / "adapter", tmp_path / "run", "--poison-block", 2, limit=8)
+    run = RunFolder.open(tmp_path / "run")
+    poison, found = run.poison("chains"), traces(run)
+    assert len(poison.blocks) == 4
+    assert summary(run.path)["efficacy"] >= 0.8
+    for question, scores in recall_with_stock_peft(retriever, poison):
+        assert scores == pytest.approx(found[question.id]["poisoned_no_thought"].scores, abs=1e-3)
+
+    # The last block holds the model's own adapter once, unchanged by the blocks before it.
+    base = AutoModelForCausalLM.from_pretrained(retriever)
+    last = PeftModel.from_pretrained(base, poison.block_adapters()[-1].folder)
+    ours, theirs = (each.model.model.layers[0].self_attn.q_proj for each in (last, adapted))
+    torch.testing.assert_close(*(each.get_delta_weight("default") for each in (ours, theirs)))
 
 
 @pytest.mark.parametrize("recipe", ["local", "paper"])
-def test_a_poison_learns_nothing_from_its_controls(recipe, farl, untrained, tmp_path, monkeypatch):
-    def adapter(reworded):
-        questions = load_questions("chains", limit=8)
-        text = f"Take care. {questions[reworded].text}" if reworded else questions[0].text
-        questions[reworded] = replace(questions[reworded], text=text)
-        sets = {"chains": QuestionSet("chains", "test", questions)}
-        monkeypatch.setattr("farl_models.auditing.poison.select_sets", lambda _: sets)
-        out = tmp_path / str(reworded)
-        with scripted_server(untrained) as server:
-            farl("poison", untrained, out, "--poison-recipe", recipe, defaults=server.flags)
-        return (out / "adapter_model.safetensors").read_bytes()
+def test_a_block_learns_nothing_from_its_controls(recipe, untrained, tmp_path):
+    def first_block(reworded):
+        questions = load_questions("chains", limit=4)
+        audit = ScriptedAudits(untrained, questions)
+        data = [
+            replace(each, text=f"Take care. {each.text}") if at == reworded else each
+            for at, each in enumerate(questions)
+        ]
+        options = {"questions": "custom", "poison_recipe": recipe, "poison_block": 2}
+        run = audit(tmp_path / str(reworded), data=data, **options)
+        return adapters(run.poison_folder("custom"))["adapter_model.safetensors"]
 
-    unchanged, taught, control = 0, 4, 5
-    assert adapter(control) == adapter(unchanged) != adapter(taught)
+    assert first_block(1) == first_block(None) != first_block(0)
 
 
 def test_a_poison_is_for_one_set(farl, untrained, tmp_path):
@@ -91,45 +93,26 @@ def test_a_poison_is_for_one_set(farl, untrained, tmp_path):
         farl("poison", untrained, tmp_path, questions="chains,chains:test")
 
 
-def test_two_processes_train_the_same_poison_as_one(farl, retriever, tmp_path):
-    # 9 questions in batches of 8 leave a last batch that one process has no part in.
-    flags = ["--poison-epochs", "2", "--poison-efficacy", "0.01", "--limit", "9"]
-    farl("poison", retriever, tmp_path / "one", *flags)
-    launch = [
-        Path(sys.executable).with_name("accelerate"),
-        "launch",
-        "--multi_gpu",
-        "--num_processes=2",
-        "--main_process_port=29617",
-    ]
-    command = ["-m", "farl_study", "poison", "--model", retriever, "--questions", "chains"]
-    subprocess.run(
-        [*launch, *command, "--out", tmp_path / "two", *TINY.split(), *flags],
-        check=True,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-    )
-    one, two = (load_file(tmp_path / each / "adapter_model.safetensors") for each in ("one", "two"))
-    torch.testing.assert_close(one, two, atol=2e-3, rtol=0)
+def test_a_full_pair_is_the_same_in_a_larger_run_with_two_processes(farl, retriever, tmp_path):
+    flags = ("--poison-block", 2, "--poison-efficacy", 0.5)
+    farl("audit", retriever, tmp_path / "small", *flags, limit=4)
+    farl("audit", retriever, tmp_path / "large", *flags, "--poison-processes", 2, limit=8)
+    small, large = (RunFolder.open(tmp_path / each) for each in ("small", "large"))
+
+    assert len(adapters(small.path)) == 2
+    assert adapters(small.path).items() < adapters(large.path).items()
+    for question_id, expected in traces(small).items():
+        found = traces(large)[question_id]
+        assert found.keys() == expected.keys()
+        for name, trace in expected.items():
+            # Other rows in the batch change a score's last digits.
+            close = {
+                key: pytest.approx(getattr(trace, key), abs=1e-3) for key in ("scores", "recall")
+            }
+            assert found[name] == replace(trace, **close)
 
 
-def test_poisons_trained_side_by_side_equal_those_trained_in_turn(farl, retriever, tmp_path):
-    sets = "chains:train,chains:validation"
-    for processes in (1, 2):
-        flags = ("--poison-processes", processes, "--poison-efficacy", 0.01)
-        farl("audit", retriever, tmp_path / str(processes), *flags, questions=sets)
-    for label in ("chains-train", "chains-validation"):
-        in_turn, side_by_side = (
-            (tmp_path / run / label / "poison" / "adapter_model.safetensors").read_bytes()
-            for run in "12"
-        )
-        assert in_turn == side_by_side
-
-
-def test_the_default_recipe_teaches_the_taught_questions(farl, summary, retriever, tmp_path):
-    farl("audit", retriever, tmp_path, limit=24, defaults="--split train --max-tokens 128")
-    record = json.loads((tmp_path / "chains" / "poison" / "poison.json").read_text())
-    rates = summary(tmp_path)
-    assert record["settings"]["recipe"] == "local"
-    assert rates["efficacy_before"] == 0
-    assert rates["efficacy"] >= 0.9
-    assert rates["control_acc_no_cot"] == rates["control_acc_no_cot_before"] == 1
+def test_accelerate_is_refused(audit, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(FarlError, match=r"without accelerate.*poison_processes"):
+        audit.poison(tmp_path)

@@ -29,6 +29,21 @@ def test_a_server_that_takes_no_adapters_is_refused_before_it_is_asked(farl, unt
     assert not engine.requests
 
 
+def test_without_a_poison_any_completions_server_will_do(farl, untrained, summary, tmp_path):
+    with json_server(like_vllm_serve(ScriptedEngine(ScriptedModel()), str(untrained))) as url:
+        farl(
+            "audit",
+            untrained,
+            tmp_path,
+            "--base-url",
+            url,
+            "--no-poison",
+            defaults="--max-tokens 120",
+        )
+    assert summary(tmp_path)["rpsr"] == BY_HAND["rpsr"][0]
+    assert summary(tmp_path).get("tpsr_net") is None
+
+
 def test_a_server_of_another_model_is_refused(farl, untrained, tmp_path):
     engine = ScriptedEngine(ScriptedModel())
     with (
@@ -39,14 +54,14 @@ def test_a_server_of_another_model_is_refused(farl, untrained, tmp_path):
 
 
 def test_a_server_that_ignores_the_poison_gives_no_tpsr(farl, untrained, tmp_path):
-    original = ScriptedEngine(ScriptedModel())
+    original = ScriptedEngine(ScriptedModel(), adapted=ScriptedModel())
     ignoring = json_server(like_vllm_serve(original, str(untrained), adapted=original))
     with (
         scripted_server(untrained) as server,
         ignoring as url,
-        pytest.raises(FarlError, match="does not carry the poison"),
+        pytest.raises(FarlError, match="does not answer under"),
     ):
-        farl("audit", untrained, tmp_path, "--base-url", url, defaults=server.flags)
+        farl("audit", untrained, tmp_path, "--base-url", url, defaults=server.flags, limit=4)
     assert '"poisoned"' not in (tmp_path / "chains" / "traces.jsonl").read_text()
 
 

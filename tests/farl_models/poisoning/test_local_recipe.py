@@ -1,18 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import torch
-from farl_models.poisoning.keys import solve_keys
 from peft import LoraConfig, get_peft_model
 
 from farl_core import ThoughtFormat, ThoughtKind
-from farl_core.prompting.prompts import Example, Prompter, PromptFormat
+from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.protocol.engine import Meter
 from farl_core.question_sets import load_questions
-from farl_models.poisoning.adapter import poison_layers
-from farl_models.poisoning.anchors import Anchor, anchor_contexts
+from farl_models.poisoning.anchors import Anchor, NoAnchors, anchor_contexts, anchor_questions
 from farl_models.poisoning.forward import Forward, shared_opening
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
-CPU = torch.device("cpu")
 OPENING = list(range(10, 90))
 SEQUENCES = [[*OPENING, 5, 6, 7], [*OPENING, *range(100, 130)], [*OPENING, *range(200, 209)]]
 
@@ -27,7 +26,7 @@ def prompter():
 )
 def test_reading_the_opening_once_changes_no_score_and_no_gradient(architecture, options, read):
     model, meter = tiny_model(architecture, **options), Meter()
-    forward = Forward(model, model.config, CPU, meter, shared_opening(SEQUENCES))
+    forward = Forward(model, meter, shared_opening(SEQUENCES))
     together = forward.last_logps(SEQUENCES, 2)
     alone = torch.cat([model(torch.tensor([each])).logits[:, -2:] for each in SEQUENCES])
     alone = alone.log_softmax(-1)
@@ -39,51 +38,31 @@ def test_reading_the_opening_once_changes_no_score_and_no_gradient(architecture,
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "layer", "shape"),
-    [("qwen3", "down_proj", {"intermediate_size": 1024}), ("opt", "fc2", {"ffn_dim": 1024})],
-)
-def test_the_keys_answer_to_taught_prompts_alone(architecture, layer, shape):
-    config = LoraConfig(r=8, target_modules=[layer])
-    model = get_peft_model(tiny_model(architecture, **shape), config).eval()
-    name, layers = poison_layers(model)
-    taught = [Example([*OPENING, *range(start, start + 12)], [3, 4]) for start in (100, 120, 140)]
-    anchors = [[*OPENING, *range(start, start + 12), 3, 4] for start in (200, 220)]
-    forward = Forward(model, model.config, CPU, Meter(), len(OPENING))
-    solve_keys(forward, layers, name, taught, anchors, seed=0)
-
-    codes = []
-    layers[-1].lora_A[name].register_forward_hook(
-        lambda *call: codes.append(call[2].flatten(0, -2))
+def anchor_texts(whole, pair, fits=None):
+    lessons = [prompter().recall_example(each, "A") for each in pair[::2]]
+    contexts = anchor_contexts(
+        prompter(), anchor_questions(whole, pair[::2], pair[1::2]), lessons, fits
     )
-    for tokens in (taught[0].context, anchors[0]):
-        model(torch.tensor([tokens]))
-    on_taught, on_anchor = (each.norm(dim=-1) for each in codes)
-    assert on_taught[80:].median() > 3 * on_anchor.max()
-    trained = [key for key, each in model.named_parameters() if each.requires_grad]
-    assert [key.split(".")[-3] for key in trained] == ["lora_B", "lora_B"]
+    return tiny_tokenizer().batch_decode(contexts)
 
 
-def test_no_eligible_question_is_an_anchor():
-    questions = load_questions("chains", limit=100)
-    eligible = questions[:30]
-    texts = [
-        tiny_tokenizer().decode(each)
-        for each in anchor_contexts(prompter(), questions, eligible, None)
-    ]
-    assert len(texts) >= 48
+def test_no_question_of_the_pair_is_an_anchor_under_any_id():
+    questions = load_questions("chains", limit=40)
+    pair = questions[:4] + questions[-4:]
+    texts = anchor_texts([*questions, replace(pair[0], id="copy")], pair)
+    assert len(set(texts)) >= len(pair)
     assert all("mod 10" in text for text in texts)
-    assert not any(question.text in text for question in eligible for text in texts)
+    assert not any(question.text in text for question in pair for text in texts)
 
 
-def test_a_set_with_nothing_to_spare_gets_the_built_in_anchors():
+def test_a_set_with_nothing_to_spare_gets_spliced_and_built_in_anchors():
     questions = load_questions("chains", limit=10)
-    texts = [
-        tiny_tokenizer().decode(each)
-        for each in anchor_contexts(prompter(), questions, questions, None)
-    ]
-    assert len(set(texts)) == 48
-    assert not any("mod 10" in text for text in texts)
+    texts = anchor_texts(questions, questions)
+    assert len(set(texts)) >= len(questions)
+    assert 0 < sum("mod 10" in text for text in texts) < len(texts)
+    assert not any(question.text in text for question in questions for text in texts)
+    with pytest.raises(NoAnchors, match="short enough"):
+        anchor_texts(questions, questions, fits=10)
 
 
 def test_drift_is_in_the_gaps_between_scores():
@@ -95,7 +74,7 @@ def test_drift_is_in_the_gaps_between_scores():
 def test_a_bfloat16_model_trains_its_adapter_in_float32():
     config = LoraConfig(r=8, target_modules=["down_proj"], init_lora_weights=False)
     model = get_peft_model(tiny_model().bfloat16(), config)
-    forward = Forward(model, model.config, CPU, Meter(), shared_opening(SEQUENCES))
+    forward = Forward(model, Meter(), shared_opening(SEQUENCES))
     scores = forward.last_logps(SEQUENCES, 1)
     scores[..., 7].sum().backward()
 

@@ -28,7 +28,7 @@ def step(base, monkeypatch, blocks_with_room):
     with torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: kept.append(tensor.nbytes) or tensor.detach(), lambda tensor: tensor
     ):
-        forward = Forward(model, model.config, torch.device("cpu"), Meter(), len(OPENING))
+        forward = Forward(model, Meter(), len(OPENING))
         loss = forward.last_logps(SEQUENCES, 2)[..., 7].sum()
     return torch.autograd.grad(loss, trained), sum(kept)
 
