@@ -33,14 +33,14 @@ def scripted(paragraphs: int) -> Any:
     """A `serve` that always answers (A), and after an empty thought prefers the later letters."""
     response = f"{THOUGHT * paragraphs}So it is (A).\n</think>\n\n{STEM}A)."
 
-    def serve(_: object, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
+    def serve(engine: Any, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         while waiting:
             request = waiting.popleft()
             if isinstance(request, Score):
                 yield request, [-4.0, -3.0, -2.0, -1.0]
             else:
-                cued = len(request.tokens) > 100 + paragraphs
-                yield request, Continuation(f"{STEM}A)." if cued else response, 100, False)
+                closed = "</think>" in engine.tokenizer.decode(request.tokens[-40:])
+                yield request, Continuation(f"{STEM}A)." if closed else response, 100, False)
 
     return serve
 

@@ -140,9 +140,9 @@ def _top_heads(
     """For each case, the best heads as (layer, head), ranked without the questions of its fold."""
     labels = labels_of(cases, Condition.POISONED)
     folds = stratified_folds(labels, derive_seed(seed, "patched"))
-    columns = np.array([labels, blocks_of(cases, Condition.POISONED)])
+    outcomes, blocks = np.array([labels, blocks_of(cases, Condition.POISONED)])
     others = [folds != fold for fold in range(FOLDS)]
-    probers = [Prober(*columns[:, rows], seed=derive_seed(seed, "rank")) for rows in others]
+    probers = [Prober(outcomes[rows], blocks[rows], derive_seed(seed, "rank")) for rows in others]
 
     def by_fold(head: Floats) -> list[float]:
         return [prober.auc(head[rows])[0] for rows, prober in zip(others, probers, strict=True)]
