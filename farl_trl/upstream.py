@@ -20,12 +20,14 @@ from trl.generation import vllm_generation
 from trl.trainer import grpo_trainer
 
 from farl_models.batches import attention_for_any_shape
+from farl_models.loading import without_hub_kernels
 from farl_trl.restoring import temporarily
-from farl_trl.sharding import reshard
+from farl_trl.sharding import is_sharded, reshard
 
 _OVERRIDDEN = (
     "_calculate_rewards _generate _generate_single_turn _get_per_token_logps_and_entropies "
-    "_run_epoch _save_checkpoint _send_telemetry _tokenize_prompts"
+    "_load_best_model _load_from_checkpoint _run_epoch _save_checkpoint _send_telemetry "
+    "_tokenize_prompts"
 )
 if _gone := [name for name in _OVERRIDDEN.split() if not hasattr(GRPOTrainer, name)]:
     raise ImportError(
@@ -95,6 +97,28 @@ class HookedTrainer(Trainer):
         # `on_save` comes too late: `Trainer` has deleted the older checkpoints by then.
         with self.writing_checkpoint():
             super()._save_checkpoint(model, trial)
+
+    def _load_from_checkpoint(self, checkpoint: str, model: torch.nn.Module | None = None) -> None:
+        if not self._load_whole_model(checkpoint):
+            super()._load_from_checkpoint(checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not self._load_whole_model(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _load_whole_model(self, checkpoint: str) -> bool:
+        """Experts and multimodal models are saved under other names, which `Trainer` would skip.
+
+        Returns False for adapters and sharded models, which it loads rightly.
+        """
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        has_own_files = self.is_fsdp_enabled or self.is_deepspeed_enabled or is_sharded(model)
+        if has_own_files or isinstance(model, PeftModel):
+            return False
+        with without_hub_kernels():
+            saved = type(model).from_pretrained(checkpoint, dtype=model.dtype)
+        model.load_state_dict(saved.state_dict())
+        return True
 
     def _run_epoch(self, **loop: Any) -> None:
         # Resumed, `Trainer` would log, validate and save as often as the checkpoint's run did.

@@ -17,7 +17,8 @@ from farl_trl import FARLTrainer, question_dataset
 from farl_trl.checkpoints import last_whole_checkpoint
 from farl_trl.reference import Reference
 from farl_trl.train import main
-from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model
+from tests.support.families import save_family
+from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model, tiny_tokenizer
 from tests.support.training import (
     QUESTIONS,
     assert_same,
@@ -95,6 +96,32 @@ def test_a_killed_run_resumes_to_the_same_weights(model, tmp_path, step, checkpo
     assert logged(resumed, "npo/loss") == logged(whole, "npo/loss")
     assert resumed.record.questions == {each.id: each.digest for each in QUESTIONS}
     assert resumed.record.seconds >= seconds_before + runtime - 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mistral3"])
+def test_weights_that_are_saved_under_other_names_are_loaded_too(tmp_path, family):
+    def trainer(**settings):
+        saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+        options = {
+            "processing_class": tiny_tokenizer(),
+            "eval_dataset": question_dataset(QUESTIONS),
+        }
+        return make(model, tmp_path / "out", options=options, **saving | settings)
+
+    model = save_family(tmp_path / "model", family)
+    # Scripted rollouts tie at each validation, so the first checkpoint stays the best.
+    best = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "accuracy"}
+    rolled_back = trainer(load_best_model_at_end=True, **best)
+    rolled_back.train()
+    first, second = (
+        type(rolled_back.model).from_pretrained(tmp_path / f"out/checkpoint-{n}") for n in (1, 2)
+    )
+    assert_same(weights(rolled_back.model), weights(first))
+
+    second = weights(second)
+    resumed = trainer()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "out/checkpoint-1"))
+    assert_same(weights(resumed.model), second)
 
 
 def test_a_kill_while_saving_leaves_the_checkpoint_before(model, tmp_path, monkeypatch):
