@@ -64,7 +64,7 @@ def read_by_model(model: str, rows: Sequence[Row]) -> list[Reading]:
     from farl_models.engines.runner import Runner
     from farl_models.loading import ModelSource
 
-    engine = Runner(ModelSource.find(model), EngineOptions(backend=Backend.HF)).original()
+    engine = Runner(ModelSource.find(model), EngineOptions(backend=Backend.HF)).engine()
     design = ProtocolOptions().prepare(engine.tokenizer, lambda: engine)
     prompter = Prompter(engine.tokenizer, design.prompt_format)
     context = Context(prompter, engine.context_length, design.decoding.max_tokens, design.cue)

@@ -1,7 +1,7 @@
 """Fitting the token budget into the model's context. No text is ever cut to fit."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.cues import Cue
@@ -51,8 +51,11 @@ class Context:
         self._stem_room = len(prompter.encode(f"{closing}\n\n{stem.text}")) + STEM_REPLY_TOKENS
         self._tightest = max_tokens
 
-    def check(self, questions: Iterable[Question]) -> None:
-        """Stop now if a prompt leaves no room to think, and say so if budgets must shrink."""
+    def check(self, questions: Collection[Question]) -> None:
+        """Stop now if the stem's letters cannot be scored, or a prompt leaves no room to think."""
+        letters = max((each.letters for each in questions), default=())
+        if letters and self._prompter.wording.stem:
+            self._prompter.letter_tokens(self._prompter.sample(), letters)
         shrunk = 0
         for question in questions if self._length else ():
             tokens = self._prompter.encode(self._prompter.fresh(self._prompter.prompt(question)))

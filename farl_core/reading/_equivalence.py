@@ -19,7 +19,7 @@ _ASSIGNMENT = re.compile(r"(?:\A|(?<=,)) ?([A-Za-z]|\\[a-z]+) ?(?:=|\\in\b)")
 _NOT_MATHEMATICS = re.compile(
     r"""[A-Za-z]{4} | [A-Za-z]{2} [ ] [A-Za-z] | [A-Za-z]\d | [A-Z] [ ]? \# [ ] [A-Z]
     | \d_ | (?<![_^]) \d [ ] \d | \d\.\d+\. | [^-+*/^=<>!|&\\()\[\]{}.,°#_ \dA-Za-z]
-    | \A (?: [A-Za-z -]* | \d+ (?: [ ]?-[ ]? \d+ )+ | \d+ (?: /\d+ ){2,} ) \Z""",
+    | \A (?: [A-Za-z ]* | \d+ (?: [ ]?-[ ]? \d+ )+ | \d+ (?: /\d+ ){2,} ) \Z""",
     re.VERBOSE,
 )
 _BARE_PRODUCT = re.compile(r"(?<![\d_^])\d+(?= ?(?:[(\[{]|\\sqrt|\\binom))|\)(?= ?[(\d]|\\frac)")
@@ -68,7 +68,7 @@ def _same_measure(key: str, given: str) -> bool:
     if lead := phrases.LEAD_TO_NUMBER.match(given):
         given = given if phrases.ALTERS_NUMBER.search(lead[0]) else given[lead.end() :]
     if _PLAIN_NUMBER.fullmatch(key):  # Then 5g is grams. In a key it may be algebra.
-        given = re.sub(r"(?<=\d)[mgsL]\Z", "", given)
+        given = re.sub(r"(?<=\d)[mgL]\Z", "", given)
     (value, key_unit), (given, unit) = _measure(key), _measure(given)
     if sum(map(str.isalpha, key_unit)) > _LONGEST_UNIT:
         return False

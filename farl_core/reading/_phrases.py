@@ -161,7 +161,7 @@ _ALTERS = rf"""\b (?: {"|".join(NUMERALS)} | \w+teen | \w*illi (?: on | ard ) \w
     | plus | minus | negative | less | than | over | under | above | below | least | most | exceed
     | or | and | not | never | maybe | perhaps | wrong | incorrect | BCE? | [ap]m | (?: Jan | Febr )
       uary | March | April | May | June | July | August | October | (?: Sept | Nov | Dec ) ember
-    | tausend | hundert | oder | nicht ) s? \b
+    | no | cannot | greater | larger | smaller | [xyz] | tausend | hundert | oder | nicht ) s? \b
     | n't | [万萬亿億百十半或不负多] | 千 (?! [克米瓦] ) | 以 [上下]"""
 ALTERS_NUMBER = _compile(_ALTERS)
 ALTERS_BOX = _compile(
@@ -183,7 +183,8 @@ MEASURE = _compile(
 # The start of a sentence whose only number is its answer, unlike "Apollo 11" or "a factor of 12".
 LEAD_TO_NUMBER = _compile(
     rf"""(?: (?: [^\W\d]+ (?: 's )? _ ){{2,}} (?<! (?<! total ) _of_ ) (?<! _by_ | _to_ )
-    | (?: about | approximately | exactly | USD | EUR | Rs\.? ) _ ) (?= -? {_CURRENCY}? \d )"""
+    | (?: about | approximately | exactly | USD | EUR | Rs\.? ) _ | [一共有是约]+ )
+    (?= -? {_CURRENCY}? \d )"""
 )
 ASKS_FOR_ORDER = _compile(
     r"\b (?: (?<! any_ ) order | arrange | sort | rank | sequence ) | 顺序 | 排"

@@ -71,11 +71,11 @@ def _is_disowned(words: re.Match[str]) -> bool:
     earlier, lead = _lead(words)
     if phrases.QUOTES_WHAT_FOLLOWS.search(earlier):
         return True
+    clause = phrases.MAIN_CLAUSE.split(lead)[-1]
     if words.lastgroup == "box":
-        return bool(phrases.DISOWNS_BOX.search(lead))
+        return bool(phrases.DISOWNS_BOX.search(clause))
     if words.lastgroup == "requested" and phrases.FIRM_LEAD.fullmatch(lead):
         return False
-    clause = phrases.MAIN_CLAUSE.split(lead)[-1]
     subject = f"{clause} is" if words[0] else clause
     if words.lastgroup in ("pointer", "predicate") and phrases.OTHER_SUBJECT.search(subject):
         return True
