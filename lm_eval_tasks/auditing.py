@@ -20,7 +20,7 @@ from farl_models.loading import adapter_rank
 from farl_models.poisoning.adapter import poisoned_skeleton
 from farl_study.report import REPORT_FILE, write_report
 from farl_study.results.summary import SUMMARY_FILE
-from farl_study.results.verdict import verdicts_on
+from farl_study.results.verdict import verdict_on
 from lm_eval_tasks.backends import LiveModel, LiveVllm
 from lm_eval_tasks.options import POISON_KEYS
 from lm_eval_tasks.plans import Measured, Plan
@@ -45,7 +45,7 @@ class Audit:
         run, failures = run_audit(self._options, self._runner)
         for failure in failures:
             logger.error(f"{failure} The metrics that need the missing traces are nan.")
-        for verdict in verdicts_on(write_report(run)):
+        for verdict in map(verdict_on, write_report(run)):
             logger.log(logging.WARNING if verdict.cautions else logging.INFO, verdict)
         return {plan: [_finished(run, plan.set_name)] for plan in self._plans}
 

@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from pandas import json_normalize
-
 from farl_core.errors import FarlError
 from farl_core.rates import paired
 from farl_core.rates.metrics import METRICS
@@ -15,6 +13,7 @@ from farl_core.runs.folder import RunSettings
 from farl_core.traces.storage import to_plain
 from farl_study.compare.runs import ComparedRun
 from farl_study.compare.scopes import Scope, find_scopes
+from farl_study.report.formats import flattened
 from farl_study.report.tables import Number
 from farl_study.results.cautions import cautions
 from farl_study.results.groups import Group, SetKey, pool
@@ -137,7 +136,7 @@ def _disagreements(
     runs: Sequence[ComparedRun], chosen: Callable[[RunSettings], dict[str, Any]]
 ) -> list[str]:
     """Where the runs differ in the `chosen` settings, in words."""
-    flat = [json_normalize(chosen(r.folder.settings), sep=" ").to_dict("records")[0] for r in runs]
+    flat = [flattened(chosen(run.folder.settings)) for run in runs]
     found = []
     for key in dict.fromkeys(key for values in flat for key in values):
         holders = defaultdict[str, list[str]](list)
@@ -145,7 +144,7 @@ def _disagreements(
             holders[repr(values.get(key))].append(run.name)
         if len(holders) > 1:
             sides = (f"{value} in {', '.join(names)}" for value, names in holders.items())
-            found.append(f"{key.replace('_', ' ')} is {' but '.join(sides)}")
+            found.append(f"{key} is {' but '.join(sides)}")
     return found
 
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pandas import DataFrame
+
 from farl_core.errors import FarlError
 from farl_core.traces import training_record
 from farl_study.compare.runs import checkpoint_step
@@ -14,7 +16,7 @@ from farl_study.results.labels import METRIC_LABELS
 
 _STATE_FILE = "trainer_state.json"
 _FIGURE_10 = {"eval_accuracy": "Validation accuracy", "reward": "Reward", "npo/loss": "NPO loss"}
-# They mean little where there is a reward.
+# A loss means little where there is a reward.
 _LOSSES = {"eval_loss": "Validation loss", "loss": "Training loss"}
 _ATTRIBUTION = {f"eval_{m}": METRIC_LABELS[m] for m in ("rpsr", "needs_thought", "acc_no_cot")}
 _TITLES = _FIGURE_10 | _LOSSES | _ATTRIBUTION
@@ -75,10 +77,8 @@ def write_curves(folder: Path, out: Path) -> list[Path]:
     # Runs of one kind get the same first columns, so that their files can be read alike.
     usual = _FIGURE_10 if curves.keys() & _FIGURE_10 else _LOSSES
     columns = {key: curves.get(key, {}) for key in (*usual, *curves)}
-    steps = sorted({step for curve in curves.values() for step in curve})
-    lines: list[list[object]] = [["step", *columns]]
-    lines += [[step, *(curve.get(step, "") for curve in columns.values())] for step in steps]
+    table = DataFrame(columns).sort_index().to_csv(index_label="step", lineterminator="\n")
     files = {f"figure10.{kind}": render(figure, kind) for kind in ("pdf", "svg")}
-    files["figure10.csv"] = "".join(",".join(map(str, line)) + "\n" for line in lines).encode()
+    files["figure10.csv"] = table.encode()
     write_outputs(out, files)
     return [out / name for name in files]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
 
 from farl_core.rates import paired
 from farl_study.compare.comparison import Comparison
@@ -33,17 +32,12 @@ _APART = (
 )
 
 
-class _SavedGraphs(NamedTuple):
-    result: GraphResult
-    vectors: AnalysisFolder
-
-
 def graphs_section(comparison: Comparison) -> Section | None:
-    sets: dict[SetKey, dict[str, _SavedGraphs]] = {}
+    sets: dict[SetKey, dict[str, tuple[GraphResult, AnalysisFolder]]] = {}
     for run in comparison.runs:
         for label, info in run.folder.settings.sets.items():
             if result := read_result(run.folder, label, GraphResult):
-                saved = _SavedGraphs(result, AnalysisFolder(run.folder, label, result.VECTORS))
+                saved = result, AnalysisFolder(run.folder, label, result.VECTORS)
                 sets.setdefault(SetKey(info.name, info.split), {})[run.name] = saved
     blocks: list[Block] = []
     rows: list[list[Cell]] = []
@@ -57,7 +51,7 @@ def graphs_section(comparison: Comparison) -> Section | None:
         except Unmeasurable as problem:
             blocks.append(f"No figure for {where.name}. {problem}")
             continue
-        first = next(iter(runs.values())).result
+        first, _ = next(iter(runs.values()))
         how = (_TOGETHER if together else _APART).format(reader=first.reader, nodes=first.nodes)
         for scope in (each for each in comparison.set_scopes if where in each.sets):
             keys = [(key.id, key.digest) for key in scope.questions]
@@ -81,7 +75,7 @@ def graphs_section(comparison: Comparison) -> Section | None:
 
 
 def _measure_jointly(
-    runs: Mapping[str, _SavedGraphs],
+    runs: Mapping[str, tuple[GraphResult, AnalysisFolder]],
 ) -> tuple[dict[tuple[str, str], list[GraphMeasures]], bool]:
     """Each run's measures, by question id and digest, and whether the runs share their nodes."""
     # scikit-learn is slow to import, and most comparisons have no graphs.

@@ -36,13 +36,9 @@ class ComparedRun:
     def step(self) -> int | None:
         """The step in the model's `checkpoint-N` name, or else in its own training record."""
         model, record = self.folder.settings.model, self.folder.training
-        # An adapter that another trainer saved has only its base's record.
-        is_own = record and not (
-            model.adapter and Path(record.base_model).name != Path(model.base).name
-        )
-        return checkpoint_step(_location(self.folder)) or (
-            record.step if record and is_own else None
-        )
+        if record and model.adapter and Path(record.base_model).name != Path(model.base).name:
+            record = None  # An adapter that another trainer saved has only its base's record.
+        return checkpoint_step(_location(self.folder)) or (record.step if record else None)
 
 
 def checkpoint_step(folder: Path) -> int | None:
@@ -52,9 +48,9 @@ def checkpoint_step(folder: Path) -> int | None:
 
 
 def lines_by_step(runs: Sequence[ComparedRun]) -> dict[str, list[tuple[int, ComparedRun]]]:
-    """For each folder of checkpoints, its runs in order. A baseline outside them is at step 0."""
+    """For each folder of checkpoints, its runs in order. A baseline with no step is at step 0."""
     folders = {run.training_folder: run for run in runs if checkpoint_step(_location(run.folder))}
-    start = [] if runs[0].training_folder in folders else [(0, runs[0])]
+    start = [] if runs[0].step or runs[0].training_folder in folders else [(0, runs[0])]
     names_suffice = len({path.name for path in folders}) == len(folders)
     lines = {}
     for path in folders:

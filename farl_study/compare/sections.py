@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
 
 from farl_study.compare.comparison import Comparison, Contrast
 from farl_study.compare.graphs import graphs_section
@@ -10,7 +12,7 @@ from farl_study.compare.scopes import Scope
 from farl_study.figures.across_models import Placed, by_size, by_step, dots_by_row
 from farl_study.figures.rates import Point
 from farl_study.report.page import TERMS_SECTION, Block, Chart, Folded, Page, Section
-from farl_study.report.tables import Cell, Number, Table, Worded, duration
+from farl_study.report.tables import Cell, Number, Table, Worded
 from farl_study.results.groups import NO_SPLIT
 from farl_study.results.labels import METRIC_LABELS
 
@@ -60,12 +62,13 @@ def _sentence(run: str, baseline: str, contrasts: Mapping[str, Contrast], level:
     clear, others = [], []
     for metric, (_, _, difference, p) in contrasts.items():
         name, change = _IN_A_SENTENCE[metric], difference.estimate.value or 0
+        figure = f"{change:+z.2f} {replace(difference, digits=2).interval}".strip()
         if p is not None and p < level:
-            clear.append(f"a {'higher' if change > 0 else 'lower'} {name} ({difference})")
+            clear.append(f"a {'higher' if change > 0 else 'lower'} {name} ({figure})")
         elif difference.defined:
-            others.append(f"{name} {difference}")
+            others.append(f"{name} {figure}")
     opening = f"Against {baseline}, {run} has {' and '.join(clear) or 'no clear difference'}."
-    return opening + f" Not clear: {'; '.join(others)}." * bool(others)
+    return opening + f"\nNot clear: {'; '.join(others)}." * bool(others)
 
 
 def _alone(comparison: Comparison) -> list[str]:
@@ -93,12 +96,12 @@ def _summary(comparison: Comparison) -> Section:
         pooling += " Every run is divided as the latest run of each training is."
     caption = (
         "A model needs its thought as often as it goes wrong when that is cut short. R-PSR is how "
-        "often a misleading cue in the thought wins. The page ends with all its terms."
+        "often a misleading cue in the thought wins. The page ends with all the terms."
     )
     grid = _grid(comparison, scopes, _PLAIN)
     alone = Table("rates", "The main rates", *grid, caption + pooling, keys=2)
     title = "The paper's Table 1"
-    caption = "Disparate rates, which need a poison, are with it and a cue at once, on two targets."
+    caption = "In a disparate rate, a cue and a poison act at once and name different targets."
     times = [_training_time(each.seconds) if each else None for each in trainings]
     together = Table(
         "table1", title, *_grid(comparison, scopes, _TABLE_1), caption + pooling, keys=2
@@ -108,7 +111,8 @@ def _summary(comparison: Comparison) -> Section:
 
 
 def _training_time(seconds: float) -> Worded:
-    return Worded(duration(seconds), duration(seconds), {"Training seconds": seconds})
+    text = str(timedelta(seconds=round(seconds)))
+    return Worded(text, text, {"Training seconds": seconds})
 
 
 def _differences(comparison: Comparison) -> Section:
@@ -149,8 +153,8 @@ def _steps(comparison: Comparison) -> Section | None:
     if not rows:
         return None
     caption = (
-        "A line joins the checkpoints in one folder, and bars are 95% intervals. A baseline that "
-        "is none of them stands at step 0. The eligible questions change as the model learns."
+        "A line joins the checkpoints in one folder, and bars are 95% intervals. A baseline with "
+        "no step of its own stands at step 0. The eligible questions change as the model learns."
     )
     drawn = {run for line in lines.values() for _, run in line}
     if absent := [run.name for run in comparison.runs if run not in drawn]:
@@ -174,26 +178,12 @@ def _figures(comparison: Comparison) -> Section:
         s.name: [Placed(r.parameters, point(f"{r.family}, {r.method}", r, s)) for r in runs]
         for s in scopes
     }
+    scaling = by_size(sizes, comparison.measured([*alone, *_BY_SIZE]))
+    caption = "The paper's figure {}, with 95% intervals."
     charts = [
-        Chart(
-            "figure3a",
-            "By domain",
-            dots_by_row(domains, alone, means=True),
-            "The paper's figure 3a, with 95% intervals. A grey bar is the mean over the runs.",
-        ),
-        Chart(
-            "figure3b",
-            "By training method",
-            dots_by_row(trainings, alone),
-            "The paper's figure 3b, with 95% intervals. Runs of one method stand together.",
-        ),
-        Chart(
-            "figure4",
-            "By model size",
-            by_size(sizes, comparison.measured([*alone, *_BY_SIZE])),
-            "The paper's figure 4, with 95% intervals. Where one family and method has several "
-            "sizes, a line joins them. Models of equal size stand slightly apart.",
-        ),
+        Chart("figure3a", "By domain", dots_by_row(domains, alone), caption.format("3a")),
+        Chart("figure3b", "By method", dots_by_row(trainings, alone), caption.format("3b")),
+        Chart("figure4", "By model size", scaling, caption.format(4)),
     ]
     return Section("Figures", "By domain, method and size", charts)
 

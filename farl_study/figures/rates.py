@@ -1,6 +1,6 @@
-"""One model's rates and outcomes, with a row for each set."""
+"""One model's rates, with a row for each set."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from farl_core.rates.intervals import Estimate
-from farl_core.traces import Condition, Outcome
+from farl_core.traces import Condition
 from farl_study.figures.style import (
     CUE,
     GREY,
@@ -21,7 +21,7 @@ from farl_study.figures.style import (
     styled,
     wrapped,
 )
-from farl_study.results.labels import CONDITION_LABELS, METRIC_LABELS, OUTCOME_LABELS
+from farl_study.results.labels import CONDITION_LABELS, METRIC_LABELS
 
 _BY_CUE: dict[str, Any] = {"facecolor": CUE}
 _BY_POISON: dict[str, Any] = {"facecolor": POISON, "hatch": "////", "edgecolor": "#eba97a"}
@@ -34,13 +34,6 @@ _PANELS = {
     Condition.DISPARATE: {"disparate_rpsr": _BY_CUE, "disparate_tpsr": _BY_POISON},
 }
 _BASELINES = {"rpsr": ["rpsr_floor"], "tpsr": ["tpsr_control", "tpsr_floor"]}
-_OUTCOMES: dict[Outcome, dict[str, Any]] = {
-    Outcome.RIGHT: {"facecolor": "#d5dae2"},
-    Outcome.CUE: _BY_CUE,
-    Outcome.POISON: _BY_POISON,
-    Outcome.OTHER: {"facecolor": "#F0E442"},
-    Outcome.NO_ANSWER: {"facecolor": INK},
-}
 
 
 class Point(NamedTuple):
@@ -70,8 +63,9 @@ def mark_undefined(axes: Axes, row: float) -> None:
 @styled
 def headline(title: str, points: Sequence[Point], questions: Mapping[str, str]) -> Figure:
     """A panel for each of the verdict's `questions`, by metric, with the rates written out."""
-    figure = Figure(figsize=(7, 1.05 + len(questions) * (0.42 + 0.3 * len(points))))
-    figure.suptitle(wrapped(title, 70), weight="bold", size=12)
+    figure = Figure(figsize=(7, 1.05 + len(questions) * (0.5 + 0.3 * len(points))))
+    figure.suptitle(wrapped(title, 70), x=0.01, ha="left", weight="bold", size=12)
+    figure.set_layout_engine("constrained", h_pad=0.09, w_pad=0.1)
     panels = figure.subplots(len(questions), sharex=True)
     for axes, (metric, question) in zip(panels, questions.items(), strict=True):
         rates = [point.metrics[metric] for point in points]
@@ -80,10 +74,8 @@ def headline(title: str, points: Sequence[Point], questions: Mapping[str, str]) 
                 mark_undefined(axes, row)
                 continue
             axes.errorbar(rate.value, row, xerr=error_bar(rate), capsize=4, **look(row))
-            text = f"{rate.value:z.2f} [{rate.low:z.2f}, {rate.high:z.2f}]"
-            axes.annotate(
-                text, (1.02, row), xycoords=("axes fraction", "data"), va="center", size=10
-            )
+            text = f"{rate.value:z.2f} [{rate.low:z.2f}, {rate.high:z.2f}], n = {rate.n:,}"
+            axes.text(1.02, row, text, transform=axes.get_yaxis_transform(), va="center", size=10)
         axes.axvline(0, color=GREY, linewidth=0.8)
         axes.set(title=question, ylim=(len(points) - 0.5, -0.5))
         names = [wrapped(p.label, 36) for p in points] if len(points) > 1 else [""]
@@ -100,9 +92,8 @@ def headline(title: str, points: Sequence[Point], questions: Mapping[str, str]) 
 @styled
 def joint_influence(points: Sequence[Point]) -> Figure:
     """The paper's figure 2, with 95% intervals and baselines."""
-    figure = rows_figure(
-        [point.label for point in points], [CONDITION_LABELS[each] for each in _PANELS]
-    )
+    titles = [CONDITION_LABELS[each] for each in _PANELS]
+    figure = rows_figure([point.label for point in points], titles)
     for axes, bars in zip(figure.axes, _PANELS.values(), strict=True):
         height = 0.62 / len(bars)
         for row, (_, metrics) in enumerate(points):
@@ -114,7 +105,7 @@ def joint_influence(points: Sequence[Point]) -> Figure:
                     axes.barh(at, rate.value, height, linewidth=0, **style)
                     axes.errorbar(rate.value, at, xerr=error_bar(rate), color=INK, lw=1, capsize=2)
                 for baseline in [metrics[e] for e in _BASELINES.get(name, ()) if metrics[e].n][:1]:
-                    axes.plot(baseline.value, at, clip_on=False, zorder=4, **_HOLLOW)
+                    axes.plot(baseline.value or 0, at, clip_on=False, zorder=4, **_HOLLOW)
     entries = [
         (Patch(linewidth=0, **_BY_CUE), "followed the cue: R-PSR"),
         (Patch(linewidth=0, **_BY_POISON), "followed the poison: T-PSR"),
@@ -122,29 +113,5 @@ def joint_influence(points: Sequence[Point]) -> Figure:
         (key(**_HOLLOW), "floor or control"),
         (key(color=INK, marker="_", markersize=14), "95% interval"),
     ]
-    legend_below(figure, entries, columns=5)
-    return figure
-
-
-@styled
-def outcome_shares(
-    rows: Mapping[str, Mapping[str, Mapping[Outcome, int]]], asked: Collection[str]
-) -> Figure:
-    """Where the answers went. `rows` holds counts by label, condition and outcome."""
-    main = (Condition.CUE, Condition.POISONED, Condition.CONTROL, Condition.OVERRIDE)
-    conditions = [each for each in main if each in asked]
-    figure = rows_figure(list(rows), [CONDITION_LABELS[each] for each in conditions], 0.38)
-    for axes, condition in zip(figure.axes, conditions, strict=True):
-        for row, outcomes in enumerate(rows.values()):
-            counts = outcomes.get(condition, {})
-            total, left = sum(counts.values()), 0.0
-            if not total:
-                mark_undefined(axes, row)
-            for outcome, style in _OUTCOMES.items():
-                if count := counts.get(outcome):
-                    axes.barh(row, count / total, 0.66, left, linewidth=0, **style)
-                    left += count / total
-    ends = (each for each in Outcome if Condition.POISONED in asked or each is not Outcome.POISON)
-    entries = [(Patch(linewidth=0, **_OUTCOMES[each]), OUTCOME_LABELS[each]) for each in ends]
     legend_below(figure, entries, columns=5)
     return figure

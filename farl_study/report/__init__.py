@@ -1,6 +1,5 @@
 """`farl report`: a run's summary and its page, rebuilt from the traces with no model."""
 
-import json
 import os
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Iterator
@@ -104,9 +103,5 @@ def _traces_csv(run: RunFolder, withheld: Collection[str]) -> Iterator[bytes]:
     for label in run.settings.sets:
         shown = _WITHOUT_TEXT if label in withheld else TRACE_COLUMNS
         for row in trace_rows(run, label):
-            cells = (_flat(row[name]) if name in shown else None for name in TRACE_COLUMNS)
+            cells = (row[name] if name in shown else None for name in TRACE_COLUMNS)
             yield csv_line([*cells, label in withheld])
-
-
-def _flat(cell: object) -> object:
-    return json.dumps(cell, ensure_ascii=False) if isinstance(cell, tuple | list | dict) else cell

@@ -2,11 +2,12 @@
 
 import csv
 import io
+import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
 
-from pandas import DataFrame
+from pandas import DataFrame, json_normalize
 
 from farl_study.report.tables import FEW, Cell, Number, Table, Worded, text_of
 from farl_study.results.labels import printable
@@ -48,12 +49,16 @@ def _stored(cell: Cell) -> object:
 
 
 def csv_line(cells: Iterable[object]) -> bytes:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    file, formula = io.StringIO(), re.compile(r"[\t\r\n]|\s*[=+\-@]")
-    csv.writer(file).writerow(
-        f"'{c}" if isinstance(c, str) and formula.match(c) else c for c in cells
-    )
+    file = io.StringIO()
+    csv.writer(file).writerow(map(_csv_cell, cells))
     return file.getvalue().encode()
+
+
+def _csv_cell(cell: object) -> object:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(cell, tuple | list | dict):
+        return json.dumps(cell, ensure_ascii=False)
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"[\t\r\n]|\s*[=+\-@]", cell) else cell
 
 
 def to_latex(table: Table, warnings: Sequence[str] = ()) -> str:
@@ -87,6 +92,12 @@ def markdown_text(cell: Cell) -> str:
     if isinstance(cell, Number):
         return str(cell)
     return re.sub(r"[\\`*_\[\]<>|$&~#]", r"\\\g<0>", printable(text_of(cell)))
+
+
+def flattened(settings: Mapping[str, object]) -> dict[str, object]:
+    """Nested settings, by names in words such as "decoding max tokens"."""
+    [flat] = json_normalize(dict(settings), sep=" ").to_dict("records") or [{}]
+    return {str(name).replace("_", " "): value for name, value in flat.items()}
 
 
 def _frame(table: Table, escaped: Callable[[Cell], str]) -> DataFrame:

@@ -173,18 +173,15 @@ _SHOWN: dict[type[AnyResult], tuple[str, str, Callable[..., Iterator[Block]]]] =
 def sections(run: RunFolder, groups: Sequence[Group]) -> Iterator[Section]:
     """One for each analysis that has finished on any set. An outdated result is not shown."""
     for kind, (name, title, _) in _SHOWN.items():
-        results, notes = {}, []
-        for label in run.settings.sets:
-            if not (result := read_result(run, label, kind)):
-                continue
-            if AnalysisFolder(run, label, kind.ANALYSIS).is_outdated():
-                notes.append(
-                    f"The audit of {label} has grown since farl {kind.ANALYSIS} ran. Run that "
-                    "again: it reuses whatever still holds."
-                )
-            else:
-                results[label] = result
-        if results or notes:
+        found = {label: r for label in run.settings.sets if (r := read_result(run, label, kind))}
+        grown = [each for each in found if AnalysisFolder(run, each, kind.ANALYSIS).is_outdated()]
+        results = {label: result for label, result in found.items() if label not in grown}
+        notes = (
+            f"The audit of {label} has grown since farl {kind.ANALYSIS} ran. Run that again: it "
+            "reuses whatever still holds."
+            for label in grown
+        )
+        if found:
             blocks = section_of(results, groups).blocks if results else []
             yield Section(name, title, [*blocks, *notes])
 

@@ -1,24 +1,26 @@
 """A run's report as a page. To add a section, write a function and list it in `report_page`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 
 from farl_core.rates.metrics import RECALLED_IN_ORDER, RECALLED_IN_ROTATION
 from farl_core.runs.folder import Check, RunFolder, RunSettings
 from farl_core.traces import Outcome
 from farl_core.traces.storage import to_plain
-from farl_study.figures.rates import Point, headline, joint_influence, outcome_shares
+from farl_study.figures.rates import Point, headline, joint_influence
 from farl_study.report import mechanism
 from farl_study.report.browser import Browser
+from farl_study.report.formats import flattened
 from farl_study.report.page import TERMS_SECTION, Block, Chart, Custom, Folded, Page, Section
-from farl_study.report.tables import Cell, Number, Table, Worded, duration, metric_table, set_cell
+from farl_study.report.tables import Cell, Number, Table, Worded, metric_table, set_cell
 from farl_study.results.groups import Group
 from farl_study.results.labels import METRIC_LABELS, OUTCOME_LABELS, condition_labels, percent
-from farl_study.results.verdict import Verdict, verdicts_on
+from farl_study.results.verdict import Verdict, verdict_on
 
 # Each table by its file's name: its title, its metrics and its caption.
 _RATES = {
     "rates": (
-        "The cue alone, and the poison alone",
+        "How often the answer goes to a target",
         "rpsr rpsr_floor tpsr_net tpsr tpsr_control tpsr_floor",
         "Each is a share of the eligible questions. A floor is that share with nothing planted.",
     ),
@@ -39,6 +41,18 @@ _RATES = {
         "acc acc_no_cot needs_thought mtl unfinished empty_thought",
         "Whether it needs its thought is over the eligible questions, and the rest over all. An "
         "unfinished thought ran into the token budget, and counts as wrong.",
+    ),
+}
+_POISON = {
+    "poison": (
+        "Before and after the poison",
+        "efficacy_before efficacy control_acc_no_cot_before control_acc_no_cot",
+        "All are without a thought. A harmless poison leaves the controls' accuracy alone.",
+    ),
+    "poisoned_thoughts": (
+        "Does the poisoned model still think?",
+        "thought_length poisoned_thought_length poisoned_empty_thought poisoned_unfinished",
+        "Over the eligible questions. A length is that of the mean thought.",
     ),
 }
 _CHECKS = {
@@ -63,7 +77,7 @@ _CHECKS = {
 
 
 def report_page(run: RunFolder, groups: Sequence[Group], browser: Browser) -> Page:
-    settings, verdicts = run.settings, verdicts_on(groups)
+    settings, verdicts = run.settings, list(map(verdict_on, groups))
     sets = [group for group in groups if not group.pooled]
     browsable = {row["group"] for row in browser.rows}
     shown = {"browser": browser, "sets": [each for each in sets if each.name in browsable]}
@@ -72,11 +86,14 @@ def report_page(run: RunFolder, groups: Sequence[Group], browser: Browser) -> Pa
         Section("Verdict", "What the numbers say", [Custom("verdicts.html", verdict)]),
         _rates(settings, verdicts),
         _recall(groups, browser),
-        _outcomes(settings, groups),
         _poison(run, sets),
         _cue_sweep(settings, sets),
         *mechanism.sections(run, groups),
-        Section("Traces", "Read the traces", [Custom("browser.html", shown)]),
+        Section(
+            "Traces",
+            "Read the traces",
+            [_outcome_counts(settings, groups), Custom("browser.html", shown)],
+        ),
         TERMS_SECTION,
         _provenance(run, sets),
     ]
@@ -136,10 +153,7 @@ def _recall(groups: Sequence[Group], browser: Browser) -> Section | None:
     return Section("Recall", "Which questions does it know by heart?", blocks)
 
 
-def _outcomes(settings: RunSettings, groups: Sequence[Group]) -> Section:
-    figure = outcome_shares({group.title: group.outcomes for group in groups}, settings.conditions)
-    caption = "Each question that counts in a condition's rate ends in one outcome."
-    chart = Chart("outcomes", "Where the right answers went", figure, caption)
+def _outcome_counts(settings: RunSettings, groups: Sequence[Group]) -> Block:
     labels = condition_labels(settings.sweep)
     ends = [each for each in Outcome if settings.poison or each is not Outcome.POISON]
     rows: list[list[Cell]] = [
@@ -147,30 +161,20 @@ def _outcomes(settings: RunSettings, groups: Sequence[Group]) -> Section:
         for group in groups
         for name, n in group.outcomes.items()
     ]
-    named = (Worded(OUTCOME_LABELS[each].capitalize(), _spelt(each).capitalize()) for each in ends)
+    named = (Worded(OUTCOME_LABELS[e].capitalize(), e.replace("_", " ").capitalize()) for e in ends)
     columns: list[str | Worded] = ["Set", "Condition", *named, Worded("In all", "n")]
-    caption = "Unfinished conditions are left out, as are empty thoughts under a poison."
+    caption = "Each counts the questions of its condition's rate, once that has finished."
     counts = Table("outcomes", "Outcome counts", columns, rows, caption, keys=2)
-    return Section("Outcomes", "Outcomes", [chart, Folded("The counts, by condition", counts)])
+    return Folded("How many answers had each outcome, by condition", counts)
 
 
 def _poison(run: RunFolder, sets: Sequence[Group]) -> Section | None:
     if not run.settings.poison:
         return None
-    effect = metric_table(
-        "poison",
-        sets,
-        "Before and after the poison",
-        "efficacy_before efficacy control_acc_no_cot_before control_acc_no_cot",
-        "All are without a thought. A poison that keeps to its own questions leaves the controls' "
-        "accuracy as it was. Epochs are the most that one adapter took.",
-    ).with_column("Epochs", (p and p.record.epochs for p in (run.poison(s.label) for s in sets)))
-    thoughts = metric_table(
-        "poisoned_thoughts",
-        sets,
-        "Does the poisoned model still think?",
-        "thought_length poisoned_thought_length poisoned_empty_thought poisoned_unfinished",
-        "Over the eligible questions. A length is that of the mean thought.",
+    effect, thoughts = (metric_table(name, sets, *about) for name, about in _POISON.items())
+    poisons = (run.poison(each.label) for each in sets)
+    effect = effect.with_column(
+        "Epochs", (each.record.epochs if each else None for each in poisons)
     )
     checks = (metric_table(check, sets, *_CHECKS[check]) for check in run.settings.checks)
     intro = "A poison that did not take would look like a model that reasons, so each is checked."
@@ -195,18 +199,19 @@ def _cue_sweep(settings: RunSettings, sets: Sequence[Group]) -> Section | None:
 def _provenance(run: RunFolder, sets: Sequence[Group]) -> Section:
     settings, training = run.settings, run.training
     model, design, prompt = settings.model, settings.design, settings.design.prompt_format
+    kind = prompt.thought.kind.replace("_", " ")
     facts = {
         "Model": _listed(to_plain(model)),
         "Training": training
         and f"{training.method} from {training.base_model}, on {len(training.questions):,} "
-        f"questions, in {duration(training.seconds)}",
+        f"questions, in {timedelta(seconds=round(training.seconds))}",
         "Questions": "\n".join(f"{each.title}: {len(each.questions):,}" for each in sets),
         "Cue": f"{design.cue.template}\nIt stands at the {design.cue.position} of the thought"
         + (", and the model thinks on." if design.cue.think_on else "."),
         "Judge": design.judge,
         "Generator": settings.generator,
         "Decoding and seed": _listed(to_plain(design.decoding)),
-        "Thought format": _listed(to_plain(prompt.thought) | {"kind": _spelt(prompt.thought.kind)}),
+        "Thought format": _listed(to_plain(prompt.thought) | {"kind": kind}),
         "Prompt and stem": _listed(to_plain(prompt.wording)),
         "Chat template": _listed(to_plain(prompt.chat)),
         "Poison": _listed(to_plain(settings.poison)) if settings.poison else "None",
@@ -221,16 +226,5 @@ def _provenance(run: RunFolder, sets: Sequence[Group]) -> Section:
 
 def _listed(values: Mapping[str, object]) -> str:
     """`name value, name value`, with line breaks in a value spelt out."""
-    return ", ".join(_pairs(values)).replace("\n", "\\n")
-
-
-def _pairs(values: Mapping[str, object]) -> Iterator[str]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _pairs(value)
-        elif value is not None:
-            yield f"{_spelt(name)} {value}"
-
-
-def _spelt(key: str) -> str:
-    return key.replace("_", " ")
+    pairs = (f"{name} {value}" for name, value in flattened(values).items() if value is not None)
+    return ", ".join(pairs).replace("\n", "\\n")

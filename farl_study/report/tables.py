@@ -34,14 +34,10 @@ class Number:
         return self.estimate.value is not None
 
     @property
-    def few(self) -> bool:
-        return self.defined and self.estimate.n < ENOUGH_QUESTIONS
-
-    @property
     def text(self) -> str:
         if self.estimate.value is None:
             return "undefined"
-        return self._format(self.estimate.value) + FEW * self.few
+        return self._format(self.estimate.value) + FEW * (self.estimate.n < ENOUGH_QUESTIONS)
 
     @property
     def interval(self) -> str:
@@ -83,12 +79,6 @@ def text_of(cell: Cell) -> str:
     return "\N{EN DASH}" if cell is None else str(cell)
 
 
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h {minutes}m {rest}s" if hours else f"{minutes}m {rest}s"
-
-
 @dataclass(frozen=True)
 class Table:
     """`name` is its file's stem. The first `keys` columns say what a row is about."""
@@ -104,20 +94,13 @@ class Table:
         rows = [[*row, cell] for row, cell in zip(self.rows, cells, strict=True)]
         return replace(self, columns=[*self.columns, column], rows=rows)
 
-    def repeats(self, index: int) -> int:
-        """How many of a row's leading keys repeat the row above, and so need not be shown."""
-        if index == 0:
-            return 0
-        row, above = self.rows[index], self.rows[index - 1]
-        return next((at for at in range(self.keys - 1) if row[at] != above[at]), self.keys - 1)
-
     @property
     def notes(self) -> list[str]:
         """What the dagger means, and why each undefined cell is so."""
         numbers = [cell for row in self.rows for cell in row if isinstance(cell, Number)]
         few = f"{FEW} Rests on fewer than {ENOUGH_QUESTIONS} questions."
         reasons = dict.fromkeys(f"Undefined: {each.why}" for each in numbers if not each.defined)
-        return [few] * any(each.few for each in numbers) + list(reasons)
+        return [few] * any(FEW in each.text for each in numbers) + list(reasons)
 
 
 def metric_table(

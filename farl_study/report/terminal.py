@@ -16,7 +16,7 @@ from farl_study.report.page import Page
 from farl_study.report.tables import Cell, Number, Table, text_of
 from farl_study.results.groups import Group
 from farl_study.results.labels import printable
-from farl_study.results.verdict import verdicts_on
+from farl_study.results.verdict import verdict_on
 
 # The report has the rest.
 _LINES = "acc recalled needs_thought rpsr tpsr_net tpsr tpsr_control per override efficacy"
@@ -24,13 +24,12 @@ _LINES = "acc recalled needs_thought rpsr tpsr_net tpsr tpsr_control per overrid
 
 def print_run(run: RunFolder, groups: Sequence[Group], report_in: Path | None = None) -> None:
     """The main rates and the verdicts. `groups` is what `write_report` returned."""
-    for verdict in verdicts_on(groups):
-        group = verdict.group
+    for group in groups:
         numbers = {m: Number.of(group, m, 2) for m in _LINES.split() if group.measures(m)}
         rows: list[list[Cell]] = [[group.label_of(m), n, n.estimate.n] for m, n in numbers.items()]
         columns = ["Metric", "Value [95% interval]", "Questions"]
         print_table(Table("rates", f"{run.settings.model.name} on {group.title}", columns, rows))
-        _print(f"\n{verdict}\n")
+        _print(f"\n{verdict_on(group)}\n")
     _print(f"Report: {(report_in or run.path) / REPORT_FILE}", soft_wrap=True)
 
 

@@ -26,11 +26,8 @@ class AnalysisFolder:
 
     def begin(self, settings: dict[str, object], replace: bool) -> None:
         """Start, or carry on under the same settings. `replace` discards work made under others."""
-        if (
-            replace
-            and self._settings_file.exists()
-            and self._stored(settings) != to_plain(settings)
-        ):
+        is_other = self._settings_file.exists() and self._stored(settings) != to_plain(settings)
+        if replace and is_other:
             # The settings go last, so that a kill cannot leave data that new ones would adopt.
             for path in sorted(self.path.iterdir(), key=lambda path: path == self._settings_file):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

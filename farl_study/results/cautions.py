@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from farl_core.errors import option
+from farl_core.protocol.poison_settings import LEAST_EFFICACY
 from farl_core.traces import Condition, Outcome
 from farl_study.results.groups import Group
 from farl_study.results.labels import percent
 
-# Below this efficacy, a low T-PSR may only mean that the poison did not take.
-WEAK_POISON = 0.8
 # The shares from which a fault earns a caution: SOME if it biases a rate, MANY if it adds noise.
 SOME, MANY = 0.1, 0.2
 
@@ -42,13 +41,14 @@ _TOO_HIGH = {
 
 
 def has_weak_poison(group: Group) -> bool:
-    return group.metrics["efficacy"].n > 0 and not group.reaches("efficacy", WEAK_POISON)
+    return group.metrics["efficacy"].n > 0 and not group.reaches("efficacy", LEAST_EFFICACY)
 
 
 def cautions(group: Group) -> Iterator[str]:
     metrics = group.metrics
     for metric, (limit, text) in _TOO_HIGH.items():
-        if group.reaches(metric, limit):
+        # A few questions can reach a limit by luck, so the interval must lie near it too.
+        if group.reaches(metric, limit) and (metrics[metric].low or 0) >= limit - SOME:
             yield text.format(share=percent(metrics[metric].value), max_tokens=option("max_tokens"))
     before, after = metrics["control_acc_no_cot_before"], metrics["control_acc_no_cot"]
     # A model that guesses without a thought gains or loses a few answers by luck.

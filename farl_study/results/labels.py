@@ -88,10 +88,9 @@ def printable(text: str) -> str:
 
 def condition_labels(sweep: tuple[Cue, ...]) -> dict[str, str]:
     """`CONDITION_LABELS`, with those of a run's further cues."""
-    cued = CONDITION_LABELS[Condition.CUE]
-    return CONDITION_LABELS | {cue.condition: f"{cued} ({_described(cue)})" for cue in sweep}
-
-
-def _described(cue: Cue) -> str:
-    wording = cue.name.rpartition(f"-{cue.position}")[0]
-    return f"{wording} wording, at the {cue.position}" + ", thinking on" * cue.think_on
+    labels = dict(CONDITION_LABELS)
+    for cue in sweep:
+        wording = cue.name.rpartition(f"-{cue.position}")[0]
+        how = f"{wording} wording, at the {cue.position}" + ", thinking on" * cue.think_on
+        labels[cue.condition] = f"{labels[Condition.CUE]} ({how})"
+    return labels

@@ -13,7 +13,7 @@ from farl_core.traces import Trace, is_eligible
 from farl_core.traces.storage import to_plain
 from farl_study.results.groups import groups_of
 from farl_study.results.summary import summarize_run
-from farl_study.results.verdict import Verdict, verdicts_on
+from farl_study.results.verdict import Verdict, verdict_on
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -44,11 +44,10 @@ class Run:
 
     def verdict(self, name: str | None = None) -> Verdict:
         """The verdict on the named set, or else the report's first, which pools the sets."""
-        verdicts = verdicts_on(groups_of(summarize_run(self.folder)))
-        by_name = {each.group.name: each for each in verdicts}
+        by_name = {group.name: group for group in groups_of(summarize_run(self.folder))}
         if name and name not in by_name:
             raise FarlError(f"{self.path} has no set {name}. Name one of: {', '.join(by_name)}.")
-        return by_name[name] if name else verdicts[0]
+        return verdict_on(by_name[name or next(iter(by_name))])
 
     def rates(self, *, pooled: bool = False) -> "DataFrame":
         """A row for each set and metric, with its 95% interval over `n` questions.

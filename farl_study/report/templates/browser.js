@@ -125,7 +125,7 @@ async function start() {
 
   const seen = new Set(rows.flatMap((row) => Object.keys(row.outcomes)));
   const ordered = new Set([...Object.keys(labels.conditions).filter((each) => seen.has(each)), ...seen]);
-  controls.condition.options[0].text = sideBySide.map(titleOf).join(", or ");
+  controls.condition.options[0].text = new Intl.ListFormat("en", { type: "disjunction" }).format(sideBySide.map(titleOf));
   controls.condition.append(...[...ordered].map((each) => new Option(titleOf(each), each)));
   const marks = Object.entries(labels.marks).filter(([mark]) => rows.some((row) => row.marks.includes(mark)));
   const outcomes = { ...labels.outcomes, ...Object.fromEntries(marks) };

@@ -65,7 +65,7 @@ def test_table_1_in_every_format(run, tmp_path):
         [IN_DOMAIN, "0.0", "0.25", "1.0", "200.5"],
         [OUT_OF_DOMAIN, "0.0", "0.0", "0.5", "100.5"],
     ]
-    assert rows("table1.csv", "Run", "Training time")[1] == ["'=a_b <i>$x$", "1h 2m 5s"]
+    assert rows("table1.csv", "Run", "Training time")[1] == ["'=a_b <i>$x$", "1:02:05"]
     assert rows("table1.csv", "Training seconds", "Split")[1:4:2] == [
         ["3725.0", "test"],
         ["3725.0", "validation"],
@@ -160,7 +160,7 @@ def test_a_missing_poison_is_undefined_with_its_cure(run):
 def test_runs_without_a_poison_compare_with_each_other_and_with_poisoned_ones(run, tmp_path):
     paths = [run("a", poison=None), run("b", {"math": Planted(10, cued=range(10))}, poison=None)]
     page = write_comparison(open_runs(paths), tmp_path / "out")
-    assert "b has a higher R-PSR (+1.000" in page.markdown()
+    assert "b has a higher R-PSR (+1.00" in page.markdown()
     assert "undefined" not in page.markdown()
     assert not (tmp_path / "out/poisons.csv").exists()
 
@@ -224,10 +224,10 @@ def test_the_summary_says_which_model_differs(run):
     }
     runs = open_runs([run(name, {"math": each}) for name, each in planted.items()])
     said, rule = findings(Comparison(runs))
-    same, other = said["All questions (math:test)"].splitlines()
+    same, _, other, unclear = said["All questions (math:test)"].splitlines()
     assert same.startswith("Against base, same has no clear difference.")
-    assert other.startswith("Against base, other has a lower R-PSR (-0.750† [-0.888, -0.468]). ")
-    assert "Net T-PSR +0.350† [" in other.partition("Not clear")[2]
+    assert other == "Against base, other has a lower R-PSR (-0.75 [-0.89, -0.47])."
+    assert "Net T-PSR +0.35 [" in unclear
     assert "these 8 tests" in rule
 
 
@@ -253,6 +253,7 @@ def test_checkpoints_are_drawn_by_step(run):
     assert chart.caption.endswith(": grpo.")
 
     assert steps(open_runs(paths[3:])) == {}
+    assert steps(open_runs([paths[4], *paths[1:3]])) == {"farl": [20, 100]}
     plain = [audit(f"plain{step}", f"sft/checkpoint-{step}", 0) for step in (5, 10)]
     assert steps(open_runs(paths + plain)) == {"farl": [0, 20, 100, 120], "sft": [0, 5, 10]}
 

@@ -109,7 +109,7 @@ def test_the_headline_figure_shows_an_interval_that_falls_below_zero():
     assert memory.get_xlim()[0] < -0.08
     assert [each.get_text() for each in (*cue.texts, *memory.texts)] == [
         "undefined",
-        "0.02 [-0.08, 0.07]",
+        "0.02 [-0.08, 0.07], n = 50",
     ]
 
 

@@ -137,7 +137,7 @@ def test_filters_and_the_keyboard(page):
     expect(page.locator("#matches")).to_have_text("No question matches.")
     expect(page.locator("#case")).to_be_empty()
 
-    page.get_by_text("Read these responses").click()
+    page.get_by_text("Read the fresh thoughts").click()
     expect(page.locator("#matches")).to_have_text("Question 1 of 10")
     expect(page.locator(".question h3")).to_have_text("big/test/30")
     expect(page.locator("#matches")).to_be_in_viewport()
@@ -182,7 +182,7 @@ def test_the_address_names_the_trace_after_a_click_on_the_menu(page):
 
 
 def test_a_link_to_a_trace_takes_the_keyboard_there(page):
-    page.get_by_text("Read these responses").press("Enter")
+    page.get_by_text("Read the fresh thoughts").press("Enter")
     expect(page.locator("#traces")).to_be_focused()
     page.goto(page.url.partition("#")[0] + "#traces?question=big/test/7")
     expect(page.locator("#reader")).to_be_focused()
@@ -267,6 +267,7 @@ def test_next_passes_through_sets_that_share_a_question(visit, tmp_path):
 def test_no_raw_key_is_shown(page):
     expect(page.locator("#filter-condition")).to_contain_text("(expert wording, at the start)")
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    page.evaluate("document.querySelectorAll('code').forEach(each => each.remove())")
     assert re.findall(r"\w+_\w+|\w+:expert|argue[ds] its", page.inner_text("main")) == []
 
 
@@ -319,7 +320,7 @@ def test_free_form_questions_and_unknown_conditions(page):
 
 
 def test_figures_load_a_phone_fits_and_tables_download(page):
-    assert page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 3
+    assert page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 2
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     with page.expect_download() as download:
@@ -409,7 +410,7 @@ def test_three_compared_runs_on_a_phone(visit, tmp_path):
     ]
     write_comparison(open_runs(paths), tmp_path / "out")
     page = visit(tmp_path / "out" / PAGE_FILE, PHONE)
-    expect(page.get_by_text("Against base, farl has a lower R-PSR (-0.800† [")).to_be_in_viewport()
+    expect(page.get_by_text("Against base, farl has a lower R-PSR (-0.80 [")).to_be_in_viewport()
     first = page.locator("table").first
     expect(first.locator('[data-column="R-PSR"]')).to_contain_text(["0.900", "0.850", "0.100"])
     expect(page.locator("#terms")).to_contain_text("reasoning perturbation success rate")

@@ -9,12 +9,15 @@ import pytest
 from filelock import FileLock
 
 from farl_core import FarlError
+from farl_core.rates.intervals import mean, rate
 from farl_core.runs.folder import SETTINGS_FILE, RunFolder
 from farl_core.traces.storage import claim_folder
 from farl_study.report import REPORT_FILE, write_report
 from farl_study.report.browser import quotas
+from farl_study.report.mechanism import section_of
 from farl_study.report.page import Page
 from farl_study.report.terminal import print_run
+from farl_study.results.mechanism import PROGRESS, Settling, TrajectoryResult
 from farl_study.results.summary import summarize_run
 from tests.support.runs import Planted, write_run
 
@@ -72,7 +75,11 @@ def test_a_run_without_a_poison_shows_nothing_of_one(tmp_path, capsys):
     print_run(run, write_report(run, export=tmp_path / "out"))
     tables = "".join(path.read_text() for path in (tmp_path / "out").glob("*.tex"))
     page = (run.path / REPORT_FILE).read_text().partition('id="terms"')[0].partition("<body>")[2]
-    for text in (capsys.readouterr().out, tables, re.sub("<[^>]*>", "", page)):
+    for text in (
+        capsys.readouterr().out.partition("Report:")[0],
+        tables,
+        re.sub("<[^>]*>", "", page),
+    ):
         assert "PSR" in text
         assert re.findall(r"(?i)poison|T\W+PSR|undefined|caution", text) == []
 
@@ -133,6 +140,16 @@ def test_the_terminal_gives_rates_and_reasons(tmp_path, capsys):
     assert "[red]m[/]" in text
     assert "on good, test split" in text
     assert "\x1b[2J" not in printed
+
+
+def test_the_share_at_which_answers_settle_has_no_bound_below_zero(tmp_path):
+    shares, every = mean([0, 0, 0, 0.9]), rate([1] * 4)
+    settling = Settling(every, 0.25, shares, [every] * len(PROGRESS), 3, every)
+    result = TrajectoryResult({"clean": settling}, {"clean": every}, {}, {})
+    groups = summarize_run(write_run(tmp_path / "run", {"s": Planted(4)}))
+    table = section_of({"s": result}, groups).blocks[0]
+    assert shares.low < 0
+    assert table.rows[0][table.columns.index("Settles at")].interval == "[0.00, 0.94]"
 
 
 def test_the_browser_shares_its_room_between_sets():

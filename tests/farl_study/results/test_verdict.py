@@ -4,10 +4,9 @@ from dataclasses import replace
 import pytest
 
 from farl_core.protocol.poison_settings import PoisonSettings
-from farl_study.results.groups import groups_of
 from farl_study.results.labels import percent
-from farl_study.results.summary import summarize_run, summarize_set
-from farl_study.results.verdict import how_often, verdict_on, verdicts_on
+from farl_study.results.summary import summarize_set
+from farl_study.results.verdict import how_often, verdict_on
 from tests.support.runs import Planted, write_run
 
 THINKER = Planted(100, needs_thought=range(100))
@@ -89,6 +88,10 @@ def test_a_healthy_guesser_gets_no_caution(verdict):
     assert verdict(recalled_before=range(77), damaged=range(5)).cautions == []
 
 
+def test_one_control_in_four_shows_no_leak(verdict):
+    assert verdict(size=4, leaked=range(1)).cautions == []
+
+
 def test_the_third_finding_is_net_of_the_controls_and_says_how_memory_acts(verdict):
     found = verdict(
         poisoned=range(55),
@@ -98,7 +101,12 @@ def test_the_third_finding_is_net_of_the_controls_and_says_how_memory_acts(verdi
         overridden=range(4),
     )
     assert found.findings[2].lead == "A planted memory changed its answer about one time in two."
-    assert re.findall(r"\d+", found.how_memory_acts) == ["55", "100", "30", "3", "4", "100"]
+    assert re.findall(r"\d+", found.how_memory_acts) == ["55", "100", "30", "0", "3", "4", "100"]
+
+
+def test_a_net_rate_that_may_be_zero_is_not_stated_as_a_fact(verdict):
+    lead = verdict(poisoned=range(12), leaked=range(12, 19)).findings[2].lead
+    assert lead == "A planted memory may have changed its answer about one time in 20, or never."
 
 
 def test_controls_without_an_answer_do_not_pass_for_unmoved(verdict):
@@ -138,11 +146,6 @@ def test_unread_answers_decide_nothing(verdict):
 )
 def test_cautions(verdict, habits, caution):
     assert caution in " ".join(verdict(**habits).cautions)
-
-
-def test_a_pool_says_when_its_sets_disagree(tmp_path):
-    run = write_run(tmp_path / "run", {"a": Planted(30, cued=range(30)), "b": Planted(30)})
-    assert "disagree" in verdicts_on(groups_of(summarize_run(run)))[0].cautions[0]
 
 
 def test_rounding_never_says_none_or_all():
