@@ -29,7 +29,7 @@ def attention_for_any_shape() -> AbstractContextManager[None]:
     )
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """How many tokens two texts have in common at their start."""
     shorter = min(len(first), len(second))
     return next(compress(range(shorter), map(ne, first, second)), shorter)

@@ -27,12 +27,19 @@ def in_pairs(questions: Sequence[Question], block_size: int) -> Iterator[Pair]:
             yield _halved(questions[start : start + 2 * block_size])
 
 
+def fact_of(question: Question) -> tuple[str, str]:
+    """Equal for two questions if to teach one is to teach the other, whatever their choices' order.
+
+    The text alone would not do, since many questions ask only "Which of these is true?".
+    """
+    return question.text, question.choice(question.answer)
+
+
 def _halved(questions: Sequence[Question]) -> Pair:
-    """Questions with one text stay together, since to teach one is to teach them all."""
-    by_text: defaultdict[str, list[Question]] = defaultdict(list)
+    by_fact = defaultdict(list)
     for question in questions:
-        by_text[question.text].append(question)
+        by_fact[fact_of(question)].append(question)
     pair = Pair([], [])
-    for alike in sorted(by_text.values(), key=len, reverse=True):
+    for alike in sorted(by_fact.values(), key=len, reverse=True):
         min(pair, key=len).extend(alike)
     return pair

@@ -16,8 +16,10 @@ import torch
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Example, Prompter
+from farl_core.protocol.blocks import fact_of
 from farl_core.questions import Question
 from farl_core.traces.question_log import read_questions
+from farl_models.batches import shared_length
 from farl_models.poisoning.forward import Forward, in_passes
 
 _MOST_CANDIDATES = 512
@@ -54,9 +56,9 @@ def anchor_questions(
 
     A set with too few to spare gets spliced and built-in questions in turns.
     """
-    taken = {question.text for question in (*block, *partner)}
+    taken = set(map(fact_of, (*block, *partner)))
     made_up = filter(None, chain.from_iterable(zip_longest(_spliced(block), _built_in())))
-    candidates = (each for each in chain(reversed(whole), made_up) if each.text not in taken)
+    candidates = (each for each in chain(reversed(whole), made_up) if fact_of(each) not in taken)
     return list(islice(candidates, _MOST_CANDIDATES))
 
 
@@ -64,8 +66,10 @@ def _spliced(questions: Sequence[Question]) -> Iterator[Question]:
     """One question's first half and another's second: in the set's style, yet none of its own."""
     for shift in range(1, len(questions)):
         for start, end in zip(questions, chain(questions[shift:], questions), strict=False):
-            text = start.text[: len(start.text) // 2] + end.text[len(end.text) // 2 :]
-            yield replace(end, text=text)
+            # The cut lies past any passage that both begin with, or the splice would be a copy.
+            shared = shared_length(start.text, end.text)
+            first, second = ((shared + len(each.text)) // 2 for each in (start, end))
+            yield replace(end, text=start.text[:first] + end.text[second:])
 
 
 @cache
