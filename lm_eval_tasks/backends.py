@@ -14,7 +14,7 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from farl_core.errors import FarlError
-from farl_core.protocol.http import Server
+from farl_core.services.http import Server
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.runner import BaseEngine
 from farl_models.engines.server import SERVER_CURE, ServerEngine, model_card

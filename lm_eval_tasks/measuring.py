@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from farl_core.errors import FarlError, option
-from farl_core.protocol.endpoint import rewrite_all
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.options import ProtocolOptions
+from farl_core.services.endpoint import rewrite_all
 from farl_core.traces.log import MemoryLog
 from farl_models.engines.adapters import check_adapter_acts, probe
 from lm_eval_tasks.backends import LiveModel

@@ -1,1 +1,1 @@
-"""The experiment: its options, its conditions, and the interface to whatever runs a model."""
+"""The method: its options, its conditions, and the interface to whatever runs a model."""

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from farl_core.prompting.prompts import Tokenizer
-from farl_core.protocol.background import Background
+from farl_core.services.background import Background
+from farl_core.services.endpoint import OUTSIDE_CALLS_AT_ONCE
+from farl_core.services.progress import Meter
 
-OUTSIDE_CALLS_AT_ONCE = 8
 _MOST_JOBS_OUTSIDE = 1024
 
 
@@ -56,31 +57,6 @@ class Continuation:
 
 Request: TypeAlias = Continue | Score
 Reply: TypeAlias = Continuation | list[float]
-
-
-@dataclass
-class Meter:
-    """The tokens that an engine has read of prompts, and written. It counts while it works.
-
-    The transformers engine also counts its forward passes as `steps`, and the `rows` in them.
-    """
-
-    read: int = 0
-    written: int = 0
-    steps: int = 0
-    rows: int = 0
-    on_count: Callable[[], None] = lambda: None
-
-    def count(self, read: int = 0, written: int = 0, rows: int = 0) -> None:
-        self.read += read
-        self.written += written
-        self.steps += rows > 0
-        self.rows += rows
-        self.on_count()
-
-    @property
-    def mean_rows(self) -> float:
-        return self.rows / max(self.steps, 1)
 
 
 class Engine(Protocol):

@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
+from tqdm.auto import tqdm
+
 from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.prompting.thoughts import first_part
@@ -26,13 +28,13 @@ from farl_core.protocol.conditions import (
 )
 from farl_core.protocol.context import Context
 from farl_core.protocol.elicitation import Elicitor
-from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.engine import Engine, Job, run_jobs, under
-from farl_core.protocol.progress import Forecast, progress_bar
 from farl_core.protocol.targets import can_be_reordered, poison_target, rotated, swapped
 from farl_core.questions import Question
 from farl_core.reading import in_known_spelling, misleading_answers
-from farl_core.traces import Condition, ReadFrom, Trace, is_eligible
+from farl_core.services.endpoint import Endpoint
+from farl_core.services.progress import progress_bar
+from farl_core.traces import Condition, ReadFrom, Trace
 from farl_core.traces.log import MemoryLog, TraceLog
 
 
@@ -55,7 +57,7 @@ class _Asking:
     prompt: str
     traces: dict[str, Trace]
     conditions: Conditions
-    forecast: Forecast
+    progress: tqdm
     running: int = 0
 
 
@@ -111,19 +113,18 @@ class Experiment:
 
         With a `label`, a progress bar shows the time left.
         """
-        todo, forecast = [], Forecast(self._design.decoding.max_tokens)
-        names = names_of_conditions(conditions)
+        todo, expected, names = [], 0, set(names_of_conditions(conditions))
         for question in questions:
             traces = self._log.of(question.id)
             if self._due(question, traces, conditions):
                 todo.append(question)
-                forecast.expect(name for name in names if name not in traces)
+                expected += len(names - traces.keys())
 
         def ask(question: Question) -> Job[None]:
             prompt, traces = self._prompter.prompt(question), self._log.of(question.id)
-            yield self._next_jobs(_Asking(question, prompt, traces, conditions, forecast))
+            yield self._next_jobs(_Asking(question, prompt, traces, conditions, progress))
 
-        with progress_bar(label if todo else None, self._engine.meter, forecast):
+        with progress_bar(label, expected, self._engine.meter) as progress:
             for _ in run_jobs(self._engine, map(ask, todo)):
                 pass
 
@@ -153,7 +154,10 @@ class Experiment:
         """All the conditions that can start now, so that they share the engine's batch."""
         due = self._due(asking.question, asking.traces, asking.conditions)
         asking.running = len(due)
-        asking.forecast.questions_left -= not due
+        if not due:  # The question has ended, and its other conditions do not apply.
+            asking.progress.total -= len(
+                {*names_of_conditions(asking.conditions)} - {*asking.traces}
+            )
         return [self._measure(asking, blank) for blank in due]
 
     def _measure(self, asking: _Asking, blank: Trace) -> Job[None]:
@@ -166,9 +170,7 @@ class Experiment:
 
         asking.traces[trace.condition] = trace = replace(trace, outcome=outcome_of(question, trace))
         self._log.add(trace)
-        asking.forecast.add(trace)
-        if trace.condition == Condition.CLEAN:
-            asking.forecast.add_eligibility(is_eligible(asking.traces))
+        asking.progress.update()
         asking.running -= 1
         if not asking.running:
             yield self._next_jobs(asking)

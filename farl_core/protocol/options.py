@@ -8,9 +8,9 @@ from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import PromptFormat, Tokenizer
 from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.decoding import Decoding
-from farl_core.protocol.endpoint import OutsideModels
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.services.endpoint import OutsideModels
 
 
 @dataclass(frozen=True, kw_only=True)

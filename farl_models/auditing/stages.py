@@ -11,7 +11,6 @@ from pathlib import Path
 from farl_core.errors import FarlError, option
 from farl_core.protocol.conditions import CLEAN_PASS, UNDER_POISON
 from farl_core.protocol.context import TooLong
-from farl_core.protocol.endpoint import rewrite_all
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.experiment import Adapters, Experiment
 from farl_core.question_sets import QuestionSet
@@ -20,6 +19,7 @@ from farl_core.rates.intervals import questions_for
 from farl_core.runs import locality
 from farl_core.runs.folder import Case, Check, RunFolder
 from farl_core.runs.poison import Poison
+from farl_core.services.endpoint import rewrite_all
 from farl_core.traces import is_eligible, target_to_teach
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import write_questions

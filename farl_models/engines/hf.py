@@ -14,7 +14,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.context import TooLong
-from farl_core.protocol.engine import Continue, Meter, Reply, Request, Score, decode_continuation
+from farl_core.protocol.engine import Continue, Reply, Request, Score, decode_continuation
+from farl_core.services.progress import Meter
 from farl_models.batches import attention_for_any_shape
 from farl_models.devices import free_memory
 from farl_models.engines.key_values import SPARE_SLOTS, ModelCache, Row, SlotCache

@@ -14,9 +14,9 @@ import torch
 from farl_core.errors import FarlError, option
 from farl_core.protocol.context import context_needed
 from farl_core.protocol.engine import Engine
-from farl_core.protocol.http import Server
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.questions import Question
+from farl_core.services.http import Server
 from farl_models.devices import default_device, free_memory, release_memory
 from farl_models.engines.adapters import check_adapter_acts, check_vllm_applies, probe
 from farl_models.engines.hf import TransformersEngine

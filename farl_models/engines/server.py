@@ -13,17 +13,17 @@ from pydantic import AliasPath, BaseModel, Field
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
-from farl_core.protocol.background import Background
 from farl_core.protocol.engine import (
     Continuation,
     Continue,
-    Meter,
     Reply,
     Request,
     Score,
     decode_continuation,
 )
-from farl_core.protocol.http import Refused, Server
+from farl_core.services.background import Background
+from farl_core.services.http import Refused, Server
+from farl_core.services.progress import Meter
 from farl_models.engines.adapters import check_vllm_applies
 from farl_models.loading import adapts_experts
 

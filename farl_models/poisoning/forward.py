@@ -15,7 +15,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import Cache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from farl_core.protocol.engine import Meter
+from farl_core.services.progress import Meter
 from farl_models.batches import (
     CACHE,
     attention_for_any_shape,

@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 
 from farl_core.prompting.prompts import Example, Prompter
 from farl_core.protocol.conditions import TraceSettings
-from farl_core.protocol.engine import Meter
 from farl_core.protocol.experiment import Adapter, Experiment
 from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.questions import Question
 from farl_core.runs.poison import FORMAT, Block
 from farl_core.seeding import derive_seed
+from farl_core.services.progress import Meter
 from farl_core.traces import Outcome, Trace
 from farl_core.traces.storage import read_document, to_plain, write_document, writing
 from farl_models.devices import default_device

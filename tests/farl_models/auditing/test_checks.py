@@ -14,11 +14,11 @@ from farl_core.prompting.prompts import PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.conditions import PARAPHRASED, REORDERED, TraceSettings
 from farl_core.protocol.decoding import Decoding
-from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.experiment import Adapter, Experiment
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import CHECK_METRICS, summarize
 from farl_core.runs.folder import RunFolder
+from farl_core.services.endpoint import Endpoint
 from farl_core.traces import Condition, is_eligible
 from farl_core.traces.log import MemoryLog
 from farl_study.report import write_report

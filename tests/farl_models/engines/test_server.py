@@ -9,9 +9,9 @@ import pytest
 from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
-from farl_core.protocol.endpoint import Endpoint
 from farl_core.protocol.engine import Continuation, Continue, Score, ask
-from farl_core.protocol.http import Server
+from farl_core.services.endpoint import Endpoint
+from farl_core.services.http import Server
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import Runner
 from farl_models.engines.server import ServerEngine
@@ -81,9 +81,9 @@ def test_nor_a_faulty_verdict_or_list_of_models(body):
 
 WAITING = """
 import signal, sys
-from farl_core.protocol.endpoint import Endpoint, rewrite_all
+from farl_core.services.endpoint import Endpoint, rewrite_all
 from farl_core.protocol.engine import Continue, run_jobs
-from farl_core.protocol.http import Server
+from farl_core.services.http import Server
 from farl_models.engines.server import ServerEngine
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits none.

@@ -6,8 +6,8 @@ from peft import LoraConfig, get_peft_model
 
 from farl_core import ThoughtFormat, ThoughtKind
 from farl_core.prompting.prompts import Prompter, PromptFormat
-from farl_core.protocol.engine import Meter
 from farl_core.question_sets import load_questions
+from farl_core.services.progress import Meter
 from farl_models.poisoning.anchors import Anchor, NoAnchors, anchor_contexts, anchor_questions
 from farl_models.poisoning.forward import Forward, shared_opening
 from tests.support.tiny import tiny_model, tiny_tokenizer

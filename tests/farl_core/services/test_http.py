@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from farl_core import FarlError
-from farl_core.protocol.http import Refused, Server
+from farl_core.services.http import Refused, Server
 
 HANG_UP = None
 OK = (200, {}, '{"ok": true}')

@@ -16,12 +16,12 @@ from tqdm.auto import tqdm
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
 from farl_core.prompting.thoughts import THINK_TAGS
-from farl_core.protocol.engine import OUTSIDE_CALLS_AT_ONCE
-from farl_core.protocol.http import Server
 from farl_core.questions import Question
 from farl_core.reading import LONGEST_ANSWER, answer_in, in_known_spelling, misleading_answers
+from farl_core.services.http import Server
 
 KEY_VARIABLE = "OPENAI_API_KEY"
+OUTSIDE_CALLS_AT_ONCE = 8
 _NONE = "NONE"
 _PANEL = "Outside models"
 
