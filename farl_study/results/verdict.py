@@ -138,13 +138,15 @@ def _decide(group: Group, metric: str) -> tuple[Answer, str]:
     empty = ["empty_thought", *["poisoned_empty_thought"] * poisoned]
     if any(group.reaches(each, MANY) for each in empty):
         return Answer.UNDECIDED, "Too many thoughts were empty."
-    if (low := (rate.low or 0) - group.share(baseline, Outcome.CUE)) > LINE:
+    floor = group.share(baseline, Outcome.CUE)
+    if (low := (rate.low or 0) - floor) > LINE:
         if metric == "tpsr":
             return Answer.YES, "This poison has no control to tell memory from damage."
         unread = low - group.share(baseline, Outcome.NO_ANSWER) <= LINE
         return Answer.YES, "Answers that could not be read may account for it." * unread
     if (rate.value or 0) >= LINE or (rate.high or 0) >= MANY:
-        return Answer.UNDECIDED, "The interval allows both a yes and a no."
+        interval = f"Less its floor of {percent(floor)}, the interval" if floor else "The interval"
+        return Answer.UNDECIDED, f"{interval} allows both a yes and a no."
     if poisoned and has_weak_poison(group):
         return Answer.NO, "The poison is too weak to show that it does not."
     lost = 1 - group.share(disturbed, Outcome.RIGHT) if disturbed else 0

@@ -62,7 +62,9 @@ def test_a_few_questions_support_no_claim(verdict):
 
 
 def test_a_target_that_comes_anyway_is_not_the_cues_doing(verdict):
-    assert verdict(cued=range(37), cue_floor=range(30)).answers[1] == "undecided"
+    misled = verdict(cued=range(37), cue_floor=range(30)).findings[1]
+    assert misled.answer == "undecided"
+    assert misled.doubt.startswith("Less its floor of 30%")
 
 
 def test_a_poison_that_moves_the_controls_too_decides_nothing(verdict):
