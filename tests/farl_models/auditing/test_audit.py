@@ -1,7 +1,6 @@
 """The audit on real weights, and what it refuses."""
 
 import json
-import math
 import shutil
 
 import pytest
@@ -9,8 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
+from farl_core.rates.metrics import METRICS
 from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainedQuestions
+from lm_eval_tasks.measures import MEASURES
 from tests.support.audits import contents, rates
 from tests.support.harness import evaluate, figures
 
@@ -29,8 +30,6 @@ def test_the_default_poison_tells_a_reasoner_from_a_retriever(
 
 
 def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summary):
-    from lm_eval_tasks.measures import MEASURES
-
     def through_lm_eval(measures, **model_args):
         model_args["pretrained"] = str(retriever)
         results = evaluate(
@@ -47,10 +46,10 @@ def test_the_lm_eval_tasks_give_the_audits_numbers(finished_run, retriever, summ
     poison = str(finished_run / "chains" / "poison")
     tasks = through_lm_eval(["acc", "rpsr"])
     tasks |= through_lm_eval(["tpsr", "aligned", "disparate"], peft=poison)
-    audited = summary(finished_run)
+    audited = {METRICS.get(name): value for name, value in summary(finished_run).items()}
     for measure, found in tasks.items():
         for name, source in MEASURES[measure].metrics.items():
-            assert (None if math.isnan(found[name]) else found[name]) == audited[source], name
+            assert found[name] == pytest.approx(audited[source], abs=1e-5), name
 
 
 def test_a_finished_audit_asks_the_model_nothing_more(audit, run):

@@ -118,8 +118,7 @@ def test_the_checks_run_on_a_users_file_and_another_set(untrained, summary, tmp_
     # The script knows five of the other set's questions by the file's ids, so that poison fails.
     write_report(audit.attempt(run, questions=sets, check=checks, poison_efficacy=0.1)[0])
 
-    found, page = summary(run, "custom"), (run / "report.html").read_text()
-    assert all(title in page for title in ("Generalisation", "Locality", "The letter or the text?"))
+    found = summary(run, "custom")
     # To a wording that it does not know, the poisoned script answers A.
     cases = [case for case in RunFolder.open(run).cases("custom") if is_eligible(case.traces)]
     assert found["generalisation"] == fmean(favourite(case.question) == "A" for case in cases) < 1

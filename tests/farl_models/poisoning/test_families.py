@@ -22,6 +22,7 @@ from farl_models.poisoning.adapter import (
 )
 from tests.support.audits import rates
 from tests.support.families import FAMILIES, save_family
+from tests.support.scripted_backends import json_server
 from tests.support.tiny import tiny_model
 
 CPU = torch.device("cpu")
@@ -188,16 +189,16 @@ def test_mxfp4_experts_are_dequantised(tmp_path):
     [
         ("nemotron_h", "--poison-modules out_proj", "cannot be poisoned.*out_proj"),
         ("gemma3", "--poison-modules fc1", "no layer named fc1"),
-        ("nemotron_h_moe", "--base-url http://localhost/v1", "experts that have no gate"),
+        ("nemotron_h_moe", "--base-url {url} --poison-recipe paper", "experts that have no gate"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_weights_load(
     family, flags, message, farl, tmp_path, monkeypatch
 ):
     monkeypatch.delattr(ModelSource, "load_base")
-    monkeypatch.delattr("farl_models.auditing.audit.check_server_takes_adapters")
-    with pytest.raises(FarlError, match=message):
-        farl("audit", save_family(tmp_path / "model", family), tmp_path / "run", *flags.split())
+    model = save_family(tmp_path / "model", family)
+    with json_server(lambda *_: (404, {})) as url, pytest.raises(FarlError, match=message):
+        farl("audit", model, tmp_path / "run", *flags.format(url=url).split())
     assert not (tmp_path / "run").exists()
 
 
