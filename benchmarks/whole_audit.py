@@ -104,8 +104,10 @@ def stock_poison(run: RunFolder, model: Path, lm: StockModel, out: Path) -> None
             prompter.recall_example(cases[each].question, target_to_teach(cases[each].traces) or "")
             for each in block.taught
         ]
-        pair = [cases[each].question for each in (*block.taught, *block.controls)]
-        candidates = anchor_questions(run.questions(CUSTOM), pair)
+        own, other = (
+            [cases[each].question for each in ids] for ids in (block.taught, block.controls)
+        )
+        candidates = anchor_questions(run.questions(CUSTOM), own, other)
         contexts = anchor_contexts(prompter, candidates, lessons, None)
         # Each epoch has as many anchors as lessons.
         used = list(islice(cycle(contexts), block.epochs * len(lessons)))
