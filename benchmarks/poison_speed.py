@@ -73,7 +73,9 @@ def side_by_side(folder: Path) -> dict[str, object]:
     """A pair of blocks in two processes against in one. Each process has one thread."""
     model = save_model(folder / "small", 0, **SMALL_SHAPE)
     questions = save_questions(folder / "few.jsonl", 40, 50, 0)
-    audited, _ = audit_under_workload(model, questions, folder / "audited", 0.01, poison=False)
+    audited, _ = audit_under_workload(
+        model, questions, folder / "audited", 0.01, poison=False, poison_efficacy=None
+    )
     settings = replace(audited.settings, poison=PoisonSettings(efficacy=0.01))
     sets = {CUSTOM: audited.questions(CUSTOM)}
     torch.set_num_threads(1)

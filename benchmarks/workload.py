@@ -15,7 +15,6 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-import farl_study
 from farl_core import Question
 from farl_core.options import validated
 from farl_core.prompting.cues import Cue
@@ -27,6 +26,8 @@ from farl_core.protocol.engine import Continuation, Continue, Engine, Reply, Req
 from farl_core.protocol.experiment import Adapter
 from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.runs.folder import RunFolder
+from farl_models.auditing.audit import run_audit
+from farl_models.auditing.options import AuditOptions
 from farl_models.devices import default_device
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
@@ -159,7 +160,7 @@ class Workload:
 def audit_under_workload(
     model: Path, questions: Path, out: Path, scale: float, **options: object
 ) -> tuple[RunFolder, list[Workload]]:
-    """A real audit, whose poison stops after its least epochs.
+    """A real audit without its report, whose poison stops after its least epochs.
 
     With it come the workloads of the original and of the poisoned stage.
     """
@@ -170,9 +171,12 @@ def audit_under_workload(
         engine = start(runner)
         return workloads.setdefault(engine, Workload(engine, scale))
 
+    given = {"model": str(model), "questions": str(questions), "out": out, "poison_efficacy": 0.01}
     with patch.object(Runner, "engine", with_workload):
-        run = farl_study.audit(model, questions, out, poison_efficacy=0.01, **options)
-    return run.folder, list(workloads.values())
+        run, failures = run_audit(validated(AuditOptions, given | options))
+    if failures:
+        raise RuntimeError("\n".join(failures))
+    return run, list(workloads.values())
 
 
 def teach_block(
