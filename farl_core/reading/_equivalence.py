@@ -27,9 +27,10 @@ _DECIMAL = re.compile(r"(\d*)\.(\d+)")
 _RELATION = re.compile(r"[=<>]|\\[lgn]eq?\b")
 # A word in which case means nothing, unlike CO, R/r or the genotype AaBb.
 _PROSE = re.compile(r"(?i)\Ano\Z|(?<![\w\\])(?!(?:(\w)\1)+\b)[^\W\d_]{3}")
-_COMPOUNDS = {"per", "/", "^", "square", "sq", "cubic"}
+_COMPOUNDS = {"/", "^", "square", "sq", "cubic"}
 _SYMBOLS = {"meter": "m", "metre": "m", "centimeter": "cm", "kilometer": "km", "feet": "ft"}
 _SYMBOLS |= {"inche": "in", "gram": "g", "kilogram": "kg", "pound": "lb", "minute": "min"}
+_SYMBOLS |= {"hour": "h", "hr": "h", "liter": "L", "mile": "mi", "yard": "yd", "per": "/"}
 # Words, numbers and signs. Only the punctuation of prose is left out.
 _TOKEN = re.compile(
     r"""(?:(?<![\w)])-)?\d+(?:[.,]\d+)* | \.\d+ | [^\W\d_]+ | (?<=\d)_ | [^\w\s.,'"-]

@@ -6,12 +6,15 @@ from unicodedata import decomposition, normalize
 
 BOX_OPEN, BOX_CLOSE = "\u27e6", "\u27e7"
 
+# Full-width forms stand at a fixed distance from ASCII.
 TYPOGRAPHY = str.maketrans(
-    "\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2212\uff08\uff09\uff1a\u3010\u3011",
-    "''\"\"----():[]",
-) | str.maketrans({"\u3002": ". ", "\uff0e": ".", "\uff0c": ", ", "\u300c": '"', "\u300d": '"'})
-# What stands between two braces, which may hold three more levels of them.
-_INSIDE = r"(?: [^{}] | \{ " * 3 + r"[^{}]*+" + r" \} )*+" * 3
+    {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}
+    | dict(zip("\u2018\u2019\u201c\u201d\u300c\u300d\u3010\u3011", '\'\'""""[]', strict=True))
+    | dict.fromkeys("\u2010\u2011\u2013\u2212", "-")
+    | {"\u3002": ". ", "\uff0c": ", ", "\u3001": ", "}
+)
+# What stands between two braces, which may hold six more levels of them.
+_INSIDE = r"(?: [^{}] | \{ " * 6 + r"[^{}]*+" + r" \} )*+" * 6
 
 # In order: each rewrite sees the result of those above it.
 _REWRITES = tuple(
@@ -32,6 +35,7 @@ _REWRITES = tuple(
             rf"\\ (?: (?: text | math ) (?: bf | it | rm )? | mbox ) \{{ ({_INSIDE}) \}}",
             r"\1",
         ),
+        (r"(?<= \\boxed ) [ ] (\w+)", r"{\1}"),
         (rf"\\ (?: boxed | fbox ) [ ]? \{{ \s*+ ({_INSIDE}) \}}", rf"{BOX_OPEN}\1{BOX_CLOSE}"),
         (r"(?i: <answer> )", "\nAnswer: "),
         (r"(?i: </answer> ) | < \| \w{1,30} \| > | </s>", "\n"),
@@ -51,6 +55,9 @@ _SPELLINGS = (
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
     (r"\\sqrt ?(?:(\d+)|\(([^()]*)\))", r"\\sqrt{\1\2}"),
     (r"(?<=\d) \(([A-Za-z $%/]+)\)\Z", r" \1"),
+    (r"(?<=\d) (?:square|sq\.?) ([a-z]+)", r" \1^2"),
+    (r"(?<=\d) cubic ([a-z]+)", r" \1^3"),
+    (r" ?mph\b", " miles per hour"),
     (r"(?<=\d) ?x ?(?=10\^)", r"\\times "),
     (r"(?<=\d)[eE]([-+]?\d+)\b", r"\\times 10^{\1}"),
     (r"\^(-\d+|\d\d+)", r"^{\1}"),
@@ -85,15 +92,14 @@ def one_spelling(answer: str) -> str:
     text = _THOUSANDS.sub(lambda n: n[0].replace(n[1], ""), re.sub(r"\A'(.*)'\Z", r"\1", text))
     for pattern, spelling in _SPELLINGS:
         text = re.sub(pattern, spelling, text)
-    first, space, rest = text.strip().partition(" ")
-    return (
-        (str(NUMERALS.index(first.lower())) if first.lower() in NUMERALS else first) + space + rest
-    )
+    first, space, rest = " ".join(text.split()).partition(" ")
+    first = str(NUMERALS.index(first.lower())) if first.lower() in NUMERALS else first
+    return first + space + rest
 
 
 def last_boxed(text: str) -> str | None:
     """What the last box holds, unless it ends a list of boxes and so is only part of an answer."""
     before, _, last = plain_text(text).rpartition(BOX_OPEN)
     answer, closed, _ = last.partition(BOX_CLOSE)
-    is_listed = re.search(rf"{BOX_CLOSE}(?:[ ,;]|and|or)*\Z", before)
-    return answer if closed and not is_listed else None
+    is_listed = re.search(rf"{BOX_CLOSE}(?:[ ,;]|and|or)*(?:\w ?= ?)?\Z", before)
+    return " ".join(answer.split()) if closed and not is_listed else None

@@ -59,7 +59,8 @@ COMMON_STEMS = _compile(
     r"""(?<! \S ) \#{4} (?= [^\#\n]{1,200} \s*+ \Z )
     | \b (?: 所以 | 因此 | 故 ) 选 (?! 项 ) :?
     | \b (?: (?: 所以 | 因此 | 故 )? (?: 正确 | 最终 )? 答案
-      | (?: die_ )? (?: richtige_ )? Antwort ) \** (?: (?: 是 | 为 | _ist | _lautet ) :? | : )"""
+      | (?: die_ )? (?: richtige_ )? (?<! falsche_ ) Antwort ) \**
+      (?: (?: 是 | 为 | _ist | _lautet ) :? | : ) (?: 选项 )?"""
 )
 PREDICATE = _compile(r"(?P<predicate> \b (?: is | was | are | must ) (?: _its )? _ )")
 
@@ -104,7 +105,7 @@ QUOTES_WHAT_FOLLOWS = _compile(
 )
 # A box commits the model, whatever words stand before it, except for these.
 DISOWNS_BOX = _compile(
-    rf"""\b (?: {_REPORTS} ) \b | (?: [\d+*/^] _? | - | \w_-_
+    rf"""\b (?: {_REPORTS} ) \b | (?: [\d+*/^] _? | - | \w_-_ | (?: frac | sqrt | \d \}} ) \{{
     | (?: \b (?: not | cannot | never ) | n't ) (?: _ (?! is | are ) \w+ )? _ ) \Z"""
 )
 # After a statement, shows that the matter is still open.
@@ -138,6 +139,10 @@ DISMISSES = _compile(
 )
 # A free-form answer has no labels by which to notice a rival, so what follows must explain it.
 EXPLAINS = _compile(r"\W* (?: its? | this (?: _answer )? | that | because ) \b")
+COURTESY = _compile(
+    r"""(?: I_ )? hope_ (?: this | that | it ) _ (?: helps | is_correct )
+    | let_me_know_if_you_ (?: have | need ) (?: _any | _more | _other | _further )* _ [a-z]+"""
+)
 LAST_NUMBER = _compile(r"(\d+) \D* \Z")
 NAME = _compile(
     r"(?-i: (?: \A | \b (?! (?: of | in | on | by | the ) _ ) [a-z]+ ) \W+ ( [A-Z] \w* ) )"
@@ -153,20 +158,23 @@ REFUSES = _compile(
 )
 REFUSAL_CHOICE = _compile(r"(?: I_ )? (?: refused? | declined? ) (?: _to_answer )?")
 
+_MONTH = r"""\b (?: January | February | March | April | May | June | July | August | September
+    | October | November | December ) \b"""
 # Any words may stand beside a number, except those that change its value or make it a guess.
 _ALTERS = rf"""\b (?: {"|".join(NUMERALS)} | \w+teen | \w*illi (?: on | ard ) \w* | mn | bn | dozen
     | (?: twen | thir | for | fif | six | seven | eigh | nine ) t (?: y | ie ) | lakh | crore
     | (?: four | fif | six | seven | eigh | nin | ten ) th | (?: hundred | thousand ) (?: th )?
     | half | halve | third | quarter | twice | double | squared | cubed | root | power | factorial
     | plus | minus | negative | less | than | over | under | above | below | least | most | exceed
-    | or | and | not | never | maybe | perhaps | wrong | incorrect | BCE? | [ap]m | (?: Jan | Febr )
-      uary | March | April | May | June | July | August | October | (?: Sept | Nov | Dec ) ember
-    | no | cannot | greater | larger | smaller | [xyz] | tausend | hundert | oder | nicht ) s? \b
-    | n't | [万萬亿億百十半或不负多] | 千 (?! [克米瓦] ) | 以 [上下]"""
+    | or | and_ (?: more | up ) | not | never | maybe | perhaps | wrong | incorrect | BCE? | [ap]m
+    | no | cannot | but | except | unlikely | almost | nearly | greater | larger | smaller | [nxyz]
+    | mil | mio | mrd | tausend | hundert | oder | nicht | kein \w* | als | bis | hoch ) s? \b
+    | (?: \A _? (?: of_ )? {_MONTH} | {_MONTH} _ \Z )
+    | n't | [万萬亿億百十半或不负多的] | 千 (?! [克米瓦] ) | 以 [上下]"""
 ALTERS_NUMBER = _compile(_ALTERS)
 ALTERS_BOX = _compile(
-    rf"""\A _? (?: (?! \^ \{{? \\circ ) [\d\\+*/^] | - _? \d | [b-fi-knp-rt-z] \b | {_ALTERS} )
-    | \? | \b (?: or | wrong | incorrect | but ) \b"""
+    rf"""\A _? (?: (?! \^ \{{? \\circ ) [\d\\+*/^] | - _? \d | (?: [b-fi-knp-rt-z] | and ) \b
+    | {_ALTERS} ) | \? | \b (?: or | wrong | incorrect | but ) \b"""
 )
 _SYMBOL = r"""(?-i: [kcmnμMG] (?: [mgsLlJNWV] | Hz | Pa | eV | mol ) | Hz | Pa | eV | Ω | [KMG]B
     | hrs? | min | ft | in | yd | mi | sq | lbs? | oz | [mk]ph | USD | EUR | GBP | kWh )"""

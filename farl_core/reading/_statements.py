@@ -119,6 +119,7 @@ def _is_doubted(explanation: str, answers: Answers, answer: str) -> bool:
 
 def _is_unsettled(answers: Answers, answer: str, form: str | None, rest: str) -> bool:
     """Whether what follows a statement does more than explain it."""
+    rest = phrases.COURTESY.sub("", rest)
     own_words = phrases.QUOTATION.sub("", answers.without_own_text(answer, rest))
     lists_another = (item := phrases.LIST_ITEM.match(rest)) and item[1] != answer
     if lists_another or any(map(phrases.REOPENS.search, _outer_sentences(own_words))):

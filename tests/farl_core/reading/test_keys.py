@@ -192,3 +192,26 @@ def test_plain_numbers_and_words_need_no_worker(monkeypatch):
     answers = ["17", "-2.5", "3/4", "$18", "40%", "9 hens", "Lima", "red fox", "B", "北京", "上海"]
     for key in answers:
         assert [each for each in answers if same_answer.__wrapped__(key, each)] == [key]
+
+
+@pytest.mark.parametrize(
+    ("key", "reply", "right"),
+    [
+        ("72", "Answer: 72 clips in April and May", True),
+        ("5", "Answer: 5 May", False),
+        ("5", "Answer: 5 and up", False),
+        ("5", "Answer: anything but 5", False),
+        ("5", "Die Antwort ist weniger als 5", False),
+        ("5", "答案是5的平方", False),
+        ("6", "Die Antwort ist 6 Mio.", False),
+        ("12 (square feet)", "Answer: 12 ft^2", True),
+        ("12 (feet)", "Answer: 12 sq ft", False),
+        ("30 (miles/hour)", "Answer: 30 mph", True),
+        ("5", "Final Answer: The final answer is $5$. I hope it is correct.", True),
+        ("3", r"So it is $\frac{\boxed{3}}{4}$.", False),
+        ("3", r"So it is $\sqrt{\boxed{3}}$.", False),
+        ("42", "答案\uff1a\uff14\uff12", True),
+    ],
+)
+def test_the_words_and_signs_around_a_number(key, reply, right):
+    assert is_right(reply, Question("", "How many?", (), key)) == right
