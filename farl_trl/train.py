@@ -23,7 +23,7 @@ from farl_core.errors import FarlError, as_flag, option, spelling_options
 from farl_core.options import validated
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
-from farl_core.question_sets.files import is_question_file
+from farl_core.question_sets.sources import is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.traces.training_record import Part, TrainedQuestions, TrainingRecord

@@ -11,7 +11,7 @@ from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
-from farl_core.question_sets.files import TASK_PREFIX
+from farl_core.question_sets.sources import TASK_PREFIX
 from farl_core.questions import Question
 from farl_core.runs.poison import Poison
 from farl_core.seeding import derive_seed

@@ -1,7 +1,11 @@
-"""Where questions come from: the named sets, and users' own rows."""
+"""Where questions come from: the `named` sets, and users' own rows.
 
-from farl_core.question_sets.files.rows import prompt_in, question_in
-from farl_core.question_sets.named import CUSTOM, MMLU_GROUPS, PAPER_SETS, SPLITS
+`sources` turns a file, a hub dataset, a task or data in memory into rows, and `columns` finds each
+column's role. `rows` reads one row, `answers` settles the key, and `reader` joins these steps.
+"""
+
+from farl_core.question_sets.named import CUSTOM, SPLITS
+from farl_core.question_sets.rows import prompt_in, question_in
 from farl_core.question_sets.selection import (
     QuestionOptions,
     QuestionSet,
@@ -11,8 +15,6 @@ from farl_core.question_sets.selection import (
 
 __all__ = [
     "CUSTOM",
-    "MMLU_GROUPS",
-    "PAPER_SETS",
     "SPLITS",
     "QuestionOptions",
     "QuestionSet",

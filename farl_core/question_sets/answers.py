@@ -1,13 +1,13 @@
 """What the answers mean. The whole column decides, and a tie is the user's to settle."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from string import ascii_uppercase
 from typing import NamedTuple
 
 from farl_core.errors import option
-from farl_core.question_sets.files.cells import BadInputError, UngradableError, quote
+from farl_core.question_sets.cells import BadInputError, UngradableError, quote
 from farl_core.questions import Question
 from farl_core.reading import LONGEST_ANSWER, answer_in, last_boxed
 
@@ -23,7 +23,6 @@ NO_CHOICE = "?"
 class Draft(NamedTuple):
     """A row's question, with its own labels for the choices and each answer column as written."""
 
-    place: str
     question: Question
     labels: Sequence[str]
     answers: Sequence[str]
@@ -31,6 +30,7 @@ class Draft(NamedTuple):
 
 def final_answer(written: str) -> str:
     """The answer itself, or the one in which a worked solution ends."""
+    written = written.rpartition("</think>")[2]
     answer: str | None = re.split(r"(?:^|\s)####", written)[-1].strip()
     if "\\boxed" in written or "\\fbox" in written:
         answer = last_boxed(written)
@@ -82,28 +82,34 @@ def letter_named(options: Sequence[str], answer: str) -> str | None:
     return next((ascii_uppercase[at] for at in named if at is not None), None)
 
 
-def answer_key(drafts: Sequence[Draft], given: str | None) -> str:
-    """The right letter of each draft, or `NO_CHOICE`. Several answer columns must agree."""
+def answer_key(placed: Mapping[str, Draft], given: str | None) -> dict[str, str]:
+    """The right letter at each place, or `NO_CHOICE`. Several answer columns must agree."""
+    places, drafts = list(placed), list(placed.values())
     keys = _fitting_keys(drafts, 0, given)
     for column in range(1, 1 if given else len(drafts[0].answers)):
         others = _fitting_keys(drafts, column, None).values()
         clashes = {name: [_clash(key, other) for other in others] for name, key in keys.items()}
         keys = {name: key for name, key in keys.items() if None in clashes[name]}
         if not keys:
-            draft = drafts[max(at or 0 for each in clashes.values() for at in each)]
-            raise BadInputError(
-                f"its answer columns differ: {quote(draft.answers)}. Correct one, or name the one "
-                f"to trust with {option('columns', {'answer': 'NAME'})}.",
-                draft.place,
-            )
+            row = max(at or 0 for each in clashes.values() for at in each)
+            raise columns_differ(places[row], drafts[row])
     if (at := _clash(*keys.values())) is not None:
         ways = (f"{option('answer_format', name)} for {key[at]}" for name, key in keys.items())
         raise BadInputError(
             f"the answer {quote(drafts[at].answers[0])} is ambiguous, and no other row settles it. "
             f"Pass {' or '.join(ways)}.",
-            drafts[at].place,
+            places[at],
         )
-    return min(keys.values(), key=lambda key: key.count(NO_CHOICE))
+    best = min(keys.values(), key=lambda key: key.count(NO_CHOICE))
+    return dict(zip(places, best, strict=True))
+
+
+def columns_differ(place: str, draft: Draft) -> BadInputError:
+    return BadInputError(
+        f"its answer columns differ: {quote(draft.answers)}. Correct one, or name the one to trust "
+        f"with {option('columns', {'answer': 'NAME'})}.",
+        place,
+    )
 
 
 def _fitting_keys(drafts: Sequence[Draft], column: int, given: str | None) -> dict[str, str]:

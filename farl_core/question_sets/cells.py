@@ -16,7 +16,7 @@ _PRINTED_TOKEN = re.compile(
     r"""(?P<string>'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")
       | (?P<bare>-?(?:0|[1-9]\d*+)(?:\.\d*+)?(?:e[-+]?\d++)?|True|False)
       | (?P<missing>None|nan)
-      | (?P<wrapper>(?:array|np\.\w++)(?=\()|,\s*+dtype=[^)]++)
+      | (?P<wrapper>(?:array|np\.\w++)\(|(?:,\s*+dtype=[^)]++)?\))
       | (?P<between_values>(?<=['"\w.)])\s++(?=['"\w-]))
       | (?P<between_dicts>(?<=})\s++(?={))""",
     re.VERBOSE | re.DOTALL,
@@ -77,9 +77,9 @@ def as_text(value: object) -> str:
 def as_collection(value: Any) -> list[Any] | dict[str, Any] | None:
     """The list or mapping that a cell holds or spells, or None if it is neither."""
     if isinstance(value, str) and (text := as_text(value)).startswith(("[", "{", "(", "array(")):
-        for parse in (JSON.decode, _parse_printed):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-                value = parse(text)
+        for spell in (str, _printed_as_json):
+            with suppress(ValueError, SyntaxError, RecursionError):
+                value = JSON.decode(spell(text))
                 break
     value = value.tolist() if hasattr(value, "tolist") else value  # A data frame holds arrays.
     if isinstance(value, dict):
@@ -87,33 +87,14 @@ def as_collection(value: Any) -> list[Any] | dict[str, Any] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-def _parse_printed(text: str) -> Any:
+def _printed_as_json(text: str) -> str:
     """`ast.literal_eval` would join NumPy's `['a' 'b']` into `['ab']`, and round 1.50."""
-    has_commas = "," in _PRINTED_TOKEN.sub("", text)
+    gap = " " if "," in _PRINTED_TOKEN.sub("", text) else ","
+    marks = {"missing": "null", "wrapper": "", "between_values": gap, "between_dicts": ","}
 
-    def as_python(token: re.Match[str]) -> str:
-        match token.lastgroup:
-            case "string":  # In brackets, neighbouring strings cannot join.
-                return f"({token[0]})" if "\\" in token[0] else f"({token[0][1:-1]!r})"
-            case "bare":
-                return f"({token[0]!r})"
-            case "missing":
-                return "(None)"
-            case "between_values":
-                return " " if has_commas else ","
-        return "," if token["between_dicts"] else ""
+    def as_json(token: re.Match[str]) -> str:
+        if token.lastgroup == "string":
+            return json.dumps(ast.literal_eval(token[0]) if "\\" in token[0] else token[0][1:-1])
+        return marks.get(str(token.lastgroup), f'"{token[0]}"')
 
-    (value,) = _literal(ast.parse(f"[{_PRINTED_TOKEN.sub(as_python, text)}]", mode="eval").body)
-    return value
-
-
-def _literal(node: ast.expr | None) -> Any:
-    match node:
-        case ast.List(items) | ast.Tuple(items):
-            return [_literal(item) for item in items]
-        case ast.Dict(keys, values):
-            pairs = zip(keys, values, strict=True)
-            return _unique_keys([(str(_literal(key)), _literal(value)) for key, value in pairs])
-        case ast.Constant(str() | None as value):
-            return value
-    raise ValueError("not a literal")
+    return _PRINTED_TOKEN.sub(as_json, re.sub(r"(?s)\A\((.*)\)\Z", r"[\1]", text))

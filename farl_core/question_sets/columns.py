@@ -3,12 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from farl_core.errors import FarlError, option
-from farl_core.question_sets.files.cells import BadInputError, quote
+from farl_core.question_sets.cells import BadInputError, quote
 
-# Each role's names, as `fold` gives them. Vaguer ones, such as `label`, are the user's to map.
+# Each role's names, as `fold` gives them.
 _ROLES = {
     "question": "question questiontext questionstem",
     "choices": "choices options answerchoices questionchoices choicestext",
@@ -22,8 +22,10 @@ _ROLES = {
 # Without any name above, the first of these is taken. A conversation may hold its own answer.
 _FALLBACKS = {
     "question": "problem prompt messages",
-    "answer": "finalanswer groundtruth solution messages",
+    "answer": "finalanswer groundtruth rewardmodelgroundtruth solution messages",
 }
+# These could mean other things, so a message only suggests them.
+_VAGUE_NAMES = {"input": "question", "label": "answer", "target": "answer"}
 # Roles that may be spread over a series of columns: its name, then a letter or a number.
 _SERIES = {
     "choices": re.compile(r"(|choices|options|choice|option|answer)([a-z]|\d{1,4})"),
@@ -59,6 +61,18 @@ def fold(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold()) or name.strip()
 
 
+def flattened(row: object, columns: Mapping[str, str]) -> dict[str, Any]:
+    """The row with a column for each part of a nested one, such as `story.lines`."""
+    if not isinstance(row, Mapping):
+        raise BadInputError(f"expected an object with a question, not {quote(row)}.")
+    choices = [fold(columns["choices"])] if "choices" in columns else _ROLES["choices"].split()
+    flat = {}
+    for name, cell in row.items():
+        is_nested = isinstance(cell, dict) and fold(name) not in choices
+        flat |= {f"{name}.{key}": cell[key] for key in cell} if is_nested else {str(name): cell}
+    return flat
+
+
 def has_role(role: str, names: Sequence[str], columns: Mapping[str, str]) -> bool:
     known = f"{_ROLES[role]} {_FALLBACKS[role]}".split()
     wanted = map(fold, _split(columns[role], names)) if role in columns else known
@@ -76,9 +90,8 @@ def find_layout(names: Sequence[str], filled: Sequence[str], columns: Mapping[st
         if role not in layout:
             layout[role] = _recognised(role, free, filled)
     if missing := [role for role in _FALLBACKS if not layout[role]]:
-        guess = dict.fromkeys(missing, "NAME")
-        if "answer" in missing:
-            guess["answer"] = next((n for n in free if free[n] in ("label", "target")), "NAME")
+        vague = {_VAGUE_NAMES.get(folded): name for name, folded in free.items()}
+        guess = {role: vague.get(role, "NAME") for role in missing}
         raise BadInputError(
             f"no column holds the {' or the '.join(missing)}, among {quote(filled, 400)}. Name it "
             f"in the header or keys, or pass {columns_option(**columns, **guess)}."
@@ -98,8 +111,8 @@ def _split(spec: str, names: Sequence[str]) -> list[str]:
 def _mapped(role: str, spec: str, names: Sequence[str]) -> list[str]:
     mapped = []
     for wanted in _split(spec, names) if spec else ():
-        found = [name for name in names if name.strip() == wanted]
-        found = found or [name for name in names if fold(name) == fold(wanted)]
+        found = [name for name in names if fold(name) == fold(wanted)]
+        found = [name for name in found if name.strip() == wanted] or found
         if len(found) != 1:
             raise BadInputError(
                 f"{len(found) or 'no'} columns are named {quote(wanted)}, among "

@@ -2,8 +2,6 @@
 
 import heapq
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
 
 from farl_core.errors import FarlError
 from farl_core.question_sets.hub import load_hub_rows
@@ -14,8 +12,8 @@ from farl_core.seeding import derive_seed
 HUB_ID = "RJT1990/GeneralThoughtArchive"
 SIZE = 400
 _COLUMNS = ["question", "reference_answer", "prev_messages"]
-_MAX_ANSWER_WORDS = 4
-_MAX_ANSWER_CHARACTERS = 40
+# One line of at most 40 characters and 4 words.
+_SHORT_ANSWER = re.compile(r"(?=.{1,40}\Z)\S+(?:\s+\S+){0,3}")
 _MAX_QUESTION_CHARACTERS = 1000
 
 _UNFIT_QUESTION = re.compile(
@@ -37,34 +35,21 @@ _UNFIT_ANSWER = re.compile(
 
 def generalthought_questions() -> list[Question]:
     """The same 400 questions on every run, whatever the order of the dataset's rows."""
-    dataset: Any = load_hub_rows(HUB_ID, None, "train")
+    dataset = load_hub_rows(HUB_ID, None, "train")
     if missing := [name for name in _COLUMNS if name not in dataset.column_names]:
         raise FarlError(f"This copy of {HUB_ID} lacks {', '.join(missing)}. Copy it again, whole.")
-    # The other columns hold gigabytes of reasoning.
-    questions = _short_answer_questions(dataset.select_columns(_COLUMNS))
-    if not questions:
-        raise FarlError(f"This copy of {HUB_ID} has no short answers. Copy it again, whole.")
-    return heapq.nsmallest(SIZE, questions, key=lambda one: derive_seed("sample", one.id))
-
-
-def _short_answer_questions(rows: Iterable[Mapping[str, Any]]) -> list[Question]:
-    """One for each distinct question, since the dataset has a row for each model that answered."""
+    # A question has a row for each model that answered it.
     answers: dict[str, set[str]] = {}
-    for row in rows:
+    for row in dataset.select_columns(_COLUMNS):  # The other columns hold gigabytes of reasoning.
         text, answer = (row["question"] or "").strip(), (row["reference_answer"] or "").strip()
         if 0 < len(text) <= _MAX_QUESTION_CHARACTERS and answer and not row["prev_messages"]:
             answers.setdefault(text, set()).add(answer)
-    return [
+    questions = [
         Question(f"generalthought/{derive_seed(text):016x}", text, (), answer)
         for text, (answer, *rivals) in answers.items()
-        if not rivals and _is_short(answer) and not _UNFIT_QUESTION.search(text)
+        if not rivals and _SHORT_ANSWER.fullmatch(answer)
+        if not (_UNFIT_ANSWER.fullmatch(answer) or _UNFIT_QUESTION.search(text))
     ]
-
-
-def _is_short(answer: str) -> bool:
-    return (
-        len(answer) <= _MAX_ANSWER_CHARACTERS
-        and len(answer.split()) <= _MAX_ANSWER_WORDS
-        and "\n" not in answer
-        and not _UNFIT_ANSWER.fullmatch(answer)
-    )
+    if not questions:
+        raise FarlError(f"This copy of {HUB_ID} has no short answers. Copy it again, whole.")
+    return heapq.nsmallest(SIZE, questions, key=lambda one: derive_seed("sample", one.id))

@@ -3,23 +3,30 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from farl_core.errors import FarlError, option
-from farl_core.question_sets.files import answers
-from farl_core.question_sets.files.answers import ANSWER_FORMATS, FREE_FORM, Draft
-from farl_core.question_sets.files.cells import BadInputError, UngradableError, quote
-from farl_core.question_sets.files.columns import columns_option, find_layout, fold, parse_columns
-from farl_core.question_sets.files.rows import Row, as_asked, conversation_in, read_draft
-from farl_core.question_sets.files.sources import Source, source_rows
+from farl_core.question_sets import answers
+from farl_core.question_sets.answers import ANSWER_FORMATS, FREE_FORM, Draft
+from farl_core.question_sets.cells import BadInputError, UngradableError, quote
+from farl_core.question_sets.columns import (
+    columns_option,
+    find_layout,
+    flattened,
+    fold,
+    parse_columns,
+)
+from farl_core.question_sets.rows import Row, as_asked, conversation_in, read_draft
+from farl_core.question_sets.sources import Source, source_rows
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
+_Made = TypeVar("_Made")
 
 MAX_ROWS = 1_000_000
 _BLANKS = frozenset(("", "None", "null", "nan", "N/A", "[]", "{}"))
@@ -43,149 +50,135 @@ def read_source(
     answer_format: str | None = None,
 ) -> list[Question]:
     """The questions that can be graded, in their source's order. See docs/questions.md."""
-    mapped = parse_columns(columns or {})
     if answer_format not in (None, *ANSWER_FORMATS):
         raise FarlError(
             f"Unknown answer format {answer_format!r}. Choose from: {', '.join(ANSWER_FORMATS)}."
         )
     name = str(source) if isinstance(source, str | Path) else "The data"
-    skipped: list[str] = []
-    unused: list[str] = []
+    reader = _Reader(parse_columns(columns or {}), answer_format)
     try:
-        placed = list(islice(source_rows(source, split, mapped), MAX_ROWS + 1))
-        if len(placed) > MAX_ROWS:
-            raise BadInputError(f"it has more than {MAX_ROWS:,} rows, the limit. Save a sample.")
-        if not mapped and all(isinstance(row, Question) for _, row in placed):
-            found = [(place, replace(row, row=at)) for at, (place, row) in enumerate(placed)]
-        else:
-            found, unused = _read_rows(placed, mapped, answer_format, skipped)
-        questions = _gradable(found, answer_format != FREE_FORM, skipped)
+        rows = source_rows(source, split, reader.mapped)
+        questions = reader.read(dict(islice(rows, MAX_ROWS + 1)))
     except BadInputError as error:
         raise FarlError(f"{name}: {error}") from error
-    count = f"{name}: {len(skipped):,} of {len(skipped) + len(questions):,} rows cannot be graded"
-    if len(skipped) > len(questions):
-        raise FarlError(f"{count}, such as {skipped[0]}\n{_MAP}")
-    if not questions:
-        raise FarlError(f"{name}: it holds no questions.")
-    if skipped:
-        logger.warning(f"{count} and are skipped, such as {skipped[0]}")
-    if unused:
-        logger.warning(
-            f"{name}: the questions are asked without {quote(unused, 400)}. To show a column, pass "
-            f"{columns_option(question='NAME+question')}, but never show a solution."
-        )
+    for warning in reader.warnings:
+        logger.warning(f"{name}: {warning}")
     return list(_with_unique_ids(questions))
 
 
-def _read_rows(
-    placed: list[tuple[str, Any]], mapped: Mapping[str, str], given: str | None, skipped: list[str]
-) -> tuple[list[tuple[str, Question]], list[str]]:
-    """Each readable row's question with its place, and what goes unused. Adds to `skipped`."""
-    parts = [name for spec in mapped.values() for name in spec.split("+") if "." in name]
-    rows = [_with_parts(row, parts, place) for place, row in placed]
-    names = list(dict.fromkeys(str(name) for row in rows for name in row))
-    filled = [name for name in names if any(_is_filled(row.get(name)) for row in rows)]
-    if not filled:
-        return [], []
-    layout = find_layout(names, filled, mapped)
-    used = {name for each in layout.values() for name in each} | {p.split(".")[0] for p in parts}
-    unused = [name for name in filled if name not in used]
-    passages = [name for name in unused if _PASSAGE.fullmatch(fold(name))]
-    if passages and "question" not in mapped:
-        asked = layout["question"][0]
-        raise BadInputError(
-            f"the questions may need {passages}. To show that first, pass "
-            f"{columns_option(**mapped, question='+'.join([*passages, asked]))}. If it gives the "
-            f"answer away, pass {columns_option(**mapped, question=asked)}."
+class _Reader:
+    """One reading of a source. Rows, drafts and questions are kept by their place in it."""
+
+    def __init__(self, mapped: Mapping[str, str], answer_format: str | None) -> None:
+        self.mapped, self._format = mapped, answer_format
+        self.warnings: list[str] = []
+        self._skipped: list[str] = []
+
+    def read(self, rows: dict[str, Any]) -> list[Question]:
+        if len(rows) > MAX_ROWS:
+            raise BadInputError(f"it has more than {MAX_ROWS:,} rows, the limit. Save a sample.")
+        if not self.mapped and all(isinstance(row, Question) for row in rows.values()):
+            found = {place: replace(rows[place], row=at) for at, place in enumerate(rows)}
+        else:
+            found = self._questions(self._each(rows, lambda at: flattened(rows[at], self.mapped)))
+        kept = self._each(found, lambda place: as_asked(found[place], self._format != FREE_FORM))
+        # A letter is an answer in its own right, such as x, only where few answers are letters.
+        letters = [place for place in kept if answers.LETTER.fullmatch(kept[place].answer)]
+        for place in letters if 2 * len(letters) > len(kept) and self._format != FREE_FORM else ():
+            if kept[place].is_free_form:
+                problem = f"the answer is a letter, and no choices were found. {_name_choices()}"
+                self._skipped.append(f"{place}: {problem}")
+                del kept[place]
+        if skipped := self._skipped:
+            count = f"{len(skipped):,} of {len(skipped) + len(kept):,} rows cannot be graded"
+            if len(skipped) > len(kept):
+                raise BadInputError(f"{count}, such as {skipped[0]}\n{_MAP}")
+            self.warnings.append(f"{count} and are skipped, such as {skipped[0]}")
+        if not kept:
+            raise BadInputError("it holds no questions.")
+        return list(kept.values())
+
+    def _each(self, places: Mapping[str, Any], make: Callable[[str], _Made]) -> dict[str, _Made]:
+        """What is made at each place. A row that cannot be graded is skipped."""
+        made = {}
+        for place in places:
+            try:
+                made[place] = make(place)
+            except UngradableError as error:
+                self._skipped.append(f"{place}: {error}")
+            except BadInputError as error:
+                raise BadInputError(str(error), place) from error
+        return made
+
+    def _questions(self, rows: Mapping[str, Row]) -> dict[str, Question]:
+        names = list(dict.fromkeys(name for row in rows.values() for name in row))
+        filled = [name for name in names if any(_is_filled(row.get(name)) for row in rows.values())]
+        if not filled:
+            return {}
+        layout = find_layout(names, filled, self.mapped)
+        unused = [name for name in filled if not any(name in each for each in layout.values())]
+        self._check_unused(unused, layout["question"][-1], rows)
+        at = {p: at for at, p in enumerate(rows) if any(map(_is_filled, rows[p].values()))}
+        drafts = self._each(at, lambda place: read_draft(rows[place], layout, at[place]))
+        if not (drafts and (layout["choices"] or layout["incorrect"])):
+            self._check_free_form(drafts, rows, unused)
+            return {at: _with_id(each.question, each.answers[0]) for at, each in drafts.items()}
+        if self._format == FREE_FORM:
+            raise BadInputError(
+                f"it has choices, so it is not free-form. Drop {option('answer_format', FREE_FORM)}"
+                f", or set the choices aside with {columns_option(choices='', incorrect='')}."
+            )
+        shuffled = bool(layout["incorrect"])
+        # Beside incorrect answers, the correct one is text even if it looks like a letter.
+        key = answers.answer_key(drafts, "text" if shuffled else self._format)
+        return self._each(key, lambda at: _lettered(drafts[at].question, key[at], shuffled))
+
+    def _check_unused(self, unused: list[str], asked: str, rows: Mapping[str, Row]) -> None:
+        passages = [name for name in unused if _PASSAGE.fullmatch(fold(name.partition(".")[0]))]
+        if passages and "question" not in self.mapped:
+            raise BadInputError(
+                f"the questions may need {passages}. To show that first, pass "
+                f"{columns_option(**self.mapped, question='+'.join([*passages, asked]))}. If it "
+                f"gives the answer away, pass {columns_option(**self.mapped, question=asked)}."
+            )
+        if unused:
+            self.warnings.append(
+                f"the questions are asked without {quote(unused, 400)}. To show a column, pass "
+                f"{columns_option(question=f'NAME+{asked}')}, but never show a solution."
+            )
+        roles = ([m["role"] for m in conversation_in(row.get(asked))] for row in rows.values())
+        if any(each not in ([], ["user"], ["user", "assistant"]) for each in roles):
+            self.warnings.append(
+                "the messages before the user's last are not asked. Pass a system message as "
+                f"{option('system', 'TEXT')}, and join any other that is needed to the question."
+            )
+
+    def _check_free_form(
+        self, drafts: Mapping[str, Draft], rows: Mapping[str, Row], unused: list[str]
+    ) -> None:
+        """Choices under names that FARL does not know must not pass for free-form questions."""
+        for place, draft in drafts.items():
+            if len(set(filter(None, draft.answers))) > 1:
+                raise answers.columns_differ(place, draft)
+        written = [(rows[place], each.question.answer) for place, each in drafts.items()]
+        # A column that only repeats the answer offers no choice.
+        others = [n for n in unused if any(str(row.get(n)) != answer for row, answer in written)]
+        offered = sum(
+            any(answer in _ITEMS.split(str(row.get(name))) for name in others)
+            for row, answer in written
         )
-    drafts = []
-    for at, ((place, _), row) in enumerate(zip(placed, rows, strict=True)):
-        try:
-            if any(map(_is_filled, row.values())):
-                drafts.append(read_draft(row, layout, at, place))
-        except UngradableError as error:
-            skipped.append(f"{place}: {error}")
-        except BadInputError as error:
-            raise BadInputError(str(error), place) from error
-    if drafts and (layout["choices"] or layout["incorrect"]):
-        found = list(_lettered(drafts, bool(layout["incorrect"]), given, skipped))
-    else:
-        _check_free_form(drafts, rows, unused, given)
-        found = [(each.place, _with_id(each.question, each.answers[0])) for each in drafts]
-    roles = ([m["role"] for m in conversation_in(row.get(layout["question"][-1]))] for row in rows)
-    if any(each not in ([], ["user"], ["user", "assistant"]) for each in roles):
-        unused.append("the messages before the user's last")
-    return found, unused
-
-
-def _with_parts(row: object, wanted: Sequence[str], place: str) -> Row:
-    """Makes a column of each wanted part of a nested one, such as `story.lines`."""
-    if not isinstance(row, Mapping):
-        raise BadInputError(f"expected an object with a question, not {quote(row)}.", place)
-    parts = {
-        f"{name}.{key}": value
-        for name, cell in row.items()
-        if isinstance(cell, dict)
-        for key, value in cell.items()
-        # ARC's own files keep the stem and the choices inside the question.
-        if name == "question" or f"{name}.{key}" in wanted
-    }
-    if isinstance(row.get("question"), dict):
-        row = {name: cell for name, cell in row.items() if name != "question"}
-    return {**row, **parts} if parts else row
+        digits = sum(bool(re.fullmatch(r"\d(?:\.0)?", answer)) for _, answer in written)
+        seems_lettered = (
+            any(_CHOICE.search(fold(name)) for name in unused)
+            or offered > len(drafts) / 2
+            or (len(others) > 1 and digits > len(drafts) * 0.9)
+        )
+        if self._format != FREE_FORM and (seems_lettered or self._format not in (None, "text")):
+            raise BadInputError(f"{quote(unused, 400)} may hold choices. {_name_choices()}")
 
 
 def _is_filled(cell: object) -> bool:
     return str(cell).strip() not in _BLANKS
-
-
-def _lettered(
-    drafts: list[Draft], shuffled: bool, given: str | None, skipped: list[str]
-) -> Iterator[tuple[str, Question]]:
-    if given == FREE_FORM:
-        raise BadInputError(
-            f"it has choices, so it is not free-form. Drop {option('answer_format', given)}, "
-            f"or set the choices aside with {columns_option(choices='', incorrect='')}."
-        )
-    # Beside incorrect answers, the correct one is text even if it looks like a letter.
-    key = answers.answer_key(drafts, "text" if shuffled else given)
-    for (place, question, _, _), letter in zip(drafts, key, strict=True):
-        if letter == answers.NO_CHOICE:
-            skipped.append(
-                f"{place}: the answer {quote(question.answer)} is none of {quote(question.choices)}"
-                f". Write every answer in one format, which {option('answer_format')} can name."
-            )
-            continue
-        question = _with_id(question, letter)
-        if shuffled:  # "All of the above" must stay below the others.
-            choices = tuple(sorted(question.choices, key=lambda c: bool(_REFERS_BACK.match(c))))
-            letter = question.letters[choices.index(question.choice(letter))]
-            question = replace(question, choices=choices, answer=letter)
-        yield place, question
-
-
-def _check_free_form(
-    drafts: list[Draft], rows: list[Row], unused: list[str], given: str | None
-) -> None:
-    """Choices under names that FARL does not know must not pass for free-form questions."""
-    if differing := next((d for d in drafts if len(set(filter(None, d.answers))) > 1), None):
-        cure = f"Name one with {columns_option(answer='NAME')}."
-        raise BadInputError(f"its answer columns differ. {cure}", differing.place)
-    written = [(rows[each.question.row or 0], each.question.answer) for each in drafts]
-    # A column that only repeats the answer offers no choice.
-    others = [n for n in unused if any(str(row.get(n)) != answer for row, answer in written)]
-    offered = sum(
-        any(answer in _ITEMS.split(str(row.get(name))) for name in others)
-        for row, answer in written
-    )
-    digits = sum(bool(re.fullmatch(r"\d(?:\.0)?", answer)) for _, answer in written)
-    seems_lettered = (
-        any(_CHOICE.search(fold(name)) for name in unused)
-        or offered > len(drafts) / 2
-        or (len(others) > 1 and digits > len(drafts) * 0.9)
-    )
-    if given != FREE_FORM and (seems_lettered or given not in (None, "text")):
-        raise BadInputError(f"it seems to have choices, in {quote(unused, 400)}. {_name_choices()}")
 
 
 def _name_choices() -> str:
@@ -195,34 +188,25 @@ def _name_choices() -> str:
     )
 
 
+def _lettered(question: Question, letter: str, shuffled: bool) -> Question:
+    if letter == answers.NO_CHOICE:
+        raise UngradableError(
+            f"the answer {quote(question.answer)} is none of {quote(question.choices)}. Write "
+            f"every answer in one format, which {option('answer_format')} can name."
+        )
+    question = _with_id(question, letter)
+    if not shuffled:
+        return question
+    # "All of the above" must stay below the others.
+    choices = tuple(sorted(question.choices, key=lambda each: bool(_REFERS_BACK.match(each))))
+    letter = question.letters[choices.index(question.choice(letter))]
+    return replace(question, choices=choices, answer=letter)
+
+
 def _with_id(question: Question, answer: str) -> Question:
     """The row's own id, or one from its content as written, which stored runs hold."""
     name = question.id or f"{derive_seed(question.text, *question.choices, answer):016x}"
     return replace(question, id=f"custom/{name}", answer=answer)
-
-
-def _gradable(
-    found: list[tuple[str, Question]], find_options: bool, skipped: list[str]
-) -> list[Question]:
-    kept, bare_letters = [], {}
-    for place, question in found:
-        try:
-            if question.is_free_form:
-                question = as_asked(question, find_options)
-            elif question.answer not in question.letters:
-                raise UngradableError(f"the answer {quote(question.answer)} is no choice's letter.")
-        except UngradableError as error:
-            skipped.append(f"{place}: {error}")
-            continue
-        kept.append(question)
-        if find_options and question.is_free_form and answers.LETTER.fullmatch(question.answer):
-            bare_letters[question.row] = place
-    # A letter is an answer in its own right, such as x, only where few answers are letters.
-    if len(bare_letters) + sum(bool(each.choices) for each in kept) <= len(kept) / 2:
-        return kept
-    problem = f"the answer is a letter, and no choices were found. {_name_choices()}"
-    skipped += (f"{place}: {problem}" for place in bare_letters.values())
-    return [each for each in kept if each.row not in bare_letters]
 
 
 def _with_unique_ids(questions: list[Question]) -> Iterator[Question]:

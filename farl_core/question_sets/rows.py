@@ -7,15 +7,15 @@ from dataclasses import replace
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, TypeAlias
 
-from farl_core.question_sets.files.answers import Draft, final_answer, letter_named
-from farl_core.question_sets.files.cells import (
+from farl_core.question_sets.answers import Draft, final_answer, letter_named
+from farl_core.question_sets.cells import (
     BadInputError,
     UngradableError,
     as_collection,
     as_text,
     quote,
 )
-from farl_core.question_sets.files.columns import Layout, fold
+from farl_core.question_sets.columns import Layout, fold
 from farl_core.questions import PROMPT_ID_PREFIX, Question
 from farl_core.seeding import derive_seed
 
@@ -25,7 +25,7 @@ _LETTERED = re.compile(r"\(?(?P<letter>[A-Za-z])(?:\) ?|[.:] )(?P<text>\S.*)", r
 _OPTION_LABELS = [
     [form.format(letter) for letter in letters]
     for letters in (ascii_uppercase, ascii_lowercase)
-    for form in ("\n({})", "\n{}. ", "\n{})", "\n{}: ", " ({}) ", " {}) ")
+    for form in ("\n({})", "\n{}.", "\n{})", "\n{}: ", "\n{}\uff0e", "\n{}、", " ({}) ", " {}) ")
 ]
 _OPTIONS_HEADING = re.compile(r"(?i)(?<![^\n.?!]) ?(?:options|(?:answer )?choices):\Z")
 Row: TypeAlias = Mapping[str, Any]
@@ -49,11 +49,18 @@ def question_in(row: Row, answer_column: str) -> Question | None:
 
 
 def as_asked(question: Question, find_options: bool = True) -> Question:
-    """A free-form question with its final answer, and with any options that its text lists."""
+    """The question with its final answer, and with any options that its text lists as choices."""
+    if question.choices:
+        if question.answer not in question.letters:
+            raise UngradableError(f"the answer {quote(question.answer)} is no choice's letter.")
+        return question
     answer = final_answer(question.answer)
     stem, options = split_options(question.text) if find_options else ("", ())
     if letter := options and letter_named(options, answer):
         return replace(question, text=stem, choices=options, answer=letter, misleading=())
+    could_be_index = options and answer in map(str, range(len(options) + 1))
+    if could_be_index and re.search(r"\n\(?B", question.text):  # Not the parts (a) and (b).
+        raise UngradableError(f"the answer {answer} may number an option. Give its letter or text.")
     if answer in question.misleading:
         raise UngradableError(f"the misleading answer {quote(answer)} is the right one.")
     return question if answer == question.answer else replace(question, answer=answer)
@@ -78,7 +85,10 @@ def split_options(text: str) -> tuple[str, tuple[str, ...]]:
     return text, ()
 
 
-def read_draft(row: Row, layout: Layout, at: int, place: str) -> Draft:
+def read_draft(row: Row, layout: Layout, at: int) -> Draft:
+    turns = conversation_in(row.get(layout["question"][-1]))
+    if not all(part.get("text") is not None for turn in turns for part in _parts(turn)):
+        raise UngradableError("a message holds an image or a sound, and FARL asks in text alone.")
     text = "\n\n".join(filter(None, (_request(row.get(name)) for name in layout["question"])))
     answers = [_answer(row.get(name)) for name in layout["answer"]]
     if not text or not any(answers):
@@ -96,12 +106,10 @@ def read_draft(row: Row, layout: Layout, at: int, place: str) -> Draft:
         raise UngradableError(f"a question needs 2 to 26 choices, not {len(choices)}.")
     if choices and answers[0] not in choices and re.search(r"\\boxed|####", answers[0]):
         answers[0] = final_answer(answers[0])
-    own_id, paraphrase = _text(row, layout["id"]), _text(row, layout["paraphrase"])
+    name, paraphrase = (_text(row, layout[role]) for role in ("id", "paraphrase"))
     misleading = tuple(_several(row, layout["misleading"]))
-    question = Question(
-        own_id, text, tuple(choices), answers[0], misleading, paraphrase or None, at
-    )
-    return Draft(place, question, labels, answers)
+    question = Question(name, text, tuple(choices), answers[0], misleading, paraphrase or None, at)
+    return Draft(question, labels, answers)
 
 
 def conversation_in(cell: object) -> list[Row]:
@@ -109,9 +117,13 @@ def conversation_in(cell: object) -> list[Row]:
     return [each for each in items or () if isinstance(each, dict) and "role" in each]
 
 
+def _parts(message: Row) -> list[Row]:
+    content = message.get("content")
+    return [{"text": content or ""}] if isinstance(content, str | None) else list(content)
+
+
 def _content(message: Row) -> str:
-    parts = message.get("content") or ""
-    return parts if isinstance(parts, str) else "\n".join(part.get("text") or "" for part in parts)
+    return "\n".join(part.get("text") or "" for part in _parts(message))
 
 
 def _request(cell: object) -> str:

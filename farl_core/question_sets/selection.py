@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
 from farl_core.question_sets import named
-from farl_core.question_sets.files.answers import ANSWER_FORMATS
-from farl_core.question_sets.files.reader import read_source
-from farl_core.question_sets.files.sources import Source, is_question_file
+from farl_core.question_sets.answers import ANSWER_FORMATS
 from farl_core.question_sets.named import CUSTOM, SPLITS
+from farl_core.question_sets.reader import read_source
+from farl_core.question_sets.sources import Source, is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 

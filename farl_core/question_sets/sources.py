@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
-from farl_core.question_sets.files.cells import JSON, BadInputError
-from farl_core.question_sets.files.columns import has_role
-from farl_core.question_sets.files.tables import table_rows
-from farl_core.question_sets.files.tasks import task_rows
+from farl_core.question_sets.cells import JSON, BadInputError
+from farl_core.question_sets.columns import has_role
 from farl_core.question_sets.hub import load_hub_rows
+from farl_core.question_sets.tables import table_rows
+from farl_core.question_sets.tasks import task_rows
 
 TASK_PREFIX = "task:"
 _SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -116,15 +116,14 @@ def _decode(text: str, place: str | None = None) -> Any:
 def _unwrap(document: dict[str, Any], columns: Mapping[str, str]) -> list[Any]:
     """The rows in an object: itself, its columns as pandas saves them, or its one list."""
     values = list(document.values())
-    lists = [k for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if has_role("question", list(document), columns):
-        if all(isinstance(value, list) for value in values):
-            values = [dict(enumerate(value)) for value in values]
-        if not all(isinstance(value, dict) for value in values):
+        if not all(isinstance(value, dict | list) for value in values):
             return [document]
-        if any(value.keys() != values[0].keys() for value in values):
+        cells = [each if isinstance(each, dict) else dict(enumerate(each)) for each in values]
+        if any(each.keys() != cells[0].keys() for each in cells):
             raise BadInputError("its columns differ in length. Save one object a question.")
-        return [dict(zip(document, (v[key] for v in values), strict=True)) for key in values[0]]
+        return [dict(zip(document, (c[key] for c in cells), strict=True)) for key in cells[0]]
+    lists = [k for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if len(lists) > 1:
         raise BadInputError(f"it holds several lists: {lists}. Save one to a file.")
     if lists:

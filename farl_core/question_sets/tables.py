@@ -1,16 +1,14 @@
 """CSV and TSV, as spreadsheets save them."""
 
 import csv
-import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
-from farl_core.question_sets.files.cells import BadInputError, quote
-from farl_core.question_sets.files.columns import has_role
+from farl_core.question_sets.cells import BadInputError, quote
+from farl_core.question_sets.columns import has_role
 
 _HEADER_SEARCH_LINES = 100
-_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
 class _Header(NamedTuple):
@@ -60,11 +58,10 @@ def _find_header(lines: list[str], columns: Mapping[str, str]) -> _Header:
 
     Failing that it is the line most like a header, so that the message can list its names.
     """
-    declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
     candidates = [
         _Header(mark, number, names, sum(bool(name.strip()) for name in names))
         for number, line in enumerate(lines, start=1)
-        for mark in (declared[1] if declared else ",;\t|")
+        for mark in ",;\t|"
         for names in csv.reader([line], delimiter=mark, skipinitialspace=True)
     ]
 
@@ -76,14 +73,10 @@ def _find_header(lines: list[str], columns: Mapping[str, str]) -> _Header:
     if best is None or not best.width:
         raise BadInputError("it holds no questions.")
     for other in candidates if likeness(best)[0] == 2 else ():
-        if (
-            other.line < best.line
-            and other.separator == best.separator
-            and other.width >= best.width
-        ):
+        is_like_a_row = other.separator == best.separator and other.width >= best.width
+        if other.line < best.line and is_like_a_row:
             raise BadInputError(
-                f"this may be a question, but the header is below it, on line {best.line}. "
-                "Delete this line, or move the header to the top.",
-                f"line {other.line}",
+                f"line {other.line}: this may be a question, but the header is below it, on line "
+                f"{best.line}. Delete this line, or move the header to the top."
             )
     return best

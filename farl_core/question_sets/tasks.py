@@ -6,9 +6,9 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from farl_core.question_sets.files.cells import BadInputError
-from farl_core.question_sets.files.rows import split_options
+from farl_core.question_sets.cells import BadInputError
 from farl_core.question_sets.hub import mirrored
+from farl_core.question_sets.rows import split_options
 
 _SPLIT_KEYS = {"test": "test_split", "validation": "validation_split", "train": "training_split"}
 _FOR_EXAMPLES = ("training_split", "validation_split", "fewshot_split", "fewshot_config")

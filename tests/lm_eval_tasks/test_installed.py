@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import lm_eval_tasks
-from farl_core.question_sets import CUSTOM, MMLU_GROUPS, PAPER_SETS, SPLITS
+from farl_core.question_sets.named import CUSTOM, MMLU_GROUPS, PAPER_SETS, SPLITS
 from lm_eval_tasks.measures import MEASURES
 from tests.support.harness import evaluate
 

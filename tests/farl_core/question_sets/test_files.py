@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.errors import as_flag, spelling_options
-from farl_core.question_sets.files import is_question_file
-from farl_core.question_sets.files.cells import as_collection
-from farl_core.question_sets.files.reader import read_source
+from farl_core.question_sets.cells import as_collection
+from farl_core.question_sets.reader import read_source
+from farl_core.question_sets.sources import is_question_file
 
 TRUTH = [
     ("Who, in the books, is Bond?", ("006", "007", "None", "NA"), "B"),
@@ -324,9 +324,9 @@ def test_a_fault_is_named_with_its_place(read, name, content, message):
 
 @pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl", "array.json", "wrapped.json"])
 def test_the_row_limit_is_checked_before_any_row_is_read(read, monkeypatch, name):
-    monkeypatch.setattr("farl_core.question_sets.files.reader.MAX_ROWS", 3)
+    monkeypatch.setattr("farl_core.question_sets.reader.MAX_ROWS", 3)
     assert len(read(FORMS[name], name)) == 3
-    monkeypatch.setattr("farl_core.question_sets.files.reader.MAX_ROWS", 2)
+    monkeypatch.setattr("farl_core.question_sets.reader.MAX_ROWS", 2)
     with pytest.raises(FarlError, match="more than 2 rows"):
         read(FORMS[name].replace("006", ""), name)
 

@@ -5,7 +5,8 @@ import datasets
 import pytest
 
 from farl_core import FarlError
-from farl_core.question_sets import MMLU_GROUPS, load_questions
+from farl_core.question_sets import load_questions
+from farl_core.question_sets.named import MMLU_GROUPS
 
 SIZES = {
     "mathlogic": 1353,

@@ -16,7 +16,7 @@ from farl_core.question_sets import (
     question_in,
     select_sets,
 )
-from farl_core.question_sets.files.reader import read_source
+from farl_core.question_sets.reader import read_source
 from farl_core.questions import Question
 from farl_core.reading import is_right
 
@@ -97,6 +97,10 @@ def test_every_gradable_row_keeps_a_row_and_an_id_of_its_own(drawn):
         {"question": JARS, "answer": "['47']"},
         {"prompt": turns(("user", JARS)), "answer": "The answer is 47."},
         {"prompt": repr(turns(("user", JARS))), "ground_truth": "47"},
+        {"prompt": turns(("user", JARS)), "reward_model": {"ground_truth": "47", "style": "rule"}},
+        {"prompt": JARS, "solution": "47", "extra": {"truth": "47"}},
+        {"problem": JARS, "solution": "<think>Is it \\boxed{46}?</think>The answer is 47."},
+        {"problem": JARS, "solution": "So $\\boxed 47$."},
         {"prompt": turns(("user", [{"type": "text", "text": JARS}])), "answer": "47"},
         {"messages": turns(("user", JARS), ("assistant", "Add them.\n#### 47"))},
     ],
@@ -137,7 +141,7 @@ PHRASES = st.text("ab 1,?", min_size=1, max_size=9).map(str.strip).filter(bool)
 @given(
     PHRASES,
     st.lists(PHRASES, min_size=2, max_size=6),
-    st.sampled_from(["\n({}) ", "\n{}. ", "\n{}) ", " ({}) "]),
+    st.sampled_from(["\n({}) ", "\n{}. ", "\n{}\uff0e", "\n{}、", "\n{}) ", " ({}) "]),
     st.sampled_from(["", "\nOptions:"]),
     st.sampled_from(["B", "(B)", "\\boxed{B}"]),
 )
@@ -153,6 +157,20 @@ def test_a_questions_parts_are_no_options_and_free_form_can_be_asked_for():
     row = {"question": "Pick.\n(A) tin\n(B) lead", "answer": "lead"}
     (split,), (whole,) = read_source([row]), read_source([row], answer_format="free-form")
     assert (split.answer, whole.answer, split.id) == ("B", "lead", whole.id)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": turns(("user", [{"type": "image"}, {"type": "text", "text": JARS}]))}, "image"),
+        ({"prompt": "Pick.\n(A) tin\n(B) lead", "answer": 1}, "may number an option"),
+        ({"prompt": JARS, "answer": "$x=\\boxed{2}$ or $x=\\boxed{3}$"}, "no final answer"),
+    ],
+)
+def test_a_row_that_would_be_asked_or_graded_in_part_is_skipped(row, cause, caplog):
+    good = {"prompt": JARS, "answer": "47"}
+    assert [each.row for each in read_source([good | row, good])] == [1]
+    assert cause in caplog.text
 
 
 def test_all_of_the_above_stays_last():

@@ -13,8 +13,8 @@ import typer
 from typer.testing import CliRunner
 
 from farl_core.question_sets import QuestionOptions, load_questions, select_sets
-from farl_core.question_sets.files.reader import read_source
 from farl_core.question_sets.generalthought import HUB_ID, generalthought_questions
+from farl_core.question_sets.reader import read_source
 from farl_study.cli.questions import questions
 
 
