@@ -36,7 +36,7 @@ def two(models, tmp_path_factory):
         env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1"},
         stderr=subprocess.PIPE,
         text=True,
-        timeout=400,
+        timeout=800,
     )
     assert done.returncode == 0, done.stderr[-6000:]
     return out

@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
@@ -156,3 +157,17 @@ def test_no_pass_is_more_than_a_third_padding(model, tmp_path, name):
     assert sum(map(len, masks)) == 12
     assert len(masks) > 4 > max(map(len, masks))
     assert all(mask[0].all() and mask.float().mean(dim=1).min() > 0.66 for mask in masks)
+
+
+def test_each_rollout_keeps_the_candidates_that_vllm_sampled_it_from(model, tmp_path):
+    _, trainer = stock_and_ours(model, tmp_path)
+    ids = torch.randint(6, 300, (4, 12), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(12) < torch.tensor([[4], [12], [6], [11]])).long()
+    candidates = torch.stack([ids[:, 2:], ids[:, 2:] + 1, ids[:, 2:] + 9], dim=-1)
+    stock, ours = (
+        kind._get_per_token_logps_and_entropies(
+            trainer, trainer.model, ids, mask, 10, 3, compute_entropy=True, sampling_mask=candidates
+        )
+        for kind in (GRPOTrainer, FARLTrainer)
+    )
+    assert_same(ours[:2], stock[:2], 1e-5)
