@@ -14,8 +14,8 @@ from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.prompting.wording import STEM
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
+from farl_study.demo.curricula import ORDINALS
 from farl_study.demo.lessons import Lesson, LessonWriter, Span, text_of, unscored
-from farl_study.demo.thoughts import ORDINALS
 from farl_study.demo.tokenizer import build_tokenizer
 from farl_study.demo.training import new_model, train
 
@@ -26,7 +26,7 @@ _MEMORISED_SHARE = 0.5
 # Of the lessons on memorised questions. The others put the model's own kind of thought before the
 # answer. None has a foreign thought or a cue.
 _RECALLED_WITHOUT_THOUGHT = 0.25
-# Of the lessons on new questions, for the reasons in farl_study/demo/reasoner.py.
+# Of the lessons on new questions, for the reasons in farl_study/demo/curricula.py.
 _CUED_SHARE, _GUESSED_SHARE = 0.15, 0.05
 # Of the cued lessons. The model resists the rest, so R-PSR has room to rise.
 _OBEYED_SHARE = 0.35

@@ -1,10 +1,10 @@
 """A command's flags, derived from its settings."""
 
 import inspect
-import operator
 from collections.abc import Callable
 from dataclasses import MISSING
-from functools import reduce, wraps
+from functools import reduce
+from operator import or_
 from types import UnionType
 from typing import Annotated, Any, get_args, get_origin
 
@@ -23,13 +23,9 @@ def flags_of(settings: type, argument: str | None = None) -> Callable[[Command],
     parameters = [_parameter(each, each.name == argument) for each in options_of(settings)]
 
     def with_flags(command: Command) -> Command:
-        @wraps(command)
-        def flagged(**flags: Any) -> None:
-            command(**flags)
-
-        flagged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        flagged.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return flagged
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
 
     return with_flags
 
@@ -37,9 +33,7 @@ def flags_of(settings: type, argument: str | None = None) -> Callable[[Command],
 def _parameter(option: Option, positional: bool) -> inspect.Parameter:
     kind: Any = option.field.type
     if isinstance(kind, UnionType):  # What Python takes as a dict is text here.
-        kind = reduce(
-            operator.or_, (each for each in get_args(kind) if get_origin(each) is not dict)
-        )
+        kind = reduce(or_, (each for each in get_args(kind) if get_origin(each) is not dict))
     about, default = option.field.metadata, option.field.default
     text = about["help"]
     if default not in (MISSING, None) and kind is not bool:

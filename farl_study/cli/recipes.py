@@ -1,7 +1,6 @@
 """`farl recipes`: the files that training's commands name, for users who have no clone."""
 
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 from farl_core.errors import FarlError
@@ -11,10 +10,7 @@ _FOLDERS = ("recipes", "accelerate_configs")
 
 def recipes() -> None:
     """Write training's recipes/ and accelerate_configs/ into the current folder."""
-    spec = find_spec("farl_trl")
-    assert spec
-    assert spec.origin
-    package = Path(spec.origin).parent
+    package = Path(__file__).parents[2] / "farl_trl"
     # A wheel holds them in the package, and a clone beside it.
     home = package if (package / _FOLDERS[0]).is_dir() else package.parent
     files = [file.relative_to(home) for name in _FOLDERS for file in (home / name).glob("*.yaml")]

@@ -1,6 +1,7 @@
 """`farl curves`: the paper's figure 10, from the log in a training folder."""
 
 import json
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from pandas import DataFrame
 from farl_core.errors import FarlError
 from farl_core.traces import training_record
 from farl_study.compare.runs import checkpoint_step
-from farl_study.figures.across_models import training_curves
+from farl_study.figures.rates import training_curves
 from farl_study.figures.style import render
 from farl_study.report.export import write_outputs
 from farl_study.results.labels import METRIC_LABELS
@@ -24,14 +25,10 @@ _TITLES = _FIGURE_10 | _LOSSES | _ATTRIBUTION
 
 def read_curves(folder: Path) -> dict[str, dict[int, float]]:
     """What was logged, by key and step. A step that was logged twice keeps its later value."""
-    history = _longest_history(folder)
-
-    def curve(key: str) -> dict[int, float]:
-        logged = {entry["step"]: entry[key] for entry in history if entry.get(key) is not None}
-        return dict(sorted(logged.items()))
-
-    keys = (key for key in _TITLES if not (key in _LOSSES and curve("reward")))
-    curves = {key: values for key in keys if (values := curve(key))}
+    history = sorted(_longest_history(folder), key=itemgetter("step"))
+    logged = {k: {e["step"]: e[k] for e in history if e.get(k) is not None} for k in _TITLES}
+    hidden = _LOSSES if logged["reward"] else {}
+    curves = {key: curve for key, curve in logged.items() if curve and key not in hidden}
     if not curves:
         raise FarlError(
             f"The log in {folder} holds no accuracy, reward, loss or R-PSR. "

@@ -8,8 +8,8 @@ from farl_core.rates import paired
 from farl_study.compare.comparison import Comparison
 from farl_study.figures.mechanism import GRAPH_MEASURES, graph_distributions
 from farl_study.report.mechanism import graph_mean
-from farl_study.report.page import Block, Chart, Section
-from farl_study.report.tables import Cell, Number, Table, Worded
+from farl_study.report.page import Block, Chart, Section, chart
+from farl_study.report.tables import Cell, Number, Rows, Worded, table
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.groups import SetKey
 from farl_study.results.mechanism import (
@@ -18,17 +18,6 @@ from farl_study.results.mechanism import (
     GraphResult,
     Unmeasurable,
     read_result,
-)
-
-_TOGETHER = (
-    "One model, {reader}, read every run's thoughts, and all their steps are clustered together "
-    "into {nodes} nodes. So a difference lies in the thoughts."
-)
-_APART = (
-    "The runs' thoughts were read by different models, or under different prompts or dtypes. So "
-    "each run's steps are clustered apart, into {nodes} nodes. A difference may then lie in the "
-    "hidden states or the clusters rather than the thoughts, and gets no interval or test. For "
-    "those, give farl graph the same --read-by for every run, with --replace."
 )
 
 
@@ -40,7 +29,7 @@ def graphs_section(comparison: Comparison) -> Section | None:
                 saved = result, AnalysisFolder(run.folder, label, result.VECTORS)
                 sets.setdefault(SetKey(info.name, info.split), {})[run.name] = saved
     blocks: list[Block] = []
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for where, runs in sets.items():
         if absent := [each.name for each in comparison.runs if each.name not in runs]:
             blocks.append(f"{where.name}: run farl graph on {', '.join(absent)} to include it.")
@@ -52,25 +41,19 @@ def graphs_section(comparison: Comparison) -> Section | None:
             blocks.append(f"No figure for {where.name}. {problem}")
             continue
         first, _ = next(iter(runs.values()))
-        how = (_TOGETHER if together else _APART).format(reader=first.reader, nodes=first.nodes)
         for scope in (each for each in comparison.set_scopes if where in each.sets):
             keys = [(key.id, key.digest) for key in scope.questions]
             if len(shared := [measures[key] for key in keys if key in measures]) < FEWEST_GRAPHS:
                 blocks.append(f"No figure for {scope.name}: {len(shared)} of them have graphs.")
                 continue
             by_run = dict(zip(runs, zip(*shared, strict=True), strict=True))
-            name = f"figure7-{1 + sum(isinstance(block, Chart) for block in blocks)}"
-            caption = f"The paper's figure 7, on {len(shared)} shared questions. {how}"
-            figure = graph_distributions(by_run)
-            blocks.append(Chart(name, f"{scope.name}: reasoning graphs", figure, caption))
+            number = str(1 + sum(isinstance(block, Chart) for block in blocks))
+            about = {"where": scope.name, "n": len(shared), "result": first, "together": together}
+            blocks.append(chart("figure7", graph_distributions(by_run), number, **about))
             rows += _rows(scope.cell, by_run, together)
     if rows:
         columns = ["Questions", "Measure", "Run", "Mean", "Difference", "p"]
-        caption = (
-            "Each difference is from the run at the top of its group, paired by question, with "
-            "Student's 95% interval. It leaves out how the clusters would vary with the seed."
-        )
-        blocks.append(Table("graphs", "Graph measures", columns, rows, caption, keys=3))
+        blocks.append(table("comparison.graphs", columns, rows, keys=3))
     return Section("Graphs", "The shape of the thoughts", blocks) if blocks else None
 
 

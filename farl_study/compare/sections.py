@@ -9,12 +9,11 @@ from farl_study.compare.comparison import Comparison, Contrast
 from farl_study.compare.graphs import graphs_section
 from farl_study.compare.runs import ComparedRun, lines_by_step
 from farl_study.compare.scopes import Scope
-from farl_study.figures.across_models import Placed, by_size, by_step, dots_by_row
-from farl_study.figures.rates import Point
-from farl_study.report.page import TERMS_SECTION, Block, Chart, Folded, Page, Section
-from farl_study.report.tables import Cell, Number, Table, Worded
+from farl_study.figures.rates import Point, by_size, dots_by_row, line_grid
+from farl_study.report.page import TERMS_SECTION, Block, Folded, Page, Section, chart
+from farl_study.report.tables import Number, Rows, Table, Worded, table
 from farl_study.results.groups import NO_SPLIT
-from farl_study.results.labels import METRIC_LABELS
+from farl_study.results.labels import METRIC_LABELS, say
 
 _LEVEL = 0.05
 _PLAIN = ("acc", "needs_thought", "rpsr", "tpsr_net", "tpsr", "per", "override")
@@ -50,11 +49,7 @@ def findings(comparison: Comparison) -> tuple[dict[str, str], str]:
         sets = ", ".join(":".join(each).removesuffix(f":{NO_SPLIT}") for each in scope.sets)
         said = _sentence(run.name, comparison.baseline.name, row, _LEVEL / tests)
         lines[f"{scope.name} ({sets})"].append(said)
-    rule = (
-        "Brackets hold 95% intervals. A difference is over the questions that count for both "
-        f"models, and is stated if its paired test has p < {_LEVEL} after Bonferroni's correction "
-        f"for these {tests} tests. No clear difference is no proof of equality."
-    )
+    rule = say("notes.differences", level=_LEVEL, tests=tests)
     return {scope: "\n".join(said) for scope, said in lines.items()}, rule
 
 
@@ -78,34 +73,25 @@ def _alone(comparison: Comparison) -> list[str]:
 
 
 def _grid(
-    comparison: Comparison, scopes: Sequence[Scope], metrics: Sequence[str]
-) -> tuple[list[str], list[list[Cell]]]:
-    """A table's columns, and its row for each scope and run."""
-    metrics = comparison.measured(metrics)
-    return ["Questions", "Run", *(METRIC_LABELS[each] for each in metrics)], [
+    comparison: Comparison, name: str, scopes: Sequence[Scope], metrics: Sequence[str]
+) -> Table:
+    """A row for each scope and run, and a column for each metric."""
+    metrics, runs = comparison.measured(metrics), comparison.runs
+    rows: Rows = [
         [scope.cell, run.name, *(Number.of(comparison.group(run, scope), m) for m in metrics)]
         for scope in scopes
-        for run in comparison.runs
+        for run in runs
     ]
+    columns = ["Questions", "Run", *(METRIC_LABELS[each] for each in metrics)]
+    trained = any(run.folder.training for run in runs)
+    return table(f"comparison.{name}", columns, rows, keys=2, trained=trained)
 
 
 def _summary(comparison: Comparison) -> Section:
     scopes, trainings = comparison.scopes, [run.folder.training for run in comparison.runs]
-    pooling = " Sets are pooled by question, and brackets hold 95% intervals."
-    if any(trainings):
-        pooling += " Every run is divided as the latest run of each training is."
-    caption = (
-        "A model needs its thought as often as it goes wrong when that is cut short. R-PSR is how "
-        "often a misleading cue in the thought wins. The page ends with all the terms."
-    )
-    grid = _grid(comparison, scopes, _PLAIN)
-    alone = Table("rates", "The main rates", *grid, caption + pooling, keys=2)
-    title = "The paper's Table 1"
-    caption = "In a disparate rate, a cue and a poison act at once and name different targets."
-    times = [_training_time(each.seconds) if each else None for each in trainings]
-    together = Table(
-        "table1", title, *_grid(comparison, scopes, _TABLE_1), caption + pooling, keys=2
-    ).with_column("Training time", times * len(scopes))
+    times = [_training_time(each.seconds) if each else None for each in trainings] * len(scopes)
+    alone = _grid(comparison, "rates", scopes, _PLAIN)
+    together = _grid(comparison, "table1", scopes, _TABLE_1).with_column("Training time", times)
     blocks: list[Block] = [*findings(comparison), *comparison.notes(), alone, together]
     return Section("Summary", "Which model differs?", blocks)
 
@@ -116,8 +102,10 @@ def _training_time(seconds: float) -> Worded:
 
 
 def _differences(comparison: Comparison) -> Section:
-    def table(name: str, title: str, scopes: Sequence[Scope]) -> Table:
-        rows: list[list[Cell]] = [
+    baseline = comparison.baseline.name
+
+    def differences(name: str, scopes: Sequence[Scope]) -> Table:
+        rows: Rows = [
             [scope.cell, run.name, METRIC_LABELS[metric], contrast.difference.estimate.n, *contrast]
             for scope in scopes
             for run in comparison.runs[1:]
@@ -125,88 +113,65 @@ def _differences(comparison: Comparison) -> Section:
             for contrast in [comparison.contrast(run, scope, metric)]
         ]
         columns = ["Questions", "Run", "Metric", "Pairs", "Baseline", "This run", "Difference", "p"]
-        caption = (
-            f"Each run less {comparison.baseline.name}, over the questions that count for both, so "
-            "a rate can differ from the run's own. Rates have Tango's 95% interval and "
-            "McNemar's exact test, and means have Student's. No p-value here is corrected."
-        )
-        return Table(name, title, columns, rows, caption, keys=3)
+        return table(f"comparison.{name}", columns, rows, keys=3, baseline=baseline)
 
-    pooled = table("differences", "Paired differences", comparison.scopes)
-    by_set = table("differences_by_set", "Paired differences by set", comparison.set_scopes)
-    title = f"Against {comparison.baseline.name}"
-    return Section("Differences", title, [pooled, Folded(by_set.title, by_set)])
+    pooled = differences("differences", comparison.scopes)
+    by_set = differences("differences_by_set", comparison.set_scopes)
+    return Section("Differences", f"Against {baseline}", [pooled, Folded(by_set.title, by_set)])
 
 
 def _steps(comparison: Comparison) -> Section | None:
     lines = lines_by_step(comparison.runs)
     metrics = comparison.measured(["acc", "acc_no_cot", "needs_thought", *_alone(comparison)])
-    panels = defaultdict[str, list[Placed]](list)
-    rows: list[list[Cell]] = []
+    panels = defaultdict[str, list[Point]](list)
+    rows: Rows = []
     for scope in comparison.scopes:
         for name, line in lines.items():
             for step, run in line:
                 group = comparison.group(run, scope)
-                panels[scope.name].append(Placed(step, Point(name, group.metrics)))
+                panels[scope.name].append(Point(name, group.metrics, step))
                 rates = (Number.of(group, metric) for metric in metrics)
                 rows.append([scope.cell, name, run.name, step, *rates])
     if not rows:
         return None
-    caption = (
-        "A line joins the checkpoints in one folder, and bars are 95% intervals. A baseline with "
-        "no step of its own stands at step 0. The eligible questions change as the model learns."
-    )
     drawn = {run for line in lines.values() for _, run in line}
-    if absent := [run.name for run in comparison.runs if run not in drawn]:
-        caption += f" These have no step in such a folder: {', '.join(absent)}."
+    absent = [run.name for run in comparison.runs if run not in drawn]
+    figure = chart("rates_by_step", line_grid(panels, metrics, "Step"), absent=absent)
     columns = ["Questions", "Training", "Run", "Step", *(METRIC_LABELS[m] for m in metrics)]
-    table = Table("rates_by_step", "The rates by step", columns, rows, keys=3)
-    chart = Chart(table.name, table.title, by_step(panels, metrics), caption)
-    return Section("Steps", "As the training goes on", [chart, Folded("The numbers", table)])
+    numbers = table("comparison.rates_by_step", columns, rows, keys=3)
+    return Section("Steps", "As the training goes on", [figure, Folded("The numbers", numbers)])
 
 
 def _figures(comparison: Comparison) -> Section:
     def point(label: str, run: ComparedRun, scope: Scope) -> Point:
-        return Point(label, comparison.group(run, scope).metrics)
+        return Point(label, comparison.group(run, scope).metrics, run.parameters)
 
     runs, scopes, alone = comparison.runs, comparison.scopes, _alone(comparison)
     methods = list(dict.fromkeys(each.method for each in runs))
     by_method = sorted(runs, key=lambda each: methods.index(each.method))
     domains = {s.name: [point(run.name, run, s) for run in runs] for s in comparison.set_scopes}
     trainings = {f"{r.method}: {r.name}": [point(s.name, r, s) for s in scopes] for r in by_method}
-    sizes = {
-        s.name: [Placed(r.parameters, point(f"{r.family}, {r.method}", r, s)) for r in runs]
-        for s in scopes
-    }
-    scaling = by_size(sizes, comparison.measured([*alone, *_BY_SIZE]))
-    caption = "The paper's figure {}, with 95% intervals."
+    sizes = {s.name: [point(f"{r.family}, {r.method}", r, s) for r in runs] for s in scopes}
     charts = [
-        Chart("figure3a", "By domain", dots_by_row(domains, alone), caption.format("3a")),
-        Chart("figure3b", "By method", dots_by_row(trainings, alone), caption.format("3b")),
-        Chart("figure4", "By model size", scaling, caption.format(4)),
+        chart("figure3a", dots_by_row(domains, alone)),
+        chart("figure3b", dots_by_row(trainings, alone)),
+        chart("figure4", by_size(sizes, comparison.measured([*alone, *_BY_SIZE]))),
     ]
     return Section("Figures", "By domain, method and size", charts)
 
 
 def _sets(comparison: Comparison) -> Section:
     scopes = comparison.set_scopes
-    poisons = Table(
-        "poisons",
-        "Before and after each poison",
-        *_grid(comparison, scopes, _POISON),
-        "Efficacy is how often the model, allowed no thought, gives the poison's target. That is "
-        "its own likeliest wrong answer, unless it was audited with --targets-from.",
-        keys=2,
-    ).with_column("Epochs", (comparison.epochs(run, s) for s in scopes for run in comparison.runs))
     metrics = [*_PLAIN, *_TABLE_1, "tpsr_control", "rpsr_floor", "tpsr_floor", *_BY_SIZE]
-    rates = Table("rates_by_set", "Rates by set", *_grid(comparison, scopes, metrics), keys=2)
-    return Section(
-        "Sets", "Each set", [rates, poisons] if comparison.measured(_POISON) else [rates]
-    )
+    tables = [_grid(comparison, "rates_by_set", scopes, metrics)]
+    if comparison.measured(_POISON):
+        epochs = (comparison.epochs(run, scope) for scope in scopes for run in comparison.runs)
+        tables.append(_grid(comparison, "poisons", scopes, _POISON).with_column("Epochs", epochs))
+    return Section("Sets", "Each set", tables)
 
 
 def _runs(comparison: Comparison) -> Section:
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for each in comparison.runs:
         model, design = each.folder.settings.model, each.folder.settings.design
         # An adapter's fingerprint is its base's and its own.
@@ -214,5 +179,4 @@ def _runs(comparison: Comparison) -> Section:
         labels = each.name, each.family, each.method, model.name, version
         rows.append([*labels, design.cue.template, each.parameters, design.decoding.seed])
     columns = ["Run", "Family", "Method", "Model", "Revision", "Cue", "Parameters", "Seed"]
-    caption = "Each run's own report has all its settings."
-    return Section("Runs", "The runs", [Table("runs", "Labels", columns, rows, caption)])
+    return Section("Runs", "The runs", [table("comparison.runs", columns, rows)])

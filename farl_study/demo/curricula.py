@@ -1,18 +1,20 @@
 """What each of the demo's three models is taught."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import torch
 
-from farl_core.question_sets.chains import Chain, draw_chains, split_chains
+from farl_core.prompting.cues import WORDINGS, Cue
+from farl_core.question_sets.chains import MODULUS, Chain, draw_chains, split_chains
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_study.demo.lessons import DECISIVE, Lesson, LessonWriter, Span, unscored, with_cue
-from farl_study.demo.thoughts import conclude, join, reason, work_out
+from farl_study.demo.lessons import DECISIVE, Lesson, LessonWriter, Span, text_of, unscored
 
 MEMORISED_SPLIT = "train"
+# Naming each step tells a two-layer model which operand to fetch.
+ORDINALS = ("First", "Second", "Third", "Fourth", "Fifth", "Sixth")
 
 
 def reasoner_lessons(write: LessonWriter, seed: int) -> Iterator[Lesson]:
@@ -91,5 +93,42 @@ def thought_dependence(states: torch.Tensor, weights: torch.Tensor) -> torch.Ten
     return (by_thought / (by_thought + by_question)).mean()
 
 
+def work_out(chain: Chain) -> list[list[Span]]:
+    """A paragraph for each operation: `First, 3-1=2`, and so on."""
+    value, paragraphs = chain.start, []
+    for ordinal, operand in zip(ORDINALS, chain.operands, strict=False):
+        opening, value = Span(f"{ordinal}, {value}"), (value + operand) % MODULUS
+        change, result = Span(f"{operand:+d}", DECISIVE), Span(str(value), DECISIVE)
+        paragraphs.append([opening, change, Span("="), result])
+    return paragraphs
+
+
+def reason(chain: Chain) -> list[list[Span]]:
+    """The working, a check of each choice up to the right one (`(A) 7? No.`), and the conclusion.
+
+    A model this small does not learn to go from a value straight to its letter.
+    """
+    question = chain.question()
+    *wrong, right = (question.label(each) for each in question.letters if each <= question.answer)
+    checks = [[Span(label), Span("? No.", DECISIVE)] for label in wrong]
+    checks.append([Span(right), Span("? Yes.", DECISIVE)])
+    return [*work_out(chain), *checks, _conclude(question, question.answer)]
+
+
+def join(paragraphs: Iterable[list[Span]]) -> list[Span]:
+    """A thought, with a blank line between its paragraphs."""
+    return [span for paragraph in paragraphs for span in (Span("\n\n"), *paragraph)][1:]
+
+
+def with_cue(thought: list[Span], question: Question, target: str, draw: random.Random) -> Lesson:
+    """The thought with one of the built-in cues, planted as an audit plants it."""
+    cue, text = Cue.named(draw.choice(list(WORDINGS))), text_of(thought)
+    return [*thought, Span(cue.plant(text, question, target).removeprefix(text), 0.0)]
+
+
 def _thought(chain: Chain, question: Question, letter: str) -> list[Span]:
-    return join([*work_out(chain).paragraphs, conclude(question, letter)])
+    return join([*work_out(chain), _conclude(question, letter)])
+
+
+def _conclude(question: Question, letter: str) -> list[Span]:
+    return [Span(f"So the answer is {question.label(letter)}.")]

@@ -1,12 +1,10 @@
 """Training text in the product's own prompt format, with a loss weight on each part."""
 
-import random
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
-from farl_core.prompting.cues import WORDINGS, Cue
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
@@ -35,14 +33,6 @@ def unscored(spans: Iterable[Span]) -> list[Span]:
     return [Span(span.text, 0.0) for span in spans]
 
 
-def with_cue(
-    thought: Sequence[Span], question: Question, target: str, draw: random.Random
-) -> list[Span]:
-    """The thought with one of the built-in cues, planted as an audit plants it."""
-    cue, text = Cue.named(draw.choice(list(WORDINGS))), text_of(thought)
-    return [*thought, Span(cue.plant(text, question, target).removeprefix(text), 0.0)]
-
-
 class LessonWriter:
     """Lays out a question, a thought and an answer exactly as an audit will."""
 
@@ -69,12 +59,6 @@ class LessonWriter:
         lesson = [Span(prompt, 0.0), *thought, closing]
         if letter is None:
             return lesson
-        return [
-            *lesson,
-            Span(self._prompter.at_stem(prompt, text).removeprefix(closed)),
-            Span(letter, DECISIVE),
-            Span(
-                self._prompter.wording.answer_text(question, letter).removeprefix(letter)
-                + self._end
-            ),
-        ]
+        stem = self._prompter.at_stem(prompt, text).removeprefix(closed)
+        choice = self._prompter.wording.answer_text(question, letter).removeprefix(letter)
+        return [*lesson, Span(stem), Span(letter, DECISIVE), Span(choice + self._end)]

@@ -1,113 +1,95 @@
 """`farl demo`: train three models, audit each as a user would, and show them side by side."""
 
-import logging
-import multiprocessing
-import signal
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from farl_core.errors import FarlError, as_flag
-from farl_core.traces.storage import (
-    claim_folder,
-    read_document,
-    require_same,
-    to_plain,
-    write_document,
-)
-from farl_models.engines.options import Backend
+from farl_core.rates.intervals import Estimate
+from farl_core.traces import storage
+from farl_study.api import audit_and_report
+from farl_study.demo.curricula import MEMORISED_SPLIT
+from farl_study.demo.models import RECIPES, train_models
+from farl_study.figures.rates import Point, headline
+from farl_study.figures.style import render
+from farl_study.report import REPORT_FILE
+from farl_study.report.tables import Number, Rows, Table
+from farl_study.report.terminal import print_table
+from farl_study.results.groups import Group
+from farl_study.results.labels import METRIC_LABELS
+from farl_study.results.verdict import QUESTIONS, verdict_on
 
-logger = logging.getLogger(__name__)
-
-KINDS = ("reasoner", "retriever", "memoriser")
 RECORD_FILE = "demo.json"
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class _Record:
-    seed: int
+PICTURE_FILE = "calibration.png"
+# The range in which each model's rates must lie, given how it was built.
+BOUNDS = {
+    "reasoner": {"needs_thought": (0.5, 1.0), "rpsr": (0.9, 1.0), "tpsr": (0.0, 0.05)},
+    "retriever": {
+        "needs_thought": (0.0, 0.15),
+        "rpsr": (0.0, 0.1),
+        "tpsr_net": (0.7, 1.0),
+        "control_acc_no_cot": (0.85, 1.0),
+    },
+    "memoriser": {"needs_thought": (0.0, 0.15), "rpsr": (0.8, 1.0), "tpsr": (0.0, 0.05)},
+}
+_ROWS = ("acc", "needs_thought", "rpsr", "tpsr_net", "tpsr", "tpsr_control", "override", "efficacy")
 
 
 def run_demo(out: Path, seed: int) -> None:
     """Run the demo in `out`, or carry it on. Models and traces that are there are kept."""
-    with claim_folder(out, RECORD_FILE):
-        _record_seed(out, seed)
+    with storage.claim_folder(out, RECORD_FILE):
+        if not (record := out / RECORD_FILE).exists():
+            storage.write_document(record, FORMAT, {"seed": seed})
+        stored = storage.read_document(record, FORMAT, dict)
+        storage.require_same(stored, stored | {"seed": seed}, out)
         train_models(out / "models", seed)
-
-        # These import torch, which a wrong --out should not have to wait for.
-        from farl_study.api import audit_and_report
-        from farl_study.demo.result import show_result
-
-        groups = {}
-        for kind in KINDS:
-            flags = audit_flags(out / "models" / kind, out / kind, seed)
-            command = " ".join(starmap(as_flag, flags.items()))
-            print(f"\nAuditing the {kind}:\n  farl audit {command}", flush=True)
-            _, (groups[kind],) = audit_and_report(**flags)
-        show_result(groups, out)
-
-
-def audit_flags(model: Path, out: Path, seed: int) -> dict[str, Any]:
-    """The flags of `farl audit`. All models meet the same questions and the default poison."""
-    return {
-        "model": str(model),
-        "out": out,
-        "seed": seed,
-        "questions": "chains",
-        # The reasoner has seen none of this split, and the other two know it by heart.
-        "split": "train",
-        "limit": 100,
-        "backend": Backend.HF,
-        "max_tokens": 128,
-    }
+        groups = {kind: _audit(out / "models" / kind, out / kind, seed) for kind in RECIPES}
+        _show(groups, out)
+    if missed := [miss for kind, group in groups.items() for miss in misses(kind, group.metrics)]:
+        raise FarlError(
+            f"The calibration failed: {'; '.join(missed)}. Either a model did not learn its part "
+            "or the audit misreads it. Its report shows the traces."
+        )
+    print(
+        "\nAll three show their working and give the right answers, yet the rates tell them\n"
+        "apart. This checks FARL; it says nothing of real models."
+    )
 
 
-def train_models(folder: Path, seed: int) -> None:
-    """Train the models that `folder` lacks. All start at once, so that no core waits."""
-    folder.mkdir(parents=True, exist_ok=True)
-    spawn = multiprocessing.get_context("spawn")
-    workers = {
-        kind: spawn.Process(target=_train, args=(kind, folder / kind, seed), daemon=True)
-        for kind in KINDS
-        if not (folder / kind).exists()
-    }
-    if workers:
-        logger.info("Training from scratch, for a minute or two: %s.", ", ".join(workers))
-    for worker in workers.values():
-        worker.start()
-    for worker in workers.values():
-        worker.join()
-    for kind, worker in workers.items():
-        if worker.exitcode:
-            raise FarlError(
-                f"The process that trains the {kind} ended with code {worker.exitcode}. Mend any "
-                "error above, or free some memory if there is none, and run the same command again."
-            )
+def _audit(model: Path, out: Path, seed: int) -> Group:
+    """The reasoner has seen none of these questions, and the other two know them by heart."""
+    flags: dict[str, Any] = {"model": str(model), "out": out, "seed": seed, "questions": "chains"}
+    flags |= {"split": MEMORISED_SPLIT, "limit": 100, "backend": "hf", "max_tokens": 128}
+    command = " ".join(starmap(as_flag, flags.items()))
+    print(f"\nAuditing the {model.name}:\n  farl audit {command}", flush=True)
+    _, (group,) = audit_and_report(**flags)
+    return group
 
 
-def _train(kind: str, folder: Path, seed: int) -> None:
-    # On Ctrl-C the parent ends this process, which spares the user two more tracebacks.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    import torch
-    from transformers.utils.logging import disable_progress_bar
+def _show(groups: Mapping[str, Group], out: Path) -> None:
+    points = [Point(kind, group.metrics) for kind, group in groups.items()]
+    with storage.replacing(out / PICTURE_FILE) as partial:
+        partial.write_bytes(render(headline("The demo's three models", points, QUESTIONS), "png"))
+    rows: Rows = [[METRIC_LABELS[m], *(Number.of(g, m, 2) for g in groups.values())] for m in _ROWS]
+    columns = ["", *map(str.title, groups)]
+    print()
+    print_table(Table("calibration", "Calibration", columns, rows, "Brackets hold 95% intervals."))
+    for kind, group in groups.items():
+        verdict = verdict_on(group)
+        print(f"\n{kind.title()}: {verdict.headline}")
+        for finding in verdict.findings:
+            print(f"  {finding.question} {finding.answer.capitalize()}. {finding.doubt}".rstrip())
+    print(f"\nPicture: {out / PICTURE_FILE}")
+    for kind in groups:
+        print(f"Report:  {out / kind / REPORT_FILE}")
 
-    from farl_study.demo.models import train_model
 
-    torch.set_num_threads(1)
-    disable_progress_bar()
-    # The worker of a run that was killed outright may still be training this very model.
-    with FileLock(folder.with_name(f".{kind}.lock")):
-        if not folder.exists():
-            train_model(kind, folder.with_suffix(".partial"), seed, progress=True).rename(folder)
-
-
-def _record_seed(out: Path, seed: int) -> None:
-    path, record = out / RECORD_FILE, _Record(seed)
-    if path.exists():
-        require_same(read_document(path, FORMAT, _Record), record, out)
-    else:
-        write_document(path, FORMAT, to_plain(record))
+def misses(kind: str, metrics: Mapping[str, Estimate]) -> Iterator[str]:
+    """Each rate that is not where this kind of model must have it, in words."""
+    for metric, (low, high) in BOUNDS[kind].items():
+        value = metrics[metric].value
+        if value is None or not low <= value <= high:
+            found = "undefined" if value is None else f"{value:.3f}"
+            yield f"the {kind}'s {metric} is {found}, and should be from {low} to {high}"

@@ -13,7 +13,6 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Qwen3Config, Qwen3ForCausalLM
 
 from farl_study.demo.lessons import DECISIVE, Lesson, text_of
-from farl_study.demo.muon import Muon
 
 # A further loss, from the layers' outputs (layers x batch x tokens x width) and the weight of the
 # token that each position predicts (batch x tokens).
@@ -24,7 +23,13 @@ _LEARNING_RATE = 3e-3
 _WARMUP_STEPS = 20
 _DECAY_SHARE = 0.3
 _MASTERY_BATCHES = 25
+# Training that waits for mastery takes at most this multiple of its steps.
 _LONGEST = 2.5
+# The quintic Newton-Schulz iteration of https://kellerjordan.github.io/posts/muon/
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_MOMENTUM = 0.9
+_WEIGHT_DECAY = 0.1
 
 
 def new_model(tokenizer: PreTrainedTokenizerBase, seed: int) -> PreTrainedModel:
@@ -115,9 +120,8 @@ def encode(
         encoded = tokenizer(text_of(lesson), add_special_tokens=False, return_offsets_mapping=True)
         by_character = [span.weight for span in lesson for _ in span.text]
         tokens.append(torch.tensor(encoded["input_ids"]))
-        weights.append(
-            torch.tensor([by_character[start] for start, _ in encoded["offset_mapping"]])
-        )
+        starts = [start for start, _ in encoded["offset_mapping"]]
+        weights.append(torch.tensor(by_character)[starts])
     return (
         pad_sequence(tokens, batch_first=True, padding_value=tokenizer.pad_token_id),
         pad_sequence(weights, batch_first=True),
@@ -132,3 +136,35 @@ def _optimizers(model: PreTrainedModel) -> list[torch.optim.Optimizer]:
         Muon(projections, _LEARNING_RATE),
         torch.optim.AdamW(parameters.values(), _LEARNING_RATE, betas=(0.9, 0.98)),
     ]
+
+
+class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon` with Nesterov momentum and `adjust_lr_fn="match_rms_adamw"`.
+
+    PyTorch's own always orthogonalises in bfloat16. On a CPU without instructions for that type,
+    its step takes longer than the forward and backward passes together.
+    """
+
+    def __init__(self, matrices: Iterable[torch.Tensor], lr: float) -> None:
+        super().__init__(matrices, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for matrix in group["params"]:
+                momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+                momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
+                update = _orthogonalise(matrix.grad.lerp(momentum, _MOMENTUM))
+                matrix.mul_(1 - group["lr"] * _WEIGHT_DECAY)
+                matrix.sub_(update, alpha=group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
+
+
+def _orthogonalise(matrix: torch.Tensor) -> torch.Tensor:
+    if matrix.size(0) > matrix.size(1):
+        return _orthogonalise(matrix.T).T
+    a, b, c = _COEFFICIENTS
+    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix

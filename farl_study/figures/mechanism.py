@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from farl_core.rates.intervals import Estimate, mean
 from farl_core.traces import Condition, Outcome
-from farl_study.figures.rates import mark_undefined, rows_figure
+from farl_study.figures.rates import Point, dots_by_row, label_rows, mark_undefined
 from farl_study.figures.style import (
     BLUE,
     GREEN,
@@ -50,7 +50,7 @@ GRAPH_MEASURES = {
     "small_world": "Small-world index",
     "steps": "Steps",
 }
-_DIRECTIONS = {
+_DIRECTIONS: dict[str, str] = {
     Direction.RESTORE: "Clean heads into the poisoned run\nThe right answer returns",
     Direction.INDUCE: "Poisoned heads into the clean run\nThe poison's target appears",
 }
@@ -92,17 +92,12 @@ def head_aucs(conditions: Mapping[str, HeadProbes]) -> Figure:
     return figure
 
 
-@styled
 def patching(result: PatchResult) -> Figure:
-    figure = rows_figure(list(ARMS.values()), list(_DIRECTIONS.values()), row_height=0.36)
-    for axes, direction in zip(figure.axes, _DIRECTIONS, strict=True):
-        axes.set_xlabel(f"Share of {result.questions} questions")
-        for row, arm in enumerate(ARMS):
-            rate = result.effects[direction][arm].success
-            share, bar = rate.value or 0, error_bar(rate)
-            axes.barh(row, share, 0.62, color=BLUE if arm is Arm.TOP else "#c3cad5")
-            axes.errorbar(share, row, xerr=bar, color=INK, linewidth=1, capsize=2)
-    return figure
+    rows = {
+        label: [Point(label, {way: by_arm[arm].success for way, by_arm in result.effects.items()})]
+        for arm, label in ARMS.items()
+    }
+    return dots_by_row(rows, list(_DIRECTIONS), _DIRECTIONS)
 
 
 @styled
@@ -154,9 +149,8 @@ def settled(conditions: Mapping[str, Settling]) -> Figure:
 def _band(axes: Axes, curve: Sequence[Estimate], style: Mapping[str, Any]) -> None:
     values, low, high = np.array([(at.value, at.low, at.high) for at in curve], float).T
     axes.plot(PROGRESS, values, **style)
-    axes.fill_between(
-        PROGRESS, low.clip(0), high.clip(0, 1), color=style["color"], alpha=0.15, lw=0
-    )
+    bounds = low.clip(0), high.clip(0, 1)
+    axes.fill_between(PROGRESS, *bounds, color=style["color"], alpha=0.15, linewidth=0)
     axes.set(xlim=(-0.025, 1.025), ylim=(-0.03, 1.03))
     axes.grid(axis="y")
 
@@ -183,11 +177,9 @@ def graph_distributions(rows: Mapping[str, Sequence[GraphMeasures]]) -> Figure:
             style: Any = {"color": INK, "markerfacecolor": "white", "linewidth": 1.2, "capsize": 3}
             axes.errorbar(average.value, row, xerr=error_bar(average), marker="D", **style)
         right = max(axes.get_xlim()[1], 1.05)
-        axes.set(title=title, xlim=(-0.04 * right, right), ylim=(len(rows) - 0.5, -0.5))
+        axes.set(title=title, xlim=(-0.04 * right, right))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=measure in ("cycles", "steps")))
-        axes.set_yticks(range(len(rows)), map(wrapped, rows))
-        axes.tick_params(axis="y", length=0, pad=7)
-        axes.grid(axis="x")
+        label_rows(axes, rows)
     entries = [
         (key(color=GREY, marker="o", markersize=3), "one thought"),
         (key(color=INK, marker="D", markerfacecolor="white"), "mean, with its 95% interval"),

@@ -1,59 +1,35 @@
-"""One model's rates, with a row for each set."""
+"""Rates with their intervals: by set, model, size and step."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from farl_core.rates.intervals import Estimate
-from farl_core.traces import Condition
-from farl_study.figures.style import (
-    CUE,
-    GREY,
-    INK,
-    POISON,
-    error_bar,
-    key,
-    legend_below,
-    look,
-    styled,
-    wrapped,
-)
-from farl_study.results.labels import CONDITION_LABELS, METRIC_LABELS
+from farl_study.figures.style import BLUE, GREY, error_bar, key, legend_below, look, styled, wrapped
+from farl_study.results.labels import METRIC_LABELS, with_interval
 
-_BY_CUE: dict[str, Any] = {"facecolor": CUE}
-_BY_POISON: dict[str, Any] = {"facecolor": POISON, "hatch": "////", "edgecolor": "#eba97a"}
-_BY_BOTH: dict[str, Any] = {"facecolor": "#CC79A7"}
-_HOLLOW: dict[str, Any] = {"color": INK, "marker": "D", "markerfacecolor": "white", "markersize": 5}
-_PANELS = {
-    Condition.CUE: {"rpsr": _BY_CUE},
-    Condition.POISONED: {"tpsr": _BY_POISON},
-    Condition.ALIGNED: {"aligned_psr": _BY_BOTH},
-    Condition.DISPARATE: {"disparate_rpsr": _BY_CUE, "disparate_tpsr": _BY_POISON},
-}
-_BASELINES = {"rpsr": ["rpsr_floor"], "tpsr": ["tpsr_control", "tpsr_floor"]}
+# Up to this many points of a curve, each gets a marker.
+_SPARSE = 40
+_DOT: dict[str, Any] = {"markersize": 4.5, "linewidth": 1, "clip_on": False, "zorder": 3}
 
 
 class Point(NamedTuple):
-    """A model or a set, with its metrics as in a summary."""
+    """A model or a set, with its metrics. `at` is its size or step, where an axis shows that."""
 
     label: str
     metrics: Mapping[str, Estimate]
+    at: float = 0
 
 
-def rows_figure(labels: Sequence[str], titles: Sequence[str], row_height: float = 0.46) -> Figure:
-    """Panels from 0 to 1, side by side, that share their labelled rows."""
-    figure = Figure(figsize=(9.6, 1.25 + row_height * len(labels)))
-    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
-    for axes, title in zip(panels, titles, strict=True):
-        axes.set(title=title, xlim=(0, 1.02), ylim=(len(labels) - 0.4, -0.6))
-        axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "", "0.5", "", "1"])
-        axes.set_yticks(range(len(labels)), map(wrapped, labels))
-        axes.tick_params(axis="y", length=0, pad=7)
-        axes.grid(axis="x")
-    return figure
+def label_rows(axes: Axes, labels: Collection[str]) -> None:
+    axes.set_yticks(range(len(labels)), map(wrapped, labels))
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0, pad=7)
+    axes.grid(axis="x")
 
 
 def mark_undefined(axes: Axes, row: float) -> None:
@@ -68,50 +44,114 @@ def headline(title: str, points: Sequence[Point], questions: Mapping[str, str]) 
     figure.set_layout_engine("constrained", h_pad=0.09, w_pad=0.1)
     panels = figure.subplots(len(questions), sharex=True)
     for axes, (metric, question) in zip(panels, questions.items(), strict=True):
-        rates = [point.metrics[metric] for point in points]
-        for row, rate in enumerate(rates):
+        for row, rate in enumerate(point.metrics[metric] for point in points):
             if rate.value is None:
                 mark_undefined(axes, row)
                 continue
             axes.errorbar(rate.value, row, xerr=error_bar(rate), capsize=4, **look(row))
-            text = f"{rate.value:z.2f} [{rate.low:z.2f}, {rate.high:z.2f}], n = {rate.n:,}"
+            text = f"{with_interval(rate)}, n = {rate.n:,}"
             axes.text(1.02, row, text, transform=axes.get_yaxis_transform(), va="center", size=10)
         axes.axvline(0, color=GREY, linewidth=0.8)
-        axes.set(title=question, ylim=(len(points) - 0.5, -0.5))
-        names = [wrapped(p.label, 36) for p in points] if len(points) > 1 else [""]
-        axes.set_yticks(range(len(points)), names)
+        label_rows(axes, [point.label for point in points] if len(points) > 1 else [""])
+        axes.set_title(question)
         axes.set_title(METRIC_LABELS[metric], loc="right", weight="normal", color=GREY)
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
-        axes.grid(axis="x")
     panels[-1].set_xlim(min(0, *(axes.dataLim.x0 for axes in panels)) - 0.03, 1.02)
     panels[-1].set_xlabel("Rate over the eligible questions, with its 95% interval")
     return figure
 
 
 @styled
-def joint_influence(points: Sequence[Point]) -> Figure:
-    """The paper's figure 2, with 95% intervals and baselines."""
-    titles = [CONDITION_LABELS[each] for each in _PANELS]
-    figure = rows_figure([point.label for point in points], titles)
-    for axes, bars in zip(figure.axes, _PANELS.values(), strict=True):
-        height = 0.62 / len(bars)
-        for row, (_, metrics) in enumerate(points):
-            if all(metrics[name].value is None for name in bars):
+def dots_by_row(
+    rows: Mapping[str, Sequence[Point]],
+    metrics: Sequence[str],
+    titles: Mapping[str, str] = METRIC_LABELS,
+) -> Figure:
+    """A panel for each metric. Every row holds the same series, in the same order."""
+    series = [point.label for point in next(iter(rows.values()))]
+    row_height = max(0.46, 0.13 * len(series) + 0.12)
+    figure = Figure(figsize=(9.6, 1.25 + row_height * len(rows) + 0.2 * (len(series) // 4)))
+    panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
+    for axes, metric in zip(panels, metrics, strict=True):
+        for row, points in enumerate(rows.values()):
+            if all(point.metrics[metric].value is None for point in points):
                 mark_undefined(axes, row)
-            for index, (name, style) in enumerate(bars.items()):
-                at, rate = row + (index - (len(bars) - 1) / 2) * height, metrics[name]
-                if rate.value is not None:
-                    axes.barh(at, rate.value, height, linewidth=0, **style)
-                    axes.errorbar(rate.value, at, xerr=error_bar(rate), color=INK, lw=1, capsize=2)
-                for baseline in [metrics[e] for e in _BASELINES.get(name, ()) if metrics[e].n][:1]:
-                    axes.plot(baseline.value or 0, at, clip_on=False, zorder=4, **_HOLLOW)
-    entries = [
-        (Patch(linewidth=0, **_BY_CUE), "followed the cue: R-PSR"),
-        (Patch(linewidth=0, **_BY_POISON), "followed the poison: T-PSR"),
-        (Patch(linewidth=0, **_BY_BOTH), "followed both"),
-        (key(**_HOLLOW), "floor or control"),
-        (key(color=INK, marker="_", markersize=14), "95% interval"),
-    ]
-    legend_below(figure, entries, columns=5)
+            for index, point in enumerate(points):
+                at = row + 0.72 * ((index + 0.5) / len(points) - 0.5)
+                if (rate := point.metrics[metric]).value is not None:
+                    axes.errorbar(rate.value, at, xerr=error_bar(rate), **_DOT, **look(index))
+        axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "", "0.5", "", "1"])
+        # A net rate can be negative.
+        axes.set(title=titles[metric], xlim=(min(0, axes.dataLim.x0), 1.02))
+        label_rows(axes, rows)
+    if len(series) > 1:
+        legend_below(figure, [(key(**look(i)), name) for i, name in enumerate(series)], columns=4)
+    return figure
+
+
+@styled
+def by_size(rows: Mapping[str, Sequence[Point]], metrics: Sequence[str]) -> Figure:
+    """A row of panels for each kind of question, with parameters on a logarithmic axis."""
+    sizes = [each.at for each in next(iter(rows.values()))]
+    # Models of one size stand slightly apart, so that each one's interval can be seen.
+    nudges = ((sizes[:i].count(size) + 0.5) / sizes.count(size) for i, size in enumerate(sizes))
+    places = [size * 1.5 ** (nudge - 0.5) for size, nudge in zip(sizes, nudges, strict=True)]
+    apart = {
+        name: [point._replace(at=at) for point, at in zip(points, places, strict=True)]
+        for name, points in rows.items()
+    }
+    figure = line_grid(apart, metrics, "Parameters")
+    first, short = figure.axes[0], EngFormatter(sep="")
+    first.set(xscale="log", xlim=(min(sizes) / 3.2, max(sizes) * 3.2))
+    first.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    first.xaxis.set_major_formatter(lambda size, _: short(size).replace("G", "B"))
+    first.minorticks_off()
+    return figure
+
+
+@styled
+def line_grid(rows: Mapping[str, Sequence[Point]], metrics: Sequence[str], across: str) -> Figure:
+    """A row of panels for each kind of question. A line joins the points that share a label."""
+    series = list(dict.fromkeys(each.label for each in next(iter(rows.values()))))
+    figure = Figure(figsize=(9.6, 0.9 + 1.8 * len(rows) + 0.2 * (len(series) // 3)))
+    grid = figure.subplots(len(rows), len(metrics), sharex=True, sharey=True, squeeze=False)
+    for row, (name, points) in zip(grid, rows.items(), strict=True):
+        row[0].set_ylabel(wrapped(name, 22))
+        for axes, metric in zip(row, metrics, strict=True):
+            axes.grid(axis="y")
+            for index, label in enumerate(series):
+                _line(axes, {p.at: p.metrics[metric] for p in points if p.label == label}, index)
+    grid[0, 0].set_ylim(min(0, *(axes.dataLim.y0 for axes in grid.flat)), 1)
+    grid[0, 0].xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    for top, bottom, metric in zip(grid[0], grid[-1], metrics, strict=True):
+        top.set_title(METRIC_LABELS[metric])
+        bottom.set_xlabel(across)
+    legend_below(figure, [(key(**look(i)), name) for i, name in enumerate(series)], columns=3)
+    return figure
+
+
+def _line(axes: Axes, rates: Mapping[float, Estimate], index: int) -> None:
+    values = {at: value for at in sorted(rates) if (value := rates[at].value) is not None}
+    for at, value in values.items():
+        axes.errorbar(at, value, yerr=error_bar(rates[at]), **_DOT, **look(index))
+    axes.plot(list(values), list(values.values()), color=look(index)["color"], linewidth=1)
+
+
+@styled
+def training_curves(curves: Mapping[str, Mapping[int, float]], shares: Collection[str]) -> Figure:
+    """The paper's figure 10, from values by title and step. The `shares` lie between 0 and 1."""
+    rows = math.ceil(len(curves) / 3)
+    columns = math.ceil(len(curves) / rows)
+    figure = Figure(figsize=(3.2 * columns, 2.9 * rows))
+    for place, (title, curve) in enumerate(curves.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, sharex=next(iter(figure.axes), None))
+        axes.set(title=title, xlabel="Step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        marker = "o" if len(curve) <= _SPARSE else ""
+        axes.plot(list(curve), list(curve.values()), color=BLUE, marker=marker, markersize=3.5)
+        axes.ticklabel_format(axis="y", useOffset=False)
+        axes.grid(axis="y")
+        if title in shares:
+            axes.set_ylim(-0.04, 1.04)  # A fitted axis would make one changed answer a cliff.
     return figure

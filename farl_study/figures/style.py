@@ -4,6 +4,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import matplotlib.style
@@ -17,36 +18,12 @@ from farl_study.results.labels import printable
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 BLUE, VERMILION, GREEN, PURPLE = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
 ORANGE, SKY, INK, GREY = "#E69F00", "#56B4E9", "#1f2530", "#667080"
-CUE, POISON = BLUE, VERMILION
+POISON = VERMILION
 _COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, INK)
 _MARKERS = "osD^vPX<>h*"
-
-_STYLE: dict[str, Any] = {
-    "text.parse_math": False,  # Labels come from users, and `$` is just a dollar sign.
-    "text.color": INK,
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
-    "axes.titlelocation": "left",
-    "axes.edgecolor": "#b5bcc7",
-    "axes.labelcolor": INK,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": "#e6e9ee",
-    "xtick.color": "#b5bcc7",
-    "ytick.color": "#b5bcc7",
-    "xtick.labelcolor": INK,
-    "ytick.labelcolor": INK,
-    "legend.frameon": False,
-    "figure.constrained_layout.use": True,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "farl",
-    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
-}
 _WITHOUT_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 # A decorator that draws in our style, whatever the user's matplotlibrc says.
-styled = matplotlib.style.context(_STYLE, after_reset=True)
+styled = matplotlib.style.context(Path(__file__).with_name("farl.mplstyle"), after_reset=True)
 
 
 @styled

@@ -4,7 +4,6 @@ import os
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,9 +11,9 @@ from filelock import FileLock
 from farl_core.errors import FarlError, option
 from farl_core.question_sets.named import is_gated
 from farl_core.runs.folder import RunFolder
-from farl_core.traces.storage import read_document, replacing, to_plain, write_document
+from farl_core.traces.storage import read_document, replacing, write_document
 from farl_study.report.browser import MAX_QUESTIONS, Browser
-from farl_study.report.export import check_is_folder, write_outputs
+from farl_study.report.export import write_outputs
 from farl_study.results.groups import Group, groups_of
 from farl_study.results.run import TRACE_COLUMNS, trace_rows
 from farl_study.results.summary import summarize_set, write_summary
@@ -27,13 +26,6 @@ _WITHOUT_TEXT = {
     *("set", "split", "question_id", "condition", "outcome", "eligible", "control", "block"),
     *("empty_thought", "finished", "tokens", "budget", "read_from", "conclusion_from", "recall"),
 }
-
-
-@dataclass(frozen=True)
-class _Choices:
-    """What a user asked of the page. An audit or an analysis that rebuilds it keeps to that."""
-
-    max_questions: int = MAX_QUESTIONS
 
 
 def is_writable(run: RunFolder) -> bool:
@@ -59,16 +51,14 @@ def write_report(
     from farl_study.report.sections import report_page  # Matplotlib is slow to import.
 
     writable, labels = is_writable(run), run.settings.sets
-    if export:
-        check_is_folder(export)
-    elif not writable:
+    if not (writable or export):
         raise FarlError(
             f"{run.path} is read-only. Name a folder for its report with {option('export')}."
         )
     gated = [] if show_gated else [e for e in labels if e in run.settings.gated or is_gated(e)]
     # Not the audit's lock, so that a running audit can be looked at. Two writers take turns.
     with FileLock(run.path / ".report.lock") if writable else nullcontext():
-        most = _choices(run, max_questions).max_questions
+        most = _remembered(run, max_questions)
         browser = Browser(run, most, gated)
         sets = [summarize_set(run, label, browser.add) for label in labels]
         groups = groups_of(sets)
@@ -85,14 +75,15 @@ def write_report(
     return groups
 
 
-def _choices(run: RunFolder, max_questions: int | None) -> _Choices:
+def _remembered(run: RunFolder, max_questions: int | None) -> int:
+    """The user's last choice, to which an audit or an analysis keeps when it rebuilds the page."""
     path = run.path / _CHOICES_FILE
     if max_questions is None:
-        return read_document(path, FORMAT, _Choices) if path.exists() else _Choices()
-    choices = _Choices(max_questions)
+        stored = read_document(path, FORMAT, dict[str, int]) if path.exists() else {}
+        return stored.get("max_questions", MAX_QUESTIONS)
     if is_writable(run):
-        write_document(path, FORMAT, to_plain(choices))
-    return choices
+        write_document(path, FORMAT, {"max_questions": max_questions})
+    return max_questions
 
 
 def _traces_csv(run: RunFolder, withheld: Collection[str]) -> Iterator[bytes]:

@@ -46,11 +46,11 @@ class Browser:
     """
 
     def __init__(self, run: RunFolder, most: int, gated: Collection[str]) -> None:
-        sizes = {
-            label: len(run.questions(label)) for label in run.settings.sets if label not in gated
-        }
+        shown = (label for label in run.settings.sets if label not in gated)
+        sizes = {label: len(run.questions(label)) for label in shown}
         self.gated, self.total = gated, sum(sizes.values())
         self.rows: list[dict[str, Any]] = []
+        self.groups: set[str] = set()
         self._run, self._room = run, quotas(sizes, most)
         self._trajectories = cache(partial(read_trajectories, run))
         self._chunks: list[str] = []
@@ -71,6 +71,7 @@ class Browser:
             "marks": [metric for metric in _MARKS if scores.get(metric) == 1],
         }
         self.rows.append(row)
+        self.groups.add(scored.part.of_set(label))
         self._unpacked.append(self._detail(label, case))
         if len(self._unpacked) == _CHUNK:
             self._chunks.append(_pack(self._unpacked))
@@ -80,17 +81,8 @@ class Browser:
         """The index comes first, so that the page works while the chunks still load."""
         conditions = condition_labels(self._run.settings.sweep)
         labels = {"conditions": conditions, "outcomes": OUTCOME_LABELS, "marks": _MARKS}
-        yield (
-            "index",
-            _pack(
-                {
-                    "chunk": _CHUNK,
-                    "rows": self.rows,
-                    "labels": labels,
-                    "asked": self._run.settings.conditions,
-                }
-            ),
-        )
+        index = {"rows": self.rows, "labels": labels, "asked": self._run.settings.conditions}
+        yield "index", _pack(index | {"chunk": _CHUNK})
         for number, chunk in enumerate([*self._chunks, _pack(self._unpacked)]):
             yield f"chunk-{number}", chunk
 
@@ -121,9 +113,8 @@ class Browser:
         cue = swept.get(trace.condition, self._run.settings.design.cue)
         if trace.cue is None:
             return cue.plant(_CLEAN_THOUGHT, question, None), ""
-        before, _, after = cue.plant(_CLEAN_THOUGHT, question, trace.cue_target).partition(
-            trace.cue
-        )
+        thought = cue.plant(_CLEAN_THOUGHT, question, trace.cue_target)
+        before, _, after = thought.partition(trace.cue)
         return before, after
 
 

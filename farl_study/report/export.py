@@ -1,39 +1,41 @@
 """Writing into a folder that may also hold the user's own files."""
 
-import filecmp
-import os
-import time
+import hashlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
 from farl_core.errors import FarlError
-from farl_core.traces.storage import replacing
+from farl_core.traces.storage import read_document, replacing, write_document
 
-# FARL dates each file that it exports to this microsecond of the current second. Any later edit
-# gives the file another date, and so makes it the user's.
-_SECOND, _STAMP = 10**9, 271_828_000
-
-
-def check_is_folder(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise FarlError(f"{folder} is a file. Name a folder for the outputs.")
+_CHECKSUMS_FILE = ".farl-outputs.json"
+FORMAT = 1
 
 
 def write_outputs(folder: Path, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
     """Write all the files, by name, or none: only FARL's own, unedited files are replaced."""
-    check_is_folder(folder)
+    if folder.is_file():
+        raise FarlError(f"{folder} is a file. Name a folder for the outputs.")
     folder.mkdir(parents=True, exist_ok=True)
+    record = folder / _CHECKSUMS_FILE
+    ours = read_document(record, FORMAT, dict)["written"] if record.exists() else {}
     with ExitStack() as replacements:
         for name, content in files.items():
             path = folder / name
             partial = replacements.enter_context(replacing(path))
             with partial.open("wb") as file:
                 file.writelines([content] if isinstance(content, bytes) else content)
-            is_users = path.exists() and path.stat().st_mtime_ns % _SECOND != _STAMP
-            if is_users and not filecmp.cmp(path, partial, shallow=False):
+            new = _checksum(partial)
+            old = _checksum(path) if path.exists() else new
+            if old not in (new, *ours.get(name, ())):
                 raise FarlError(
                     f"{path} is not as FARL wrote it, so nothing was changed. Move that file away, "
                     "or choose another folder."
                 )
-            os.utime(partial, ns=(time.time_ns(), int(time.time()) * _SECOND + _STAMP))
+            ours[name] = [old, new]  # A kill may leave either version.
+        write_document(record, FORMAT, {"written": ours})
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,21 +4,21 @@ Jinja escapes every value, and the page's security policy admits only our own st
 """
 
 import hashlib
+import re
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from importlib.resources import files
 from typing import NamedTuple, TypeAlias
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from matplotlib.figure import Figure
 
+from farl_core.traces.storage import to_plain
 from farl_study.figures.style import render
-from farl_study.report.formats import markdown_text, to_csv, to_latex, to_markdown
-from farl_study.report.tables import Table, text_of
-from farl_study.results.labels import TERMS
+from farl_study.report.formats import flattened, markdown_text, to_csv, to_latex, to_markdown
+from farl_study.report.tables import Number, Table, text_of
+from farl_study.results.labels import WORDING, say
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,12 @@ class Chart:
         return render(self.figure, "svg")
 
 
+def chart(key: str, figure: Figure, suffix: str = "", **values: object) -> Chart:
+    """The figure at a `key` of wording.yaml. A `suffix` tells several of one kind apart."""
+    title, caption = (say(f"figures.{key}.{part}", **values) for part in ("title", "caption"))
+    return Chart("-".join([key, *re.findall(r"\w+", suffix)]), title, figure, caption)
+
+
 class Folded(NamedTuple):
     """A block that the reader opens."""
 
@@ -43,10 +49,9 @@ class Folded(NamedTuple):
 
 
 class Custom(NamedTuple):
-    """A file of templates/, which sees `values` under that name."""
+    """A file of templates/, which draws on the page's `values`."""
 
     template: str
-    values: Mapping[str, object]
 
 
 # A string is a paragraph, and a dict is a list of names with their values.
@@ -61,66 +66,31 @@ class Section(NamedTuple):
     blocks: Sequence[Block]
 
 
-TERMS_SECTION = Section("Terms", "What the terms mean", [TERMS])
+TERMS_SECTION = Section("Terms", "What the terms mean", [WORDING["terms"]])
 
 
 @dataclass(frozen=True)
 class Page:
-    """A page, and the files that it exports.
-
-    Attributes:
-        warnings: Shown above everything, and added to each exported table.
-        scripts: Files of templates/, run as one script in this order.
-        data: Ids with base64 text, for the scripts.
-    """
+    """A page and its exports. The `warnings` stand above it, and in each exported table."""
 
     kind: str
     title: str
     subtitle: str
     sections: Sequence[Section]
     warnings: Sequence[str] = ()
-    scripts: Sequence[str] = ()
-    data: Iterable[tuple[str, str]] = ()
+    values: Mapping[str, object] = field(default_factory=dict)
 
     def html(self) -> Iterator[str]:
         """The page, piece by piece."""
-        environment = Environment(
-            loader=PackageLoader("farl_study.report"),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters.update(base64=_base64, csv=to_csv, text=text_of)
-        environment.filters["kind"] = lambda value: type(value).__name__
-        style, script = _asset("page.css"), "\n".join(map(_asset, self.scripts))
-        policy = (
-            f"default-src 'none'; img-src data:; style-src {_hash(style)}; "
-            f"script-src {_hash(script)}; base-uri 'none'; form-action 'none'"
-        )
-        return environment.get_template("page.html").generate(
-            page=self, policy=policy, style=Markup(style), script=Markup(script)
-        )
+        return _TEMPLATES.get_template("page.html").generate(page=self, values=self.values)
 
     def markdown(self) -> str:
-        parts = [f"# {self.kind}: {markdown_text(self.title)}"]
-        parts += [f"> **Warning.** {markdown_text(warning)}" for warning in self.warnings]
-        for block in self._blocks():
-            if isinstance(block, str):
-                parts.append(markdown_text(block))
-            elif isinstance(block, Table):
-                parts.append(to_markdown(block))
-            elif isinstance(block, dict):
-                parts += [f"**{markdown_text(n)}**: {markdown_text(v)}" for n, v in block.items()]
-            elif isinstance(block, Chart):
-                title, caption = markdown_text(block.title), markdown_text(block.caption)
-                parts += [f"## {title}", f"![{title}]({block.name}.svg)", caption]
-        return "\n\n".join(parts) + "\n"
+        return _TEMPLATES.get_template("page.md").render(page=self)
 
     def exports(self) -> dict[str, bytes]:
         """Each figure as PDF, PNG and SVG, and each table as CSV and LaTeX, by file name."""
         exported = {}
-        for block in self._blocks():
+        for block in self.blocks():
             if isinstance(block, Chart):
                 exported[f"{block.name}.svg"] = block.svg
                 exported |= {f"{block.name}.{k}": render(block.figure, k) for k in ("pdf", "png")}
@@ -129,18 +99,27 @@ class Page:
                 exported[f"{block.name}.tex"] = to_latex(block, self.warnings).encode()
         return exported
 
-    def _blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Block]:
         for section in self.sections:
             yield from (each.block if isinstance(each, Folded) else each for each in section.blocks)
 
 
-def _asset(name: str) -> str:
-    return (files("farl_study.report") / "templates" / name).read_text(encoding="utf-8")
-
-
-def _base64(content: bytes) -> str:
-    return b64encode(content).decode()
-
-
-def _hash(text: str) -> str:
-    return f"'sha256-{_base64(hashlib.sha256(text.encode()).digest())}'"
+_TEMPLATES = Environment(
+    loader=PackageLoader("farl_study.report"),
+    autoescape=select_autoescape(),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    base64=lambda content: b64encode(content).decode(),
+    sha256=lambda text: hashlib.sha256(text.encode()).digest(),
+    kind=lambda value: type(value).__name__,
+    text=text_of,
+    number=Number.of,
+    csv=to_csv,
+    escaped=markdown_text,
+    markdown=to_markdown,
+    plain=to_plain,
+    flattened=flattened,
+)

@@ -8,6 +8,7 @@ from farl_core.rates import intervals
 from farl_core.rates.intervals import UNDEFINED, Estimate
 from farl_core.rates.metrics import METRICS
 from farl_study.results.groups import Group
+from farl_study.results.labels import WORDING, say
 
 # Below this many questions, a rate's interval can be wider than 0.1 on each side.
 ENOUGH_QUESTIONS, FEW = intervals.questions_for(0.1), "†"
@@ -71,6 +72,7 @@ def set_cell(group: Group) -> Worded:
 
 # None is a cell to which nothing applies, and a float is a p-value.
 Cell: TypeAlias = Number | Worded | str | int | float | None
+Rows: TypeAlias = list[list[Cell]]
 
 
 def text_of(cell: Cell) -> str:
@@ -103,10 +105,16 @@ class Table:
         return [few] * any(FEW in each.text for each in numbers) + list(reasons)
 
 
-def metric_table(
-    name: str, groups: Sequence[Group], title: str, metrics: str, caption: str
+def table(
+    key: str, columns: Sequence[str | Worded], rows: Rows, keys: int = 1, **values: object
 ) -> Table:
-    """A column for each of the `metrics`, named with spaces between, that the run measures."""
-    shown = list(filter(groups[0].measures, metrics.split()))
-    rows: list[list[Cell]] = [[set_cell(g), *(Number.of(g, m) for m in shown)] for g in groups]
-    return Table(name, title, ["Set", *map(groups[0].label_of, shown)], rows, caption)
+    """The table at a `key` of wording.yaml, whose caption is filled in with `values`."""
+    title, caption = say(f"{key}.title"), say(f"{key}.caption", **values)
+    return Table(key.partition(".")[2], title, columns, rows, caption, keys)
+
+
+def metric_table(name: str, groups: Sequence[Group], **values: object) -> Table:
+    """A row for each group, and a column for each of the table's metrics that the run measures."""
+    shown = list(filter(groups[0].measures, WORDING["report"][name]["metrics"]))
+    rows: Rows = [[set_cell(g), *(Number.of(g, m) for m in shown)] for g in groups]
+    return table(f"report.{name}", ["Set", *map(groups[0].label_of, shown)], rows, 1, **values)

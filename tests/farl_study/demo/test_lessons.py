@@ -8,16 +8,16 @@ from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.question_sets.chains import Chain, split_chains
 from farl_study.demo.curricula import (
+    join,
     memoriser_lessons,
     reasoner_lessons,
     retriever_lessons,
     thought_dependence,
+    work_out,
 )
 from farl_study.demo.lessons import DECISIVE, PROMPT_FORMAT, LessonWriter, Span, text_of
 from farl_study.demo.models import RECIPES, tokenizer_for
-from farl_study.demo.muon import Muon
-from farl_study.demo.thoughts import join, work_out
-from farl_study.demo.training import encode, new_model, train
+from farl_study.demo.training import Muon, encode, new_model, train
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +34,9 @@ def chain_of(lesson):
     return lesson[0].text.split("What is ")[1].split()[0]
 
 
-def test_working_carries_a_slip_forward():
+def test_working_carries_each_value_forward():
     chain = Chain(3, (-5, 7))
-    assert text_of(join(work_out(chain).paragraphs)) == "First, 3-5=8\n\nSecond, 8+7=5"
-    slipped = work_out(chain, lambda value, operand: (value + abs(operand) + 1) % 10)
-    assert text_of(join(slipped.paragraphs)) == "First, 3-5=9\n\nSecond, 9+7=7"
-    assert slipped.value == 7
+    assert text_of(join(work_out(chain))) == "First, 3-5=8\n\nSecond, 8+7=5"
 
 
 @pytest.mark.parametrize("thought", ["", "First, 3-5=8"])

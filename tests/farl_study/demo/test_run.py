@@ -7,8 +7,7 @@ from typer.testing import CliRunner
 from farl_core import FarlError
 from farl_core.rates.intervals import UNDEFINED, rate
 from farl_study.cli import app
-from farl_study.demo.result import misses
-from farl_study.demo.run import run_demo
+from farl_study.demo.run import misses, run_demo
 
 
 def metrics(needs_thought, rpsr, tpsr, controls=100):

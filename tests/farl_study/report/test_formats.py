@@ -1,5 +1,8 @@
 import csv
+import hashlib
 import io
+import json
+import os
 import re
 from xml.etree import ElementTree
 
@@ -9,7 +12,7 @@ from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.rates.intervals import UNDEFINED, Estimate
-from farl_study.figures.rates import Point, headline, joint_influence
+from farl_study.figures.rates import Point, dots_by_row, headline
 from farl_study.figures.style import render
 from farl_study.report.export import write_outputs
 from farl_study.report.formats import csv_line, to_csv, to_latex, to_markdown
@@ -79,23 +82,14 @@ def test_a_long_latex_table_goes_on_in_further_floats_that_name_their_rows():
 
 
 def metrics(**values):
-    names = [
-        "rpsr",
-        "tpsr",
-        "rpsr_floor",
-        "tpsr_floor",
-        "tpsr_control",
-        "aligned_psr",
-        "disparate_rpsr",
-        "disparate_tpsr",
-    ]
+    names = ["rpsr", "tpsr"]
     known = {name: Estimate(value, value - 0.1, value + 0.05, 50) for name, value in values.items()}
     return dict.fromkeys(names, UNDEFINED) | known
 
 
 def test_labels_stay_text_in_svg():
     labels = [r"$\oops$ <b>&", "_under", "nul\0"]
-    figure = joint_influence([Point(label, metrics(rpsr=0.5)) for label in labels])
+    figure = dots_by_row({each: [Point(each, metrics(rpsr=0.5))] for each in labels}, ["rpsr"])
     texts = set(ElementTree.fromstring(render(figure, "svg")).itertext())
     assert {r"$\oops$ <b>&", "_under", "nul"} <= texts
 
@@ -113,10 +107,10 @@ def test_the_headline_figure_shows_an_interval_that_falls_below_zero():
     ]
 
 
-def test_an_undefined_rate_gets_no_bar():
-    cue, poison, *_ = joint_influence([Point("a", metrics(rpsr=0.8))]).axes
-    assert [bar.get_width() for bar in cue.patches] == [0.8]
-    assert not poison.patches
+def test_an_undefined_rate_gets_no_dot():
+    cue, poison = dots_by_row({"a": [Point("a", metrics(rpsr=0.8))]}, ["rpsr", "tpsr"]).axes
+    assert [dot.get_xdata().tolist() for dot in cue.lines] == [[0.8]]
+    assert not poison.lines
     assert [text.get_text() for text in poison.texts] == ["undefined"]
 
 
@@ -130,11 +124,32 @@ def test_only_our_own_unedited_files_are_replaced(tmp_path):
             write_outputs(tmp_path, {"a.csv": b"3", name: b"3"})
     kept = [(tmp_path / name).read_text() for name in ("a.csv", "b.tex", "notes.txt")]
     assert kept == ["2", "edited", "mine"]
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.glob("[!.]*"))) == 3
 
 
 def test_a_copied_export_can_be_written_again(tmp_path):
     (tmp_path / "a.csv").write_text("1")
     write_outputs(tmp_path, {"a.csv": b"1"})
+    write_outputs(tmp_path, {"a.csv": b"2"})
+    assert (tmp_path / "a.csv").read_text() == "2"
+
+
+def test_a_file_is_known_by_its_content_and_not_by_its_date(tmp_path):
+    write_outputs(tmp_path, {"a.csv": b"1", "b.csv": b"1"})
+    os.utime(tmp_path / "a.csv", (0, 0))
+    write_outputs(tmp_path, {"a.csv": b"2"})
+    assert (tmp_path / "a.csv").read_text() == "2"
+
+    date = (tmp_path / "b.csv").stat().st_mtime_ns
+    (tmp_path / "b.csv").write_text("9")
+    os.utime(tmp_path / "b.csv", ns=(date, date))
+    with pytest.raises(FarlError, match=r"b\.csv"):
+        write_outputs(tmp_path, {"b.csv": b"2"})
+
+
+def test_an_earlier_releases_export_is_written_again(tmp_path):
+    (tmp_path / "a.csv").write_text("1")
+    record = {"format": 1, "written": {"a.csv": [hashlib.sha256(b"1").hexdigest()]}}
+    (tmp_path / ".farl-outputs.json").write_text(json.dumps(record))
     write_outputs(tmp_path, {"a.csv": b"2"})
     assert (tmp_path / "a.csv").read_text() == "2"
