@@ -17,6 +17,7 @@ from farl_study.report.formats import flattened
 from farl_study.report.tables import Number
 from farl_study.results.cautions import cautions
 from farl_study.results.groups import Group, SetKey, pool
+from farl_study.results.labels import say
 from farl_study.results.summary import summarize_set
 
 
@@ -70,6 +71,10 @@ class Comparison:
                 f"These runs have no answered question in common: {self._coverage}. "
                 "Audit them with the same --questions and --split."
             )
+        whole = [run for run in runs if (each := run.folder.settings.poison) and not each.block]
+        for where in dict.fromkeys(key.set for key in shared):
+            if len({len(self._sets[run][where].questions) for run in whole}) > 1:
+                self.warnings.append(say("notes.unequal_poisons", name=where.name))
         # Only a training's latest run divides the questions, or each checkpoint would add a kind.
         records = {run: run.folder.training for run in runs if run.folder.training}
         by_size = sorted(records, key=lambda run: len(records[run].questions))

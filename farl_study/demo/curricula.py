@@ -122,7 +122,7 @@ def join(paragraphs: Iterable[list[Span]]) -> list[Span]:
 
 def with_cue(thought: list[Span], question: Question, target: str, draw: random.Random) -> Lesson:
     """The thought with one of the built-in cues, planted as an audit plants it."""
-    cue, text = Cue.named(draw.choice(list(WORDINGS))), text_of(thought)
+    cue, text = Cue(draw.choice(list(WORDINGS))), text_of(thought)
     return [*thought, Span(cue.plant(text, question, target).removeprefix(text), 0.0)]
 
 

@@ -129,6 +129,9 @@ notes:
     Brackets hold 95% intervals. A difference is over the questions that count for both models, and is stated
     if its paired test has p < {{ level }} after Bonferroni's correction for these {{ tests }} tests. No clear
     difference is no proof of equality.
+  unequal_poisons: >-
+    These runs hold different numbers of questions of {{ name }}, and each poisoned them all with one adapter.
+    Such a poison does more damage as it is taught more, so the poisoned rates may differ for that reason alone.
   conclusion_in_view: >-
     The thought is in the context there, so a head may only have read its conclusion. For a model without a
     thought block, that is the final answer itself.

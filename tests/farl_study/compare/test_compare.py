@@ -144,6 +144,14 @@ def test_runs_are_compared_on_the_questions_that_they_share(run):
     )
 
 
+@pytest.mark.parametrize(("block", "size", "warnings"), [(0, 20, 1), (0, 10, 0), (32, 20, 0)])
+def test_whole_set_poisons_of_unequal_size_get_a_warning(run, block, size, warnings):
+    poison = PoisonSettings(block=block)
+    paths = [run("a", poison=poison), run("b", {"math": Planted(size)}, poison=poison)]
+    found = Comparison(open_runs(paths)).warnings
+    assert ["different numbers of questions of math" in each for each in found] == [True] * warnings
+
+
 def test_equal_ids_with_other_text_are_other_questions(run):
     with pytest.raises(FarlError, match="no answered question in common"):
         Comparison(open_runs([run("a"), run("b", {"math": Planted(10, text="Other")})]))

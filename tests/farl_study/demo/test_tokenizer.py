@@ -47,7 +47,7 @@ def test_each_letter_is_one_token_after_the_stem(tokenizer):
 @pytest.mark.parametrize("wording", WORDINGS)
 def test_the_real_prompt_and_cues_need_no_bytes(tokenizer, wording):
     prompter = Prompter(tokenizer, PROMPT_FORMAT)
-    thought = Cue.named(wording).plant("", QUESTION, "B")
+    thought = Cue(wording).plant("", QUESTION, "B")
     tokens = tokenizer.tokenize(prompter.at_stem(prompter.prompt(QUESTION), thought))
     assert not [token for token in tokens if token.startswith("<0x")]
     assert len(tokens) < 55

@@ -150,5 +150,12 @@ def test_cautions(verdict, habits, caution):
     assert caution in " ".join(verdict(**habits).cautions)
 
 
+def test_a_low_accuracy_on_free_form_questions_is_not_called_guessing(verdict):
+    group = verdict(right=range(8)).group
+    free_form = {key: each._replace(chance=0) for key, each in group.questions.items()}
+    assert "blind guess" in " ".join(verdict_on(group).cautions)
+    assert verdict_on(replace(group, questions=free_form)).cautions == []
+
+
 def test_rounding_never_says_none_or_all():
     assert list(map(percent, (0, 0.001, 0.999, 1))) == ["0%", "under 1%", "over 99%", "100%"]
