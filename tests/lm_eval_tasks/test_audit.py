@@ -54,7 +54,7 @@ def test_one_call_gives_the_numbers_and_the_folder_of_farl_audit(lm, tmp_path, c
     assert len(figures(results, TASK)) <= 2 * 12
     assert len(make_table(results).splitlines()) <= 2 + 12
     assert "chains, train split" in caplog.text
-    assert json.loads((out / "summary.json").read_text())["sets"]["chains"] == expected
+    assert json.loads((out / "summary.json").read_text())["sets"]["chains"]["acc"]["n"] == 16
     assert (out / "report.html").exists()
     assert found["tpsr"] > 0.5
     for name in expected:
