@@ -53,7 +53,7 @@ class FarlTask(TabledTask):
     @spelling_options(as_lm_eval)
     def plan(self) -> Plan:
         """Made at its first use, since a task may be made before its model is."""
-        call, metadata = current_call(), {}
+        call, metadata = current_call(), dict[str, Any]()
         # lm-eval does not hand a group's metadata down. The outermost group comes first.
         for group in call.groups.values():
             if self in group.get_all_tasks():
@@ -98,7 +98,7 @@ class FarlTask(TabledTask):
         flags = self._seed | ({"system": system_instruction} if system_instruction else {})
         flags |= decoding_from(self.config.generation_kwargs)
         self.plan.ask([*self._docs], limit, flags, repeats)
-        self.set_instances([self._request(*each, n) for each in mine for n in range(repeats)])
+        self.set_instances([self._request(at, d, n) for at, d in mine for n in range(repeats)])
 
     def _request(self, doc_id: int, doc: Doc, repeat: int) -> Instance:
         prompt = self.plan.options[0].prompting.wording().ask(self.plan.questions[doc["id"]])
@@ -131,7 +131,7 @@ class FarlTask(TabledTask):
         scores, self._rows, self.responses = ScoreTable(self._metrics), {}, {}
         for question in self.plan.asked:
             doc, found = self._docs[question.id], (each.log.of(question.id) for each in repeats)
-            asked = [{name: each[name] for name in kept if name in each} for each in found]
+            asked = [{name: each[name] for name in sorted(each) if name in kept} for each in found]
             doc["traces"], *later = ({c: to_plain(t) for c, t in each.items()} for each in asked)
             doc |= {"repeats": later} if later else {}
             self.responses[question.id] = [_text(t.get(self.measure.conditions[0])) for t in asked]

@@ -31,7 +31,7 @@ from lm_eval_tasks.table import Table, pooled_figures
 REQUEST_TYPE = "farl_conditions"
 
 
-def _code_using(function: Callable[..., object], *names: str) -> object:
+def _code_using(function: Callable[..., object], *names: str) -> Any:
     code = inspect.unwrap(function).__code__
     if gone := set(names) - {*code.co_varnames, *code.co_cellvars, *code.co_names}:
         raise ImportError(
