@@ -119,7 +119,7 @@ class TransformersEngine:
             while len(running) > 1 and _tokens_held(running) > capacity:
                 cache.remove(running[-1])
                 queue.insert(0, running.pop())
-            if queue and len(running) < self.batch_size and cache.takes_rows(running):
+            if queue and len(running) < self.batch_size:
                 self._admit(queue, running, cache, _FULL * capacity - _tokens_held(running))
             unread = sum(row.unread for row in running if not row.is_writing)
             replies = self._advance(running, self._read(cache, running))
@@ -138,18 +138,15 @@ class TransformersEngine:
     def _admit(
         self, queue: list[_Row], running: list[_Row], cache: SlotCache | ModelCache, room: float
     ) -> None:
-        """Start the oldest rows whose adapters can share the batch. One row always fits."""
+        """Start waiting rows whose adapters can share the batch. One row always fits."""
         chosen = self._adapters.choose(row.adapter for row in running + queue)
-        unread = 0
-        for row in [each for each in queue if each.adapter in chosen]:
+        for row in cache.joining([row for row in queue if row.adapter in chosen], running):
             room -= _tokens_held([row])
-            is_full = len(running) == self.batch_size or unread >= cache.tokens_at_once or room < 0
-            if running and is_full:
+            if running and (len(running) == self.batch_size or room < 0):
                 break
             queue.remove(row)
             running.append(row)
             cache.add(row)
-            unread += row.unread
 
     @torch.no_grad()
     def _read(self, cache: SlotCache | ModelCache, rows: Sequence[Row]) -> torch.Tensor:

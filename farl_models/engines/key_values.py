@@ -1,12 +1,12 @@
 """What the transformers engine keeps of each row between forward passes."""
 
 from bisect import bisect, insort
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import ceil, log
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ _WORTH_A_GROUP = 8192
 _STEPS_A_LAYOUT = 4
 # A long prompt attends in pieces, since a mask grows with the square of their length.
 _QUERIES_AT_ONCE = 1024
+# A pass takes in no more rows once it has this many tokens to read.
+_TOKENS_AT_ONCE = 4096
 _GROWTH = 1.125
 
 
@@ -45,6 +47,9 @@ class Row:
         return len(self.tokens) - self.read
 
 
+R = TypeVar("R", bound=Row)
+
+
 class _Shelf(NamedTuple):
     """Rows of like length, whose slots lie one row after another. None marks a row that left."""
 
@@ -60,9 +65,6 @@ class SlotCache:
     generating rows on shelves, where attention reads them in place. Slot 0 is padding.
     """
 
-    # A pass takes in no more rows once it has this many tokens.
-    tokens_at_once = 4096
-
     def __init__(self, prefix_tokens: int, most_prefixes: int) -> None:
         """Recent sequences keep up to `prefix_tokens` slots, for the requests that extend them."""
         self.layers: list[torch.Tensor] = []
@@ -73,8 +75,13 @@ class SlotCache:
         self._prefixes: dict[tuple[Any, ...], Slots] = {}
         self._sorted: list[tuple[Any, ...]] = []
 
-    def takes_rows(self, running: Collection[Row]) -> bool:
-        return True
+    def joining(self, queue: list[R], running: list[R]) -> Iterator[R]:
+        """The rows that may join the next pass. Each is added before the next is taken."""
+        unread = 0
+        for row in queue:
+            yield row
+            if (unread := unread + row.unread) >= _TOKENS_AT_ONCE:
+                return
 
     def add(self, row: Row) -> None:
         key = (str(row.adapter), *row.tokens[:-1])
@@ -163,7 +170,7 @@ class SlotCache:
             row.slots = moved[row.slots]
         self._prefixes = {key: moved[slots] for key, slots in self._prefixes.items()}
         # Sizes recur, so that torch can reuse the memory that an earlier pool has freed.
-        size = int(_GROWTH ** (ceil(log(len(source), _GROWTH)) + 1)) + self.tokens_at_once // 8
+        size = int(_GROWTH ** (ceil(log(len(source), _GROWTH)) + 1)) + _TOKENS_AT_ONCE // 8
         index = torch.as_tensor(_padded([np.where(source < self._size, source, 0)], size))
         for at, layer in enumerate(self.layers):
             index = index.to(layer.device)
@@ -215,15 +222,18 @@ class ModelCache:
     Rows are padded on the left and share no prefix. None can join after the first pass.
     """
 
-    tokens_at_once = 16384
-
     def __init__(self) -> None:
         self.state: Any = None
         self._rows: list[Row] = []
         self._mask = torch.empty(0)
 
-    def takes_rows(self, running: Collection[Row]) -> bool:
-        return not running
+    def joining(self, queue: list[R], running: list[R]) -> Iterator[R]:
+        """A whole batch of like lengths: of rows that end at once, or else of those that write."""
+        brief = [row for row in queue if row.budget <= 2]
+        ordered = [] if running else sorted(brief or queue, key=lambda row: len(row.tokens))
+        for before, row in enumerate(ordered):
+            if before * len(row.tokens) <= 4 * _TOKENS_AT_ONCE:
+                yield row
 
     def add(self, row: Row) -> None:
         row.read, self.state = 0, None

@@ -106,6 +106,14 @@ def test_the_batch_stays_full_while_jobs_remain():
     assert set(rows[:-18]) == {4}
 
 
+def test_a_recurrent_models_batch_is_of_rows_that_write():
+    engine = TransformersEngine(
+        tiny_model("lfm2", **ARCHITECTURES["lfm2"]), spelling_tokenizer(), 2
+    )
+    ask(engine, [each for p in PROMPTS for each in (Continue(p, 5, allowed=(7,)), Score(p, [3]))])
+    assert (engine.meter.steps, engine.meter.mean_rows) == (2 + 2 * 5, 2)
+
+
 def in_little_memory(monkeypatch, tokens, batch_size=None):
     """A token's keys and values take 256 bytes, and the rows get a sixth of a CPU's memory."""
     monkeypatch.setattr("farl_models.engines.hf.free_memory", lambda _: 6 * 256 * tokens)
