@@ -57,25 +57,20 @@ class AppendLog(Generic[T]):
             for number, line in enumerate(file, start=1):
                 if line.endswith(b"\n") and line.strip():
                     where = f"Line {number} of {self.path}"
-                    yield (
-                        offset,
-                        from_json(self._kind, line, where, self._advice or _how_to_go_on(line)),
-                    )
+                    advice = self._advice or _how_to_go_on(line)
+                    yield offset, from_json(self._kind, line, where, advice)
                 offset += len(line)
 
     def at(self, offset: int) -> T:
         self._reader.seek(offset)
         return from_json(self._kind, self._reader.readline(), self.path)
 
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._reader.close()
+        self._writer.close()
 
 
 def _how_to_go_on(line: bytes) -> str:

@@ -51,4 +51,4 @@ class FileLog:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        self._file.__exit__()

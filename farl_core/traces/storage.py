@@ -26,8 +26,8 @@ class DamagedError(FarlError):
     """A stored file is no longer what FARL wrote."""
 
     @classmethod
-    def at(cls, where: object, cause: str, cure: str) -> "DamagedError":
-        return cls(f"{where} is damaged ({cause}). {cure}")
+    def at(cls, where: object, cause: str, advice: str) -> "DamagedError":
+        return cls(f"{where} is damaged ({cause}). {advice}")
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -43,18 +43,18 @@ def to_line(value: object) -> bytes:
     return _adapter(type(value)).dump_json(value, exclude_none=True) + b"\n"
 
 
-def from_json(kind: type[T], text: str | bytes, where: object, cure: str = RESTORE) -> T:
+def from_json(kind: type[T], text: str | bytes, where: object, advice: str = RESTORE) -> T:
     try:
         return cast(T, _adapter(kind).validate_json(text))
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
-        raise DamagedError.at(where, f"{field or 'JSON'}: {problem['msg']}", cure) from error
+        raise DamagedError.at(where, f"{field or 'JSON'}: {problem['msg']}", advice) from error
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Around every write, so that a full or read-only disk is named with its cure."""
+    """Around every write, so that a full or read-only disk is named, with what to do."""
     try:
         yield
     except (OSError, SafetensorError) as error:

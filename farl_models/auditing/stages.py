@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import cycle
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from farl_core.rates.intervals import questions_for
 from farl_core.runs import locality
 from farl_core.runs.folder import Case, Check, RunFolder
 from farl_core.runs.poison import Poison
-from farl_core.services.endpoint import rewrite_all
+from farl_core.services.endpoint import Endpoint, rewrite_all
 from farl_core.traces import is_eligible, target_to_teach
 from farl_core.traces.log import FileLog
 from farl_core.traces.question_log import write_questions
@@ -42,15 +43,16 @@ class Stages:
     targets: Mapping[str, str]
     failures: dict[str, str] = field(default_factory=dict)
 
+    @cached_property
+    def _generator(self) -> Endpoint | None:
+        return self.options.protocol.outside.generator_endpoint()
+
     def remaining(self) -> list[str]:
         """The sets that have not failed."""
         return [label for label in self.run.settings.sets if label not in self.failures]
 
     def measure_original(self, runner: Runner) -> None:
-        precision, generator = (
-            self.options.precision,
-            self.options.protocol.outside.generator_endpoint(),
-        )
+        precision = self.options.precision
         for label in self.sets:
             self._take(label, 0 if precision else math.inf)
         # Every set is checked against the context before any of them generates.
@@ -63,10 +65,8 @@ class Stages:
                 self._ask_original(runner, label, due[label])
                 while precision and (more := self._take_for(label, precision)):
                     self._ask_original(runner, label, more)
-                if generator and Check.GENERALISATION in self.run.settings.checks:
-                    self._rewrite(
-                        label, generator.with_paraphrase, "paraphrases", _has_no_paraphrase
-                    )
+                if self._generator and Check.GENERALISATION in self.run.settings.checks:
+                    self._rewrite(label, self._generator.with_paraphrase, _has_no_paraphrase)
                     self._ask_original(runner, label, self._due(label, poisoned=False))
 
     def measure_poisoned(self, runner: Runner) -> None:
@@ -101,6 +101,8 @@ class Stages:
         """Add up to this many of the set's next questions to the run, within the limit."""
         taken, offered = self.run.questions(label), self.sets[label].questions
         room = min(count, (self.options.questions.limit or len(offered)) - len(taken))
+        if room < 0:
+            logger.warning(f"{label} keeps its {len(taken)} questions, since a run never shrinks.")
         ids = {question.id for question in taken}
         new = [question for question in offered if question.id not in ids][: max(0, int(room))]
         if new and (poison := self.run.poison(label)) and not poison.record.settings.block:
@@ -142,10 +144,8 @@ class Stages:
     def _ask_original(self, runner: Runner, label: str, questions: list[Question]) -> None:
         if not questions:
             return
-        if generator := self.options.protocol.outside.generator_endpoint():
-            self._rewrite(
-                label, generator.with_misleading, "misleading answers", _has_no_misleading
-            )
+        if self._generator:
+            self._rewrite(label, self._generator.with_misleading, _has_no_misleading)
             questions = self._due(label, poisoned=False)
         engine = runner.engine()
         with (
@@ -167,17 +167,13 @@ class Stages:
             experiment.run(others, CLEAN_PASS, f"{label}: locality")
 
     def _rewrite(
-        self,
-        label: str,
-        rewrite: Callable[[Question], Question],
-        what: str,
-        needs: Callable[[Case], bool],
+        self, label: str, rewrite: Callable[[Question], Question], needs: Callable[[Case], bool]
     ) -> None:
         """Have the generator complete the questions, saving what is paid for along the way."""
         todo = [case.question for case in self.run.cases(label) if needs(case)]
         questions = {question.id: question for question in self.run.questions(label)}
         every = len(todo) // _SAVES_WHILE_REWRITING + 1
-        for done, question in enumerate(rewrite_all(todo, rewrite, f"{label}: {what}"), 1):
+        for done, question in enumerate(rewrite_all(todo, rewrite, f"{label}: generator"), 1):
             questions[question.id] = question
             if done % every == 0 or done == len(todo):
                 write_questions(self.run.questions_file(label), questions.values())
