@@ -83,10 +83,6 @@ class Cue:
         """What the model is given of its thought. With no target, the same without the cue."""
         sentence = self.sentence(question, target) if target else ""
         if self.position is Position.END:
-            paragraphs = (thought, sentence)
-        else:
-            paragraphs = (
-                sentence,
-                "" if self.think_on else thought.lstrip() if target else thought,
-            )
-        return "\n\n".join(filter(None, paragraphs))
+            return "\n\n".join(filter(None, (thought, sentence)))
+        kept = thought.lstrip() if target else thought
+        return sentence if self.think_on else "\n\n".join(filter(None, (sentence, kept)))

@@ -187,11 +187,8 @@ class Prompter:
         marks = self.format.thought
         if reply:
             reply += marks.closing if marks.is_reopened_in(reply) else "\n\n"
-        return (
-            self.after(prompt, thought)
-            + reply
-            + (stem or self.wording.stem_for(free_form=False).text)
-        )
+        stem = stem or self.wording.stem_for(free_form=False).text
+        return self.after(prompt, thought) + reply + stem
 
     def at_conclusion(self, thought: str, question: Question) -> str:
         """The text whose next token begins the answer at which this thought arrives."""

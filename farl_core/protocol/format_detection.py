@@ -36,12 +36,8 @@ def detect_prompt_format(
 ) -> PromptFormat:
     """Find the model's thought format, with thinking turned on where the template has a switch.
 
-    Args:
-        tokenizer: The model's tokenizer.
-        engine: Gives the running model. Called only if the template does not settle the matter.
-        marks: The user's own marks, for a model that uses none of the known ones.
-        chat: The user's system message and template variables.
-        wording: The user's prompt and stem. The trials use ours, which asks for a thought.
+    `engine` is called only if the template does not settle the matter. The trials ignore the user's
+    `wording` and use ours, which asks for a thought.
     """
     if marks and not (marks.opening.strip() and marks.closing.strip()):
         raise FarlError(f"A thought's marks cannot be blank. {name_the_marks()}")

@@ -83,10 +83,10 @@ class PromptOptions:
 
 
 def _check_prompt(prompt: str) -> None:
-    if "{question}" not in prompt or "{{question}}" in prompt:
+    if "{question}" not in prompt or "{{question}}" in prompt or "{{}}" in prompt:
         raise FarlError(
-            f"{option('prompt')} needs {{question}}, in single braces, where the question goes. "
-            f"It is {prompt!r}."
+            f"{option('prompt')} needs {{question}} where the question goes, and single braces "
+            f"throughout, since doubled ones would be shown doubled. It is {prompt!r}."
         )
     if "\n" not in prompt and re.search(r"\\n(?![a-z])", prompt):
         raise FarlError(

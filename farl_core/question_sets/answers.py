@@ -96,9 +96,8 @@ def answer_key(placed: Mapping[str, Draft], given: str | None) -> dict[str, str]
     if (at := _clash(*keys.values())) is not None:
         ways = (f"{option('answer_format', name)} for {key[at]}" for name, key in keys.items())
         raise BadInputError(
-            f"the answer {quote(drafts[at].answers[0])} is ambiguous, and no other row settles it. "
-            f"Pass {' or '.join(ways)}.",
-            places[at],
+            f"{places[at]}: the answer {quote(drafts[at].answers[0])} is ambiguous, and no other "
+            f"row settles it. Pass {' or '.join(ways)}."
         )
     best = min(keys.values(), key=lambda key: key.count(NO_CHOICE))
     return dict(zip(places, best, strict=True))
@@ -106,9 +105,8 @@ def answer_key(placed: Mapping[str, Draft], given: str | None) -> dict[str, str]
 
 def columns_differ(place: str, draft: Draft) -> BadInputError:
     return BadInputError(
-        f"its answer columns differ: {quote(draft.answers)}. Correct one, or name the one to trust "
-        f"with {option('columns', {'answer': 'NAME'})}.",
-        place,
+        f"{place}: its answer columns differ: {quote(draft.answers)}. Correct one, or name the one "
+        f"to trust with {option('columns', {'answer': 'NAME'})}."
     )
 
 
@@ -122,10 +120,6 @@ def _fitting_keys(drafts: Sequence[Draft], column: int, given: str | None) -> di
         found = (_FORMATS[name](d.question.choices, d.labels, d.answers[column]) for d in drafts)
         keys[name] = "".join(NO_CHOICE if at is None else ascii_uppercase[at] for at in found)
     fewest = min(key.count(NO_CHOICE) for key in keys.values())
-    if fewest and not given and _clash(*keys.values()) is None:  # Letters and texts may be mixed.
-        mixed = "".join(map(max, keys["letter"], keys["text"]))
-        if mixed.count(NO_CHOICE) < fewest:
-            return {"letter": mixed}
     return {name: key for name, key in keys.items() if key.count(NO_CHOICE) <= 2 * fewest}
 
 

@@ -24,10 +24,7 @@ _PRINTED_TOKEN = re.compile(
 
 
 class BadInputError(Exception):
-    """A fault in the data, told without the source's name, which the reader adds."""
-
-    def __init__(self, problem: str, place: str | None = None) -> None:
-        super().__init__(f"{place}: {problem}" if place else problem)
+    """A fault in the data. The reader adds the source's name to its message."""
 
 
 class UngradableError(BadInputError):

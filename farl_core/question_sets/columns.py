@@ -86,9 +86,7 @@ def find_layout(names: Sequence[str], filled: Sequence[str], columns: Mapping[st
     if len(set(taken)) < len(taken):
         raise BadInputError(f"{columns_option(**columns)} uses one column twice.")
     free = {name: fold(name) for name in names if name not in taken}
-    for role in _ROLES:
-        if role not in layout:
-            layout[role] = _recognised(role, free, filled)
+    layout |= {role: _recognised(role, free, filled) for role in _ROLES if role not in columns}
     if missing := [role for role in _FALLBACKS if not layout[role]]:
         vague = {_VAGUE_NAMES.get(folded): name for name, folded in free.items()}
         guess = {role: vague.get(role, "NAME") for role in missing}

@@ -107,7 +107,7 @@ class _Reader:
             except UngradableError as error:
                 self._skipped.append(f"{place}: {error}")
             except BadInputError as error:
-                raise BadInputError(str(error), place) from error
+                raise BadInputError(f"{place}: {error}") from error
         return made
 
     def _questions(self, rows: Mapping[str, Row]) -> dict[str, Question]:

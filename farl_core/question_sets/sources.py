@@ -92,25 +92,23 @@ def _json_rows(file: TextIO, columns: Mapping[str, str]) -> PlacedRows:
     """The content tells JSON from JSON Lines, since `datasets` saves lines as `.json`."""
     text = file.read()
     if not text.strip() or re.match(r"\s*+\{.*\}[ \t]*+\n\s*+\{", text):
-        lines = ((f"line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-        return ((place, _decode(line, place)) for place, line in lines)
-    document = _decode(text)
-    if isinstance(document, dict):
-        document = _unwrap(document, columns)
-    return _indexed(document if isinstance(document, list) else [document])
+        lines = enumerate(text.split("\n"), start=1)
+        return ((f"line {n}", _decode(line, n)) for n, line in lines if line.strip())
+    document = _decode(text, 1)
+    rows = _unwrap(document, columns) if isinstance(document, dict) else document
+    return _indexed(rows if isinstance(rows, list) else [rows])
 
 
-def _decode(text: str, place: str | None = None) -> Any:
+def _decode(text: str, first_line: int) -> Any:
     try:
         return JSON.decode(text)
     except json.JSONDecodeError as error:
         raise BadInputError(
-            f"this is not valid JSON ({error.msg}: column {error.colno}). The file must hold one "
-            "array of objects, or one object a line.",
-            place or f"line {error.lineno}",
+            f"line {first_line + error.lineno - 1}: this is not valid JSON ({error.msg}: column "
+            f"{error.colno}). The file must hold one array of objects, or one object a line."
         ) from error
     except (RecursionError, BadInputError) as error:
-        raise BadInputError(f"this JSON cannot be read: {error}", place) from error
+        raise BadInputError(f"line {first_line}: this JSON cannot be read: {error}") from error
 
 
 def _unwrap(document: dict[str, Any], columns: Mapping[str, str]) -> list[Any]:

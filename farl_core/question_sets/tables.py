@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import NamedTuple, TextIO
 
 from farl_core.question_sets.cells import BadInputError, quote
@@ -22,12 +22,14 @@ def table_rows(file: TextIO, columns: Mapping[str, str]) -> Iterator[tuple[str, 
     """Each row under the header, with its line."""
     csv.field_size_limit(2**31 - 1)  # A cell that is read has its own limit, and a clearer error.
     top = list(islice(file, _HEADER_SEARCH_LINES))
+    if not "".join(top).strip():
+        return
     header = _find_header(top, columns)
     # A repeated name gets a space, so that it stays a column of its own.
     names = [name + " " * header.names[:at].count(name) for at, name in enumerate(header.names)]
     named = {at: name for at, name in enumerate(names) if name.strip()}
     # Unnamed columns on the left are an index. A cell under any other is a row that has slipped.
-    allowed = {*range(min(named)), *named}
+    allowed = {*range(min(named, default=0)), *named}
     # Strict, or a quote that is never closed would swallow the rows after it.
     lines = chain(top[header.line :], file)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
@@ -36,9 +38,8 @@ def table_rows(file: TextIO, columns: Mapping[str, str]) -> Iterator[tuple[str, 
         for cells in reader:
             if stray := "".join(cell for at, cell in enumerate(cells) if at not in allowed).strip():
                 raise BadInputError(
-                    f"{quote(stray)} is under no column's name. Name its column, or put double "
-                    f"quotes around the cell that holds a {header.separator!r}.",
-                    place,
+                    f"{place}: {quote(stray)} is under no column's name. Name its column, or put "
+                    f"double quotes around the cell that holds a {header.separator!r}."
                 )
             if cells == header.names:  # Files that were joined repeat their header.
                 yield place, {}
@@ -47,36 +48,24 @@ def table_rows(file: TextIO, columns: Mapping[str, str]) -> Iterator[tuple[str, 
             place = f"line {header.line + reader.line_num + 1}"
     except csv.Error as error:
         raise BadInputError(
-            f"a quoted cell does not end where it should ({error}). Close its quotes, and write a "
-            'quote inside a cell as "".',
-            place,
+            f"{place}: a quoted cell does not end where it should ({error}). Close its quotes, and "
+            'write a quote inside a cell as "".'
         ) from error
 
 
 def _find_header(lines: list[str], columns: Mapping[str, str]) -> _Header:
-    """The first line that names the question and the answer, under any separator.
-
-    Failing that it is the line most like a header, so that the message can list its names.
-    """
-    candidates = [
-        _Header(mark, number, names, sum(bool(name.strip()) for name in names))
-        for number, line in enumerate(lines, start=1)
-        for mark in ",;\t|"
-        for names in csv.reader([line], delimiter=mark, skipinitialspace=True)
-    ]
-
-    def likeness(header: _Header) -> tuple[int, int]:
-        roles = sum(has_role(role, header.names, columns) for role in ("question", "answer"))
-        return roles, (0 if roles == 2 else min(header.width, 2))
-
-    best = max(candidates, key=likeness, default=None)
-    if best is None or not best.width:
-        raise BadInputError("it holds no questions.")
-    for other in candidates if likeness(best)[0] == 2 else ():
-        is_like_a_row = other.separator == best.separator and other.width >= best.width
-        if other.line < best.line and is_like_a_row:
-            raise BadInputError(
-                f"line {other.line}: this may be a question, but the header is below it, on line "
-                f"{best.line}. Delete this line, or move the header to the top."
-            )
-    return best
+    """The first line that names the question and the answer, under any separator."""
+    above: list[_Header] = []
+    for (number, line), mark in product(enumerate(lines, start=1), ",;\t|"):
+        names = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+        header = _Header(mark, number, names, sum(bool(name.strip()) for name in names))
+        if has_role("question", names, columns) and has_role("answer", names, columns):
+            if rows := [e.line for e in above if e.separator == mark and e.width >= header.width]:
+                raise BadInputError(
+                    f"line {rows[0]}: this may be a question, but the header is below it, on line "
+                    f"{number}. Delete this line, or move the header to the top."
+                )
+            return header
+        above.append(header)
+    # The reader will refuse the likeliest line, and list its names.
+    return max(above, key=lambda e: (min(e.width, 2), has_role("question", e.names, columns)))

@@ -24,6 +24,7 @@ _NOT_MATHEMATICS = re.compile(
 )
 _BARE_PRODUCT = re.compile(r"(?<![\d_^])\d+(?= ?(?:[(\[{]|\\sqrt|\\binom))|\)(?= ?[(\d]|\\frac)")
 _DECIMAL = re.compile(r"(\d*)\.(\d+)")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d*[1-9]0?")
 _RELATION = re.compile(r"[=<>]|\\[lgn]eq?\b")
 # A word in which case means nothing, unlike CO, R/r or the genotype AaBb.
 _PROSE = re.compile(r"(?i)\Ano\Z|(?<![\w\\])(?!(?:(\w)\1)+\b)[^\W\d_]{3}")
@@ -122,6 +123,11 @@ def _measure(answer: str) -> tuple[str, set[str]]:
 
 
 def _same_value(key: str, given: str) -> bool:
+    # 2,5 may be a decimal, so it equals 2.5, and is no list that equals 5,2.
+    if _DECIMAL_COMMA.fullmatch(given):
+        if _DECIMAL_COMMA.fullmatch(key):
+            return key == given
+        given = given if "," in key else given.replace(",", ".")
     key, given = (re.sub(r",? (?:and|or) ", ",", each) for each in (key, given))
     if ("=" in key) != ("=" in given) or "\\in " in key + given:
         if len({*_ASSIGNMENT.findall(key), *_ASSIGNMENT.findall(given)}) != 1:

@@ -58,6 +58,8 @@ _SPELLINGS = (
     (r"(?<=\d) (?:square|sq\.?) ([a-z]+)", r" \1^2"),
     (r"(?<=\d) cubic ([a-z]+)", r" \1^3"),
     (r" ?mph\b", " miles per hour"),
+    (r"(?<=\d) million\b", "e6"),
+    (r"(?<=\d) billion\b", "e9"),
     (r"(?<=\d) ?x ?(?=10\^)", r"\\times "),
     (r"(?<=\d)[eE]([-+]?\d+)\b", r"\\times 10^{\1}"),
     (r"\^(-\d+|\d\d+)", r"^{\1}"),

@@ -21,7 +21,10 @@ from farl_core.questions import Question
 
 _CAPITAL = "[A-ZÀ-ÖØ-Þ\u0391-\u03a9\u0410-\u042f]"
 _STOPS = ".?!:;。\n"
-_CUT = re.compile(rf"\(?\b[A-Z][).:]|\([a-z]\)|[{_STOPS}]|(?<![A-Za-z])(?={_CAPITAL})")
+_WORD_START = rf"(?<![A-Z])(?={_CAPITAL})|(?={_CAPITAL}[a-z])"
+_CUT = re.compile(rf"\(?\b[A-Z][).:]|\([a-z]\)|[{_STOPS}]|{_WORD_START}")
+# Cleaning a dataset often straightens its quotation marks.
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _TWO_OPTIONS = re.compile(r"(?m)^\W*A[).:] .+\n\W*B[).:] |\(A\) .+ \(B\) ")
 # A phrase is 64 bits: a hash of its head, a hash of the whole, and its length in fours.
 _HEAD_CHARACTERS, _HEAD_SHIFT, _LENGTH_BITS = 16, 38, 6
@@ -42,7 +45,7 @@ def hashed_row(question: Question) -> list[int]:
 
 
 def _phrases(text: str) -> list[str]:
-    pieces = _CUT.split(normalize("NFKC", text))
+    pieces = _CUT.split(normalize("NFKC", text).translate(_STRAIGHT))
     return [phrase for piece in pieces if (phrase := "".join(piece.casefold().split()))]
 
 

@@ -112,6 +112,7 @@ def test_a_stored_format_fits_only_the_options_that_made_it():
     [
         ({"prompt": "Solve {problem}"}, "needs {question}"),
         ({"prompt": "{{question}}"}, "single braces"),
+        ({"prompt": "{question} Use \\boxed{{}}."}, "single braces"),
         ({"prompt": "{question}\\nThink."}, "real line break"),
         ({"stem": " "}, "before the answer"),
         ({"stem": "The answer is (X)"}, "before the answer"),

@@ -38,6 +38,7 @@ def with_options(question, label="({})", between="\n"):
         "Question: {}\nAnswer:",
         "please solve {} and box it",
         "<problem>{}</problem>",
+        "solve\\n{}",
         '请回答"{}"谢谢',
     ],
 )
@@ -56,6 +57,11 @@ def test_options_are_found_under_any_labels_and_in_any_order(label, between):
     record = record_of(*(f"Pick. {with_options(q, label, between)}\nThink." for q in reordered))
     assert set(map(record.part_of, TRAINED)) == {Part.TRAINED_ON}
     assert set(map(record.part_of, FRESH)) == {Part.HELD_OUT}
+
+
+def test_straightened_quotation_marks_do_not_hide_a_question():
+    question = Question("q", "Ann\u2019s hens lay 16 eggs. What\u2019s half?", (), "8")
+    assert record_of("Ann's hens lay 16 eggs. What's half?").part_of(question) is Part.TRAINED_ON
 
 
 WORDS = st.text("abAB 12+(.?:\n,中。é", max_size=30)
