@@ -65,16 +65,18 @@ class Engine(Protocol):
     Attributes:
         tokenizer: The model's tokenizer.
         context_length: The most tokens that a sequence may hold, if known.
-        concurrency: How many requests keep the engine busy.
         may_drop_marks: Whether others decode its text, and so may leave special tokens out.
         meter: Its work so far. Tokens that a cache spared it are not counted as read.
     """
 
     tokenizer: Tokenizer
     context_length: int | None
-    concurrency: int
     may_drop_marks: bool
     meter: Meter
+
+    @property
+    def concurrency(self) -> int:
+        """How many requests keep the engine busy."""
 
     def serve(self, waiting: deque[Request]) -> Iterator[tuple[Request, Reply]]:
         """Answer requests in any order until none waits. More may be added between replies.

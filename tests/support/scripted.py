@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors.numpy import save_file
+
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.conditions import CLEAN_PASS, TraceSettings
 from farl_core.protocol.decoding import Decoding
@@ -246,7 +248,7 @@ class ScriptedEngine:
 def write_scripted_poison(folder, asked=ASKED, save_adapter=None):
     """What `farl poison` would leave for the scripted model, in one pair of blocks.
 
-    `save_adapter(folder)` writes a block's PEFT files. Without it, the weights are an empty file.
+    `save_adapter(folder)` writes a block's PEFT files. Without it, its file holds no weights.
     """
     questions = load_questions("chains", limit=asked)
     engine, log = ScriptedEngine(ScriptedModel()), MemoryLog()
@@ -264,7 +266,7 @@ def write_scripted_poison(folder, asked=ASKED, save_adapter=None):
     for block, (_, path) in zip(blocks, poison.block_adapters(), strict=True):
         path.mkdir()
         (path / "block.json").write_text(json.dumps({"block": vars(block)}))
-        (path / "adapter_model.safetensors").touch()
+        save_file({}, path / "adapter_model.safetensors")
         if save_adapter:
             save_adapter(path)
     recall = [Condition.POISONED_NO_THOUGHT]
