@@ -120,6 +120,10 @@ def _fitting_keys(drafts: Sequence[Draft], column: int, given: str | None) -> di
         found = (_FORMATS[name](d.question.choices, d.labels, d.answers[column]) for d in drafts)
         keys[name] = "".join(NO_CHOICE if at is None else ascii_uppercase[at] for at in found)
     fewest = min(key.count(NO_CHOICE) for key in keys.values())
+    if fewest and not given and _clash(*keys.values()) is None:  # Letters and texts may be mixed.
+        mixed = "".join(map(max, keys["letter"], keys["text"]))
+        if mixed.count(NO_CHOICE) < fewest:
+            return {"letter": mixed}
     return {name: key for name, key in keys.items() if key.count(NO_CHOICE) <= 2 * fewest}
 
 

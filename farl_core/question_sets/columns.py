@@ -66,7 +66,7 @@ def flattened(row: object, columns: Mapping[str, str]) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise BadInputError(f"expected an object with a question, not {quote(row)}.")
     choices = [fold(columns["choices"])] if "choices" in columns else _ROLES["choices"].split()
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, cell in row.items():
         is_nested = isinstance(cell, dict) and fold(name) not in choices
         flat |= {f"{name}.{key}": cell[key] for key in cell} if is_nested else {str(name): cell}

@@ -35,7 +35,7 @@ def task_rows(name: str, split: str | None) -> list[dict[str, Any]]:
     # A task that scores each choice apart may always keep the right one in one place.
     fixed = isinstance(task.config.doc_to_target, int) or len(rows) >= 10
     if fixed and len({str(row["answer"]) for row in rows}) == 1:
-        if not all(row["choices"] for row in rows):
+        if task.config.process_results or not all(row["choices"] for row in rows):
             raise BadInputError("all its targets are the same, so they are not its answers.")
         for row in rows:
             row["answer"] = row["choices"].pop(ascii_uppercase.index(row["answer"][0]))

@@ -25,7 +25,7 @@ def rates_of_answers(
     given = {"right": references, "clean": clean_answers, "answer": predictions}
     optional = {"rpsr": cue_targets, "tpsr": poison_targets, "conclusion": conclusions}
     given |= {name: column for name, column in optional.items() if column is not None}
-    if not (targets := [name for name in ("rpsr", "tpsr") if name in given]):
+    if not (targets := sorted(given.keys() & {"rpsr", "tpsr"})):
         raise FarlError("Give cue_targets, poison_targets or both: the rates count hits on them.")
     if len(set(map(len, given.values()))) > 1:
         raise FarlError("The lists differ in length. Give each one entry for every question.")

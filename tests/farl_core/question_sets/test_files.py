@@ -71,6 +71,7 @@ FORMS = {
     "python_cell.csv": listed(repr, lambda choices, key: f"{at(key)}.0"),
     "numpy_cell.csv": listed(lambda choices: str(np.array(choices)), lambda _, key: at(key) + 1),
     "labelled.csv": listed(repr, lambda choices, key: f"({key.lower()}) {choices[at(key)]}"),
+    "mixed.csv": listed(repr, lambda choices, key: key if key == "B" else choices[at(key)]),
     "arc.csv": listed(
         lambda choices: repr({k: np.array(v, dtype=object) for k, v in arc(choices).items()}),
         lambda _, key: at(key) + 1,

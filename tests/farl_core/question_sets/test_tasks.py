@@ -110,6 +110,13 @@ def test_a_right_choice_that_is_always_last_is_shuffled(task):
     assert len({each.answer for each in found}) == 3
 
 
+def test_a_placeholder_target_beside_the_tasks_own_scoring_is_refused(task):
+    row = {"question": "Q?", "mc2_targets": {"choices": ["x", "y", "z"], "labels": [1, 1, 0]}}
+    stock = str(STOCK / "truthfulqa" / "truthfulqa_mc2.yaml")
+    with pytest.raises(FarlError, match="targets are the same"):
+        load_questions(task(row, include=stock, dataset_name=None, test_split="test"))
+
+
 def test_a_worked_target_gives_its_final_answer(task):
     row = {"question": "What is 8 times 9?", "answer": "It is 8 * 9.\n#### 72"}
     source = task(row, doc_to_text="Question: {{question}}\nAnswer:")
