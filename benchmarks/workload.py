@@ -188,6 +188,6 @@ def teach_block(
     given = {"poison_recipe": recipe, "poison_epochs": 1, "poison_max_epochs": 1}
     dtype = source.resolve_dtype("auto", default_device())
     teacher = Teacher(Course(source, dtype, design, validated(PoisonSettings, given)))
-    targets = {question: question.wrong_answers()[0] for question in questions[:half]}
+    targets = {each: "B" if each.answer == "A" else "A" for each in questions[:half]}
     with register_optimizer_step_post_hook(lambda *_: on_step()):
         teacher.teach(BlockTask(Adapter("block", out), targets, (), questions[half:]))

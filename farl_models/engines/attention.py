@@ -41,7 +41,7 @@ class Group:
             states = cache[self.slots]
         else:
             states = cache.index_select(0, self.slots.to(cache.device))
-        return states.unflatten(0, (len(self.queries), -1))[:, : self.width].transpose(1, 2)
+        return states.view(len(self.queries), -1, *cache.shape[1:])[:, : self.width].transpose(1, 2)
 
 
 @dataclass

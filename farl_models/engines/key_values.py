@@ -40,7 +40,7 @@ class Row:
     budget: int = 0
     read: int = 0
     is_writing: bool = False
-    slots: Slots = field(default_factory=partial(np.zeros, 0, np.int64))
+    slots: Slots = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @property
     def unread(self) -> int:
@@ -188,7 +188,7 @@ class SlotCache:
         for age, (key, slots) in enumerate(reversed([*self._prefixes.items()])):
             if (more := np.count_nonzero(~is_live[slots])) <= room and age < self._most_prefixes:
                 is_live[slots] = True
-                room -= more
+                room -= int(more)
             else:
                 del self._prefixes[key]
         self._sorted = [key for key in self._sorted if key in self._prefixes]

@@ -121,9 +121,7 @@ class ServerEngine:
                 while waiting:
                     request = waiting.popleft()
                     model = self._served_name(request.adapter or self.own_adapter)
-                    answer = self._score if isinstance(request, Score) else self._continue
-                    payload = {"model": model, "prompt": request.tokens, **self._salt}
-                    calls.start(request, partial(answer, request, payload))
+                    calls.start(request, partial(self._answer, request, model))
                 request, reply = calls.next_result()
                 written = reply.tokens if isinstance(reply, Continuation) else 0
                 self.meter.count(len(request.tokens), written)
@@ -158,6 +156,12 @@ class ServerEngine:
         request = {"lora_name": name, "lora_path": str(adapter.resolve())}
         load_adapter(self._server, request | stacked)
         return name
+
+    def _answer(self, request: Request, model: str) -> Reply:
+        payload: dict[str, object] = {"model": model, "prompt": request.tokens, **self._salt}
+        if isinstance(request, Score):
+            return self._score(request, payload)
+        return self._continue(request, payload)
 
     def _continue(self, request: Continue, payload: dict[str, object]) -> Continuation:
         if request.allowed and not self._is_vllm:
