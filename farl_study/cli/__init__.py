@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -17,7 +16,7 @@ _INSTEAD_OF_REPEATING = {
     "--model": "Run the command once for each, and set audits side by side with `farl compare`.",
     "--questions": "Give it once, with commas between the sets.",
 }
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
+_COMMANDS: dict[str, list[Any]] = {
     "Get started": [measuring.demo, questions.questions],
     "Measure a model": [measuring.audit, measuring.poison],
     "Read the results": [reporting.report, reporting.compare],

@@ -10,11 +10,13 @@ from farl_study.results.verdict import how_often, verdict_on
 from tests.support.runs import Planted, write_run
 
 THINKER = Planted(100, needs_thought=range(100))
+# Habits are planted in ranges, so further pairs would differ widely and widen every interval.
+ONE_PAIR = PoisonSettings(block=50)
 
 
 @pytest.fixture
 def verdict(tmp_path):
-    def on(poison=PoisonSettings(), **habits):  # noqa: B008
+    def on(poison=ONE_PAIR, **habits):
         run = write_run(tmp_path / "run", {"s": replace(THINKER, **habits)}, poison=poison)
         return verdict_on(summarize_set(run, "s"))
 
