@@ -3,7 +3,7 @@
 from farl_trl.attribution import AttributionCallback
 from farl_trl.config import FARLConfig
 from farl_trl.npo import npo_loss
-from farl_trl.question_rows import question_dataset
+from farl_trl.prompts import question_dataset
 from farl_trl.rollouts import answer_reward, conclusion_reward
 from farl_trl.trainer import FARLTrainer
 

@@ -22,16 +22,15 @@ from farl_models.batches import attention_for_any_shape
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.config import FARLConfig
 from farl_trl.npo import NpoStep
-from farl_trl.reference import Reference
-from farl_trl.rollouts import REWARDS, Rollout, batch_figures, recall_example
+from farl_trl.rollouts import REWARDS, Rollout, batch_figures
 
 
 class Algorithm(TrainerCallback):
     """What FARL adds to TRL's loop."""
 
-    def __init__(self, trainer: RecordingTrainer, reference: Reference | None) -> None:
-        self.reference = reference
-        self.npo = NpoStep(trainer, reference)
+    def __init__(self, trainer: RecordingTrainer) -> None:
+        self.reference = trainer.reference
+        self.npo = NpoStep(trainer)
         self._trainer = trainer
         self._batch: list[Rollout] = []
         self._resumed_mid_epoch = self._save_is_due = False
@@ -62,19 +61,14 @@ class Algorithm(TrainerCallback):
                 "prompt and the chat template leave thinking on."
             )
         rewards_answers = any(each in self._trainer.reward_funcs for each in REWARDS.values())
-        if not rewards_answers or any(each.answer for each in rollouts):
-            return
-        if any(each.finished for each in rollouts):
-            self._warn(
-                "No rollout of this batch gave a readable answer, so rewards tie and GRPO learns "
-                f"nothing. Read some with {option('log_completions', True)}. If the model closes "
-                f"its thought in an unusual way, give {option('thought_marks')}."
+        if rewards_answers and not any(each.answer for each in rollouts):
+            cure = (
+                f"Read some with {option('log_completions', True)}. If the model closes its "
+                f"thought in an unusual way, give {option('thought_marks')}."
+                if any(each.finished for each in rollouts)
+                else f"All ran into the token budget, so raise {option('max_completion_length')}."
             )
-        else:
-            self._warn(
-                "Every rollout of this batch ran into the token budget, so rewards tie and GRPO "
-                f"learns nothing. Raise {option('max_completion_length')}."
-            )
+            self._warn(f"No rollout of this batch gave a readable answer, so rewards tie. {cure}")
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.npo.note_learning_rates()
@@ -86,21 +80,20 @@ class Algorithm(TrainerCallback):
         batch_is_over = state.global_step % args.steps_per_batch == 0
         if batch_is_over:
             self.forget(args)
-        # Rollouts are not saved, so a checkpoint waits until they are used up.
+        # Checkpoints hold no rollouts, so saving waits for the batch's last update.
         self._save_is_due |= control.should_save
         control.should_save = self._save_is_due and batch_is_over
         self._save_is_due &= not batch_is_over
 
     def forget(self, args: FARLConfig) -> None:
         """Take the NPO update, and log the recall before it. Plain GRPO only logs the recall."""
-        batch, tokenizer = self._batch, self._trainer.prompter.tokenizer
-        one_per_prompt = batch[:: args.num_generations]
-        examples = [recall_example(each, tokenizer) for each in one_per_prompt if each.target]
+        batch = self._batch
+        examples = [each.recall for each in batch[:: args.num_generations] if each.recall]
         if args.method != "grpo":
             self._trainer.note_figures({"npo/examples": len(examples)})
         if not examples:
             return
-        # No more than GRPO's longest pass held, so that NPO does not raise the peak memory.
+        # An NPO pass holds no more tokens than GRPO's longest, so the peak memory stays.
         tokens = max(r.prompt_tokens + r.tokens for r in batch) * args.per_device_train_batch_size
         with attention_for_any_shape():
             if args.method == "grpo":
@@ -108,10 +101,7 @@ class Algorithm(TrainerCallback):
             else:
                 figures, scores = self.npo.update(examples, tokens)
                 self._trainer.note_figures(figures)
-        self._note_recall(scores)
-
-    def _note_recall(self, scores: list[list[float]]) -> None:
-        """A letter settles the rest of its answer, so only its token counts."""
-        counted = 1 if all(r.question and r.question.choices for r in self._batch) else None
+        # A choice's letter settles the rest of its answer, so only that token counts.
+        counted = 1 if all(r.question and r.question.choices for r in batch) else None
         chances = [math.exp(sum(row[:counted])) for row in gather_object(scores)]
         self._trainer.note_figures({"recall_probability": fmean(chances)})

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from itertools import chain
 from typing import Any, get_type_hints
 
-import torch
 import yaml
+from accelerate.utils import parse_flag_from_env
 from pydantic import TypeAdapter, ValidationError
 from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser
@@ -22,13 +22,12 @@ from farl_core.question_sets import QuestionOptions
 from farl_core.seeding import DEFAULT_SEED
 from farl_models.devices import default_device
 from farl_trl.config import FARLConfig, accumulation_for, check_upload
-from farl_trl.startup import launched_with
 
 logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
-_CHECKPOINTS_KEPT = 2
+_FOR_ALL: Settings = {"seed": DEFAULT_SEED, "save_total_limit": 2}
 _ALSO_FOR_SFT = {"chat_template_kwargs", "method", "trust_remote_code"}
 _SFT_BATCH = 16
 _SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16}
@@ -117,26 +116,24 @@ def model_config(given: Settings) -> ModelConfig:
 def rl_config(
     given: Settings, questions: int, validates: bool, quantised: bool = False
 ) -> FARLConfig:
-    on_cpu = given.get("use_cpu") or default_device().type == "cpu"
-    defaults: Settings = {
-        "seed": DEFAULT_SEED,
-        "save_total_limit": _CHECKPOINTS_KEPT,
-        "use_vllm": not on_cpu and _can_run_vllm(),
-    }
+    on_cuda = not given.get("use_cpu") and default_device().type == "cuda"
     is_colocated = given.get("vllm_mode", "colocate") == "colocate"
-    if quantised and is_colocated:
+    use_vllm = given.get("use_vllm", on_cuda and find_spec("vllm") is not None)
+    if use_vllm and is_colocated and quantised:
         if given.get("use_vllm"):
             raise FarlError(
                 "vLLM cannot take updated weights into a quantised checkpoint. Name the model's "
                 f"unquantised checkpoint, or give {option('use_vllm', False)}."
             )
         logger.info("The checkpoint is quantised, so rollouts come from transformers, not vLLM.")
-        defaults["use_vllm"] = False
-    has_vllm = given.get("use_vllm", defaults["use_vllm"])
-    if has_vllm and not on_cpu and is_colocated:
-        defaults["vllm_enable_sleep_mode"] = True  # vLLM frees its memory during updates.
-    if launched_with("ACCELERATE_USE_FSDP"):
-        # Or each GPU would hold all the gradients, unsharded, until the last pass of an update.
+        use_vllm = False
+    defaults = _FOR_ALL | {
+        "use_vllm": use_vllm,
+        # vLLM frees its memory during updates.
+        "vllm_enable_sleep_mode": use_vllm and on_cuda and is_colocated,
+    }
+    if parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        # Without this, each GPU would hold all the gradients until the last pass of an update.
         defaults["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     if validates:
         defaults |= {"eval_strategy": "steps", "eval_steps": 10, "eval_on_start": True}
@@ -147,17 +144,12 @@ def rl_config(
     return FARLConfig(**defaults | given_for(FARLConfig, given))
 
 
-def _can_run_vllm() -> bool:
-    return torch.cuda.is_available() and find_spec("vllm") is not None
-
-
 def sft_config(given: Settings, validates: bool) -> TrainingArguments:
     on_cpu = given.get("use_cpu") or default_device().type == "cpu"
     own = given_for(TrainingArguments, given)
     if unused := set(given_for(FARLConfig, given)) - set(own) - _ALSO_FOR_SFT:
         logger.warning(f"SFT has no rollouts, so it leaves aside: {', '.join(sorted(unused))}.")
     settings: Settings = {
-        "seed": DEFAULT_SEED,
         "learning_rate": 5e-5,
         "num_train_epochs": 10,
         "per_device_train_batch_size": 2 if int(os.environ.get("WORLD_SIZE", "1")) <= 8 else 1,
@@ -166,12 +158,11 @@ def sft_config(given: Settings, validates: bool) -> TrainingArguments:
         "eval_strategy": "epoch" if validates else "no",
         "logging_steps": 10,
         "save_steps": 100,
-        "save_total_limit": _CHECKPOINTS_KEPT,
         "hub_strategy": "end",
     } | own
     if settings.get("gradient_accumulation_steps") is None:
         per_device = settings["per_device_train_batch_size"]
         settings["gradient_accumulation_steps"] = accumulation_for(_SFT_BATCH, per_device)
-    args = TrainingArguments(**settings | {"remove_unused_columns": False})
+    args = TrainingArguments(**_FOR_ALL | settings | {"remove_unused_columns": False})
     check_upload(args)
     return args

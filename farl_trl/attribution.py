@@ -1,9 +1,13 @@
 """Watching where any training's answers come from."""
 
 import logging
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from accelerate.utils import gather_object
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
@@ -18,8 +22,7 @@ from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
 from farl_models.engines.hf import TransformersEngine
 from farl_trl.checkpoints import RecordingTrainer
-from farl_trl.restoring import evaluating, own_randomness
-from farl_trl.sharding import is_sharded
+from farl_trl.sharding import shards_model
 from farl_trl.startup import tokenizer_of
 
 logger = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ class AttributionCallback(TrainerCallback):
         batch_size: int | None = None,
         **options: object,
     ) -> None:
-        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model):
+        if shards_model(trainer):
             raise FarlError(
                 f"AttributionCallback and {option('eval_rpsr')} need the whole model on each "
                 "process. Under FSDP or DeepSpeed, run `farl audit` on the checkpoints instead."
@@ -66,12 +69,10 @@ class AttributionCallback(TrainerCallback):
         if len({each.id for each in self._questions}) < len(set(self._questions)):
             raise FarlError("Two of the questions share an id. Load them from one file.")
         self._tokenizer = tokenizer_of(trainer)
-        of_trainer: dict[str, object] = {}
-        if isinstance(trainer, RecordingTrainer):
-            known = trainer.prompter.format
-            of_trainer = as_keywords(PromptOptions.of_format(known))
-            if known.thought.has_block:
-                of_trainer["thought_marks"] = known.thought.opening, known.thought.closing
+        self._format = trainer.prompter.format if isinstance(trainer, RecordingTrainer) else None
+        of_trainer = as_keywords(PromptOptions.of_format(self._format)) if self._format else {}
+        if self._format and (marks := self._format.thought).has_block:
+            of_trainer["thought_marks"] = marks.opening, marks.closing
         if variables := getattr(trainer.args, "chat_template_kwargs", None):
             of_trainer["chat_template_kwargs"] = variables
         self._options = validated(ProtocolOptions, of_trainer | options)
@@ -113,11 +114,27 @@ class AttributionCallback(TrainerCallback):
         trainer, accelerator, log = self._trainer, self._trainer.accelerator, MemoryLog()
         own = self._questions[accelerator.process_index :: accelerator.num_processes]
         model = accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        known = trainer.prompter.format if isinstance(trainer, RecordingTrainer) else None
-        with evaluating(model), own_randomness(accelerator.device), accelerator.autocast():
-            engine = TransformersEngine(model, self._tokenizer, self._batch_size)
-            settings = self._options.prepare(self._tokenizer, lambda: engine, known)
+        # Each module gets its own mode back, since users keep frozen parts in evaluation mode.
+        modes = {module: module.training for module in model.modules()}
+        with own_randomness(accelerator.device), accelerator.autocast():
+            engine = TransformersEngine(model.eval(), self._tokenizer, self._batch_size)
+            settings = self._options.prepare(self._tokenizer, lambda: engine, self._format)
             Experiment(engine, settings, log).run(own, _CONDITIONS)
+        for module, training in modes.items():
+            module.training = training
         rates = summarize(gather_object([log.of(question.id) for question in own]), _WATCHED)
         defined = {name: rate.value for name, rate in rates.items() if rate.value is not None}
         return defined | {"rpsr_eligible": rates["rpsr"].n}
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were, so that measuring never changes the training."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,31 +1,43 @@
-"""Checkpoints that are known to be whole, and the record of what a model was trained on."""
+"""The output folder: whole checkpoints, the training record, and the guards on resuming."""
 
 import copy
 import json
 import re
+import shutil
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
 from transformers.trainer_utils import rotate_checkpoints
 
-from farl_core.errors import FarlError
+from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.protocol.prompt_options import PromptOptions
-from farl_core.questions import Question
-from farl_core.traces import training_record
-from farl_core.traces.storage import read_document, require_same, to_plain, write_document, writing
+from farl_core.traces import storage, training_record
+from farl_core.traces.storage import read_document, require_same, to_plain, write_document
 from farl_core.traces.training_record import TrainedQuestions, TrainingRecord
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 from farl_trl import startup
-from farl_trl.prefill import without_prefill
-from farl_trl.restoring import temporarily
-from farl_trl.upstream import HookedTrainer
+from farl_trl.prompts import without_prefill
+from farl_trl.reference import ADAPTER, Reference
+from farl_trl.upstream import HookedTrainer, temporarily
 
 _PROMPT_FILE, _PROMPT_FILE_FORMAT = "farl_prompt.json", 1
 _NUMERICS_FILE, _NUMERICS_FILE_FORMAT = "farl_numerics.json", 1
+_SETTINGS_FILE, _SETTINGS_FILE_FORMAT = "farl_settings.json", 1
+# The script's settings that start like this may change between resumptions, and are not stored:
+# they leave the result alone, and some hold keys or addresses.
+_FREE = (
+    *("activation_checkpointing", "dataloader_", "ddp_", "disable_tqdm", "eval_", "hub_", "log"),
+    *("gradient_accumulation_steps", "gradient_checkpointing", "output_dir", "per_device_"),
+    *("push_to_hub", "report_to", "resume_from_checkpoint", "rollout_batch_size", "run_name"),
+    *("save_", "use_vllm", "vllm_enable_", "vllm_gpu_", "vllm_group_", "vllm_max_", "vllm_mode"),
+    *("vllm_server_", "vllm_tensor_", "model_init_kwargs"),
+)
 # How tokenizers and torch word a failed write. Neither raises an `OSError`.
 _FAILED_WRITE = re.compile(r"\(os error \d+\)|inline_container|iostream error")
 
@@ -38,8 +50,38 @@ def last_whole_checkpoint(folder: Path) -> Path | None:
 
 
 @contextmanager
+def holding_folder(folder: Path, settings: dict[str, object]) -> Iterator[Path | None]:
+    """Claim the script's folder for all processes of one run. Yields the checkpoint to resume."""
+    with ExitStack() as stack:
+        outcome: Path | FarlError | None = None
+        if PartialState().is_main_process:
+            try:
+                stack.enter_context(storage.claim_folder(folder, _SETTINGS_FILE))
+                outcome = _start_or_resume(folder, settings)
+            except FarlError as error:
+                outcome = error
+        outcome = broadcast_object_list([outcome])[0]
+        if isinstance(outcome, FarlError):
+            raise outcome
+        yield outcome
+
+
+def _start_or_resume(folder: Path, settings: dict[str, object]) -> Path | None:
+    fixed = {name: str(value) for name, value in settings.items() if not name.startswith(_FREE)}
+    file, elsewhere = folder / _SETTINGS_FILE, f"another {option('output_dir')}"
+    if (folder / training_record.FILE).exists():
+        raise FarlError(f"{folder} already holds a trained model. Choose {elsewhere}.")
+    if checkpoint := last_whole_checkpoint(folder):
+        stored = read_document(file, _SETTINGS_FILE_FORMAT, dict).get("settings", {})
+        require_same(stored, fixed, folder, f"name {checkpoint} as the model, with {elsewhere}")
+    else:
+        write_document(file, _SETTINGS_FILE_FORMAT, {"settings": fixed})
+    return checkpoint
+
+
+@contextmanager
 def _naming_failed_writes(folder: str) -> Iterator[None]:
-    with writing(Path(folder)):
+    with storage.writing(Path(folder)):
         try:
             yield
         except Exception as error:
@@ -52,6 +94,7 @@ class RecordingTrainer(HookedTrainer):
     """A `Trainer` that survives a kill at any point, and keeps a `TrainingRecord`."""
 
     resumed_from: Path | None = None
+    reference: Reference | None = None
 
     def set_up(
         self,
@@ -61,18 +104,16 @@ class RecordingTrainer(HookedTrainer):
         prompt_format: PromptFormat | None = None,
     ) -> None:
         """Call after `Trainer.__init__`, with the arguments that `FARLTrainer` describes."""
-        startup.check_precision(self)
-        startup.check_sharding(self)
+        startup.check_weights(self)
         tokenizer = startup.tokenizer_of(self)
         for model in filter(None, (self.model, getattr(self, "ref_model", None))):
             for rotary in long_rope_modules(model):
                 pin_long_factors(rotary)
+        config = json.loads(self.model.config.to_json_string())
         self._numerics = {
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "mixed_precision": self.accelerator.mixed_precision,
-            "quantization": json.loads(self.model.config.to_json_string()).get(
-                "quantization_config"
-            ),
+            "quantization": config.get("quantization_config"),
         }
         if prompt_format and options != PromptOptions() and not options.fit(prompt_format):
             raise FarlError("prompt_format disagrees with the other prompt options. Leave it out.")
@@ -80,20 +121,16 @@ class RecordingTrainer(HookedTrainer):
         self.prompter = Prompter(tokenizer, prompt_format)
         self._method = method
         self._base_model: str = self.model.name_or_path
-        earlier = earlier or TrainingRecord.find([self._base_model])
-        self._trained_on = TrainedQuestions(earlier)
+        self.trained_on = TrainedQuestions(earlier or TrainingRecord.find([self._base_model]))
         self._seconds = 0.0
         self._started: float | None = None
-
-    def note_trained(self, questions: Iterable[Question]) -> None:
-        self._trained_on.add(questions)
 
     @property
     def record(self) -> TrainingRecord:
         """The questions that the model has met so far, and the time and steps that it took."""
         running = 0.0 if self._started is None else time.monotonic() - self._started
         seconds, step = self._seconds + running, self.state.global_step
-        return self._trained_on.record(self._method, self._base_model, seconds, step)
+        return self.trained_on.record(self._method, self._base_model, seconds, step)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         """As in `Trainer`, but `True` passes over a checkpoint that a kill left unfinished."""
@@ -106,17 +143,25 @@ class RecordingTrainer(HookedTrainer):
         finally:
             self._seconds, self._started = self.record.seconds, None
 
-    @contextmanager
-    def writing_model(self) -> Iterator[None]:
-        """`Trainer` saves its arguments beside the weights, so it gets them without their keys."""
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # `push_to_hub` makes an internal call too, but names no folder.
+        is_checkpoint = _internal_call and output_dir is not None
+        # `Trainer` saves its arguments beside the weights, so they must hold no hub token.
         keyless = copy.copy(self.args)
         keyless.hub_token = None
         if loading := getattr(keyless, "model_init_kwargs", None):
             keyless.model_init_kwargs = {name: loading[name] for name in loading if name != "token"}
         with temporarily(self, "args", keyless), _naming_failed_writes(keyless.output_dir):
-            yield
+            # An internal call does not upload, so the folder can be completed first.
+            super().save_model(output_dir, _internal_call=True)
+            if self.args.should_save:
+                self.complete_saved_model(Path(output_dir or self.args.output_dir), is_checkpoint)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def complete_saved_model(self, folder: Path, is_checkpoint: bool) -> None:
+        if self.reference and self.ref_model is None:
+            shutil.rmtree(folder / ADAPTER)  # PEFT saves every adapter, the reference's too.
         # training_args.bin is a pickle, which runs code as it loads.
         (folder / "training_args.bin").unlink(missing_ok=True)
         settings = json.dumps(self.args.to_dict(), indent=2, default=str)
@@ -129,9 +174,6 @@ class RecordingTrainer(HookedTrainer):
             self.state.save_to_json(str(folder / "trainer_state.json"))
             self.record.save(folder)
 
-    def save_extra_state(self, checkpoint: Path) -> None:
-        """Save what `Trainer` does not know of. Every process calls this."""
-
     @contextmanager
     def writing_checkpoint(self) -> Iterator[None]:
         """The record is written last, and older checkpoints stay until then."""
@@ -143,14 +185,13 @@ class RecordingTrainer(HookedTrainer):
         with _naming_failed_writes(args.output_dir):
             with temporarily(args, "save_total_limit", None):
                 yield
-            if not args.save_only_model:
-                self.save_extra_state(checkpoint)
+            if self.reference and not args.save_only_model:
+                self.reference.save(checkpoint)
             self.accelerator.wait_for_everyone()
             if args.should_save:
                 self.record.save(checkpoint)
-        if args.should_save:
-            limit, best = args.save_total_limit, self.state.best_model_checkpoint
-            rotate_checkpoints(args.output_dir, limit, best_model_checkpoint=best, use_mtime=True)
+                limit, best = args.save_total_limit, self.state.best_model_checkpoint
+                rotate_checkpoints(args.output_dir, limit, best, use_mtime=True)
 
     def _resume(self, checkpoint: Path) -> None:
         """Take over a checkpoint's training record and prompt format, unless settings differ."""
@@ -166,7 +207,7 @@ class RecordingTrainer(HookedTrainer):
         given = {"method": self._method, "prompt": found, **self._numerics}
         require_same(stored, given, checkpoint, "give it as the model of a new run")
         self.prompter = Prompter(self.prompter.tokenizer, trained)
-        self._trained_on, self._seconds = TrainedQuestions(record), record.seconds
+        self.trained_on, self._seconds = TrainedQuestions(record), record.seconds
 
     def _find_checkpoint(self, wanted: str | bool | None) -> Path | None:
         folder = Path(self.args.output_dir)
@@ -184,9 +225,10 @@ class RecordingTrainer(HookedTrainer):
                 f"Found no whole checkpoint at {checkpoint or folder}. Resume from an earlier "
                 "one, or start again without resume_from_checkpoint."
             )
-        if self.args.save_only_model:
+        # `Trainer` saves its generators with the optimizer, and would resume without either.
+        if not any(checkpoint.glob("rng_state*")):
             raise FarlError(
-                "With save_only_model, checkpoints hold no optimizer state, so the run cannot go "
-                f"on as it was. To train further from {checkpoint}, give it as the model."
+                f"{checkpoint} holds no optimizer state, as with save_only_model, so the run "
+                "cannot go on as it was. To train further, give it as the model."
             )
         return checkpoint

@@ -75,7 +75,7 @@ class FARLConfig(GRPOConfig):
         """Every setting of `config`, TRL's defaults included, and then `settings`."""
         names = [each.name for each in fields(cls) if each.init and hasattr(config, each.name)]
         kept = {name: getattr(config, name) for name in names}
-        # TRL derives these two from each other or from the accumulation, and refuses both at once.
+        # TRL derives both generation_batch_size and steps_per_generation, and accepts only one.
         kept["generation_batch_size"] = None
         is_derived = config.steps_per_generation == config.gradient_accumulation_steps
         if is_derived or "generation_batch_size" in settings:
@@ -92,7 +92,12 @@ class FARLConfig(GRPOConfig):
     def __post_init__(self) -> None:
         self.use_cpu: bool = self.use_cpu or default_device().type == "cpu"
         self.bf16: bool | None = False if self.use_cpu and self.bf16 is None else self.bf16
-        self._check_values()
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise FarlError(f"{name} cannot be {value!r}. Choose from: {', '.join(choices)}.")
+        for name in ("npo_beta", "npo_learning_rate", "prompts_per_step", "rollout_batch_size"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise FarlError(f"{name} must be above 0, not {value}.")
         if self.rollout_batch_size is None:
             self.rollout_batch_size = 32 if self.use_cpu else 64
         if self.gradient_accumulation_steps is None:
@@ -110,22 +115,6 @@ class FARLConfig(GRPOConfig):
         """The GRPO updates that one batch of rollouts feeds. NPO follows the last of them."""
         passes = self.steps_per_generation * self.num_iterations
         return int(passes // self.gradient_accumulation_steps)
-
-    def _check_values(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise FarlError(f"{name} cannot be {value!r}. Choose from: {', '.join(choices)}.")
-        for name in (
-            "learning_rate",
-            "max_completion_length",
-            "npo_beta",
-            "npo_learning_rate",
-            "per_device_train_batch_size",
-            "prompts_per_step",
-            "rollout_batch_size",
-        ):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise FarlError(f"{name} must be above 0, not {value}.")
 
     def _check_combinations(self) -> None:
         passes = self.steps_per_generation * self.num_iterations

@@ -1,15 +1,15 @@
 """The forgetting step: the update that follows each batch of rollouts."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch.nn.functional import logsigmoid
 
 from farl_core.prompting.prompts import Example
 from farl_models.batches import AnswerLogps, answer_logps
-from farl_trl.reference import Reference
-from farl_trl.upstream import HookedTrainer
+from farl_trl.checkpoints import RecordingTrainer
+from farl_trl.upstream import temporarily
 
 # Answer tokens in one pass. Each costs a row of logits as wide as the vocabulary.
 _MOST_ANSWER_TOKENS = 512
@@ -35,50 +35,53 @@ def npo_loss(
 class NpoStep:
     """Takes NPO updates on a trainer's model. Every process is given all of the examples."""
 
-    def __init__(self, trainer: HookedTrainer, reference: Reference | None) -> None:
+    def __init__(self, trainer: RecordingTrainer) -> None:
         self._trainer = trainer
-        self._args = trainer.args
         self._accelerator = trainer.accelerator
-        self._reference = reference
         self._rates: list[float] = []
 
     def note_learning_rates(self) -> None:
         """Call before GRPO's update, after which the schedule has moved on."""
-        self._rates = [group["lr"] for group in self._trainer.optimizer.param_groups]
+        self._rates = self._current_rates()
 
     def update(
         self, examples: Sequence[Example], tokens_per_pass: int
     ) -> tuple[dict[str, float], list[list[float]]]:
-        """One optimizer step. Returns its figures, and this process's answers' scores before it."""
-        assert self._reference
-        accelerator, model = self._accelerator, self._trainer.model_wrapped
+        """One optimizer step. Returns its figures, and what `score` gave just before it."""
+        trainer, accelerator, args = self._trainer, self._accelerator, self._trainer.args
+        assert trainer.reference
+        model, on_deepspeed = trainer.model_wrapped, trainer.is_deepspeed_enabled
         passes = self._passes(examples, tokens_per_pass)
+        # Undo the averaging of gradients over processes. The sham step has weight 0.
+        weight = accelerator.num_processes * (args.method == "farl")
         total = torch.zeros((), device=accelerator.device)
         scores = []
-        with self._at_npo_rate():
+        next_rates = self._current_rates()
+        scale = args.npo_learning_rate / args.learning_rate if args.npo_learning_rate else 1.0
+        self._set_rates([rate * scale for rate in self._rates])
+        # DeepSpeed clips, steps and advances its schedule in the pass that has `sync_gradients`.
+        with temporarily(model, "lr_scheduler", None) if on_deepspeed else nullcontext():
             for index, (batch, real) in enumerate(passes, start=1):
-                with torch.no_grad(), self._reference.model() as reference:
+                with torch.no_grad(), trainer.reference.model() as reference:
                     ref_logps = self._score(reference, batch).logps
-                if self._trainer.is_deepspeed_enabled:
-                    # DeepSpeed clips and steps inside the backward pass that has this set.
+                if on_deepspeed:
                     accelerator.sync_gradients = index == len(passes)
                 logps, mask = self._score(model, batch)
-                loss = npo_loss(logps, ref_logps, mask, self._args.npo_beta) * real / len(examples)
-                # Undo the averaging of gradients over processes. The sham step has weight 0.
-                weight = accelerator.num_processes * (self._args.method == "farl")
-                options = {"scale_wrt_gas": False} if self._trainer.is_deepspeed_enabled else {}
+                loss = npo_loss(logps, ref_logps, mask, args.npo_beta) * real / len(examples)
+                options = {"scale_wrt_gas": False} if on_deepspeed else {}
                 accelerator.backward(loss * weight, **options)
                 total += loss.detach()
                 scores += _rows(AnswerLogps(logps.detach(), mask))[:real]
-            norm = self._trainer.clip_gradients(model)
-            self._trainer.optimizer.step()
-            model.zero_grad()
+        norm = trainer.clip_gradients(model)
+        trainer.optimizer.step()
+        model.zero_grad()
+        self._set_rates(next_rates)
         mean_loss = accelerator.reduce(total, "sum").item()
         return {"npo/loss": mean_loss, "npo/grad_norm": norm}, scores
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], tokens_per_pass: int) -> list[list[float]]:
-        """The policy's scores of this process's answers, without an update."""
+        """The policy's log-probability of each answer token, for this process's examples."""
         return [
             row
             for batch, real in self._passes(examples, tokens_per_pass)
@@ -106,26 +109,12 @@ class NpoStep:
             passes.append((own or taken[-1:], len(own)))
         return passes
 
-    @contextmanager
-    def _at_npo_rate(self) -> Iterator[None]:
-        """Set the optimizer to NPO's learning rate, and keep the schedule from advancing."""
-        optimizer = self._trainer.optimizer
-        scale = 1.0
-        if self._args.npo_learning_rate:
-            scale = self._args.npo_learning_rate / self._args.learning_rate
-        before = [group["lr"] for group in optimizer.param_groups]
-        for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * scale
-        engine = self._trainer.model_wrapped if self._trainer.is_deepspeed_enabled else None
-        if engine:
-            schedule, engine.lr_scheduler = engine.lr_scheduler, None
-        try:
-            yield
-        finally:
-            if engine:
-                engine.lr_scheduler = schedule
-            for group, rate in zip(optimizer.param_groups, before, strict=True):
-                group["lr"] = rate
+    def _current_rates(self) -> list[float]:
+        return [group["lr"] for group in self._trainer.optimizer.param_groups]
+
+    def _set_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self._trainer.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def _length(example: Example) -> int:

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor, distribute_tensor
 from trl import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from farl_core.errors import FarlError
-from farl_trl.sharding import gathered, load_tensors_, reshard, save_tensors
+from farl_trl.sharding import gathered, reshard
 from farl_trl.upstream import CHECKPOINTING_PREFIX, targets_unconverted
 
 # TRL takes its KL penalty from the adapter of this name, where there is one.
@@ -42,14 +45,28 @@ class Reference:
             with gathered(policy, reference):
                 reference.copy_(policy)
 
+    @torch.no_grad()
     def save(self, checkpoint: Path) -> None:
-        save_tensors(self._weights(), checkpoint / _FILE, self._trainer.args.should_save)
+        """Every process calls this, since each may hold a shard."""
+        whole = {}
+        for name, (_, weight) in self._pairs().items():
+            with gathered(weight):
+                full = weight.full_tensor() if isinstance(weight, DTensor) else weight
+                if self._trainer.args.should_save:
+                    whole[name] = full.to("cpu", copy=True).contiguous()
+        if whole:
+            save_file(whole, checkpoint / _FILE)
 
+    @torch.no_grad()
     def load(self, checkpoint: Path) -> None:
-        load_tensors_(self._weights(), checkpoint / _FILE)
-
-    def _weights(self) -> dict[str, torch.Tensor]:
-        return {name: reference for name, (_, reference) in self._pairs().items()}
+        with safe_open(checkpoint / _FILE, "pt") as file:
+            for name, (_, weight) in self._pairs().items():
+                full = file.get_tensor(name)
+                if isinstance(weight, DTensor):
+                    mesh, placements = weight.device_mesh, weight.placements
+                    full = distribute_tensor(full, mesh, placements, src_data_rank=None)
+                with gathered(weight):
+                    weight.copy_(full)
 
     def _pairs(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Each of the policy's parameters with the reference's, by the policy's name."""
@@ -86,7 +103,7 @@ def _add_frozen_adapter(model: PeftModel) -> None:
     if ADAPTER not in model.peft_config:
         config = copy.copy(model.peft_config["default"])
         if isinstance(config, LoraConfig):
-            # Some initialisations rewrite the base weights, and these values are never used.
+            # PiSSA and its kin would rewrite the base weights again. `reset` fills this adapter.
             config.init_lora_weights = True
             config.lora_dropout = 0.0  # Noise in the reference would pass for a gap from it.
         with torch.random.fork_rng(devices=[]), targets_unconverted():

@@ -1,26 +1,18 @@
-"""A rollout as we read it, its reward (Eq. 4), and the figures of a batch of them."""
+"""Reading a rollout, its reward (Eq. 4), and the figures of a batch of rollouts."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import NamedTuple
 
-from farl_core.prompting.prompts import Example, Prompter, PromptFormat, Tokenizer
+from farl_core.prompting.prompts import Example, Prompter, PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.protocol.engine import decode_continuation
 from farl_core.question_sets import question_in
 from farl_core.questions import Question
 from farl_core.reading import answer_of_response, conclusion_in
-from farl_trl.question_rows import DatasetRow
+from farl_trl.prompts import DatasetRow
 
 RIGHT, NO_ANSWER, WRONG = 1.0, -0.5, -1.0
-
-
-class Target(NamedTuple):
-    """An answer to forget, after a `prefix` that carries no loss."""
-
-    prefix: str
-    text: str
 
 
 @dataclass(frozen=True)
@@ -28,28 +20,26 @@ class Rollout:
     """One sampled response.
 
     Attributes:
-        prompt: The rendered prompt, up to where the model's turn begins.
-        thought_format: How a thought follows this prompt.
-        target: What to forget for this prompt, if anything.
         thought: The thought, without its marks.
         finished: False if the token budget ended the thought.
+        has_block: Whether marks set the thought apart from the reply.
         prompt_tokens: The prompt's length.
         tokens: The response's length.
+        recall: What NPO makes less likely, if anything: the answer, after an empty thought.
         question: None for a user's row that has no answer, as are `answer` and `conclusion`.
         answer: The answer after the thought.
         conclusion: The answer that the thought itself comes to.
     """
 
-    prompt: str
-    thought_format: ThoughtFormat
-    target: Target | None
     thought: str
     finished: bool
+    has_block: bool
     prompt_tokens: int
     tokens: int
-    question: Question | None = None
-    answer: str | None = None
-    conclusion: str | None = None
+    recall: Example | None
+    question: Question | None
+    answer: str | None
+    conclusion: str | None
 
     @property
     def right(self) -> bool:
@@ -65,32 +55,31 @@ def read_rollout(
     answer_column: str | None = None,
 ) -> Rollout:
     """Reads tokens, since TRL's decoded text has lost the special ones that may close a thought."""
-    tokenizer, marks = prompter.tokenizer, prompter.format.thought
+    tokenizer, marks, wording = prompter.tokenizer, prompter.format.thought, prompter.wording
     cut_off = not ids or ids[-1] not in stop_tokens
     text = decode_continuation(tokenizer, prompt_ids, ids, cut_off).text
     question: Question | None
-    target: Target | None = None
+    recall = answer = conclusion = None
     if isinstance(source, Question):
-        question, prompt = source, prompter.prompt(source)
+        question, recall = source, prompter.recall_example(source, source.answer)
     else:
         question = question_in(source, answer_column) if answer_column else None
         prompt = tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
         marks = _format_after(prompt, marks)
+        no_thought = Prompter(tokenizer, PromptFormat(marks)).after(prompt, "")
         if forget := source.get("forget"):
-            target = Target(source.get("forget_prefix") or "", forget)
+            recall = prompter.example(no_thought + (source.get("forget_prefix") or ""), forget)
+        elif question:
+            right = wording.answer_text(question, question.answer)
+            recall = prompter.example(no_thought + prompter.stem_of(question), right)
     thought, _, closed = marks.split(text)
     finished = closed or not cut_off
-    rollout = Rollout(prompt, marks, target, thought, finished, len(prompt_ids), len(ids))
-    if question is None:
-        return rollout
-    wording = prompter.wording
-    usual = Target(prompter.stem_of(question), wording.answer_text(question, question.answer))
-    return replace(
-        rollout,
-        target=target or usual,
-        question=question,
-        answer=answer_of_response(text, question, marks, wording.stem) if finished else None,
-        conclusion=conclusion_in(thought, question, wording.stem),
+    if question:
+        answer = answer_of_response(text, question, marks, wording.stem) if finished else None
+        conclusion = conclusion_in(thought, question, wording.stem)
+    lengths = len(prompt_ids), len(ids)
+    return Rollout(
+        thought, finished, marks.has_block, *lengths, recall, question, answer, conclusion
     )
 
 
@@ -100,14 +89,6 @@ def _format_after(prompt: str, marks: ThoughtFormat) -> ThoughtFormat:
         return ThoughtFormat(ThoughtKind.NO_BLOCK, "", "\n\n")
     opened = prompt.rstrip().endswith(marks.opening.strip())
     return replace(marks, kind=ThoughtKind.TEMPLATE_OPENS if opened else ThoughtKind.MODEL_OPENS)
-
-
-def recall_example(rollout: Rollout, tokenizer: Tokenizer) -> Example:
-    """What NPO makes less likely: the prompt's answer, after an empty thought."""
-    assert rollout.target
-    prompter = Prompter(tokenizer, PromptFormat(rollout.thought_format))
-    context = prompter.after(rollout.prompt, "") + rollout.target.prefix
-    return prompter.example(context, rollout.target.text)
 
 
 def answer_reward(rollout: Sequence[Rollout], **_: object) -> list[float | None]:
@@ -130,12 +111,12 @@ def _reward(rollout: Rollout, earned: bool) -> float | None:
 
 
 def batch_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    """What is logged of a batch. A share of no rollouts is left out."""
+    """The logged shares of a batch. A share whose denominator is 0 is left out."""
     figures = {"unfinished": fmean(not each.finished for each in rollouts)}
     if asked := [each for each in rollouts if each.question]:
         figures["accuracy"] = fmean(each.right for each in asked)
     # Without a thought block, the answer is read from the thought, so the two always agree.
-    if right := [each for each in rollouts if each.right and each.thought_format.has_block]:
+    if right := [each for each in rollouts if each.right and each.has_block]:
         figures["right_against_thought"] = fmean(
             each.conclusion not in (None, each.answer) for each in right
         )

@@ -1,7 +1,6 @@
 """The checks before the first step, and the detection of the prompt's format."""
 
 import logging
-import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from string import ascii_uppercase
 from typing import Any, NoReturn
 
 import torch
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, parse_flag_from_env
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
@@ -22,7 +21,7 @@ from farl_core.question_sets import question_in
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import without_hub_kernels
 from farl_trl.config import FARLConfig
-from farl_trl.question_rows import holds_questions, question_of
+from farl_trl.prompts import holds_questions, question_of
 from farl_trl.sharding import gathered, reshard
 from farl_trl.upstream import eager_attention
 
@@ -45,7 +44,7 @@ def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase:
 
 
 def loading_with(model_init_kwargs: Mapping[str, Any] | None) -> AbstractContextManager[None]:
-    """Wrap the loading of models in this. They get hub kernels only if the user asks for them."""
+    """Models that are loaded in this block get hub kernels only if the user asks for them."""
     return nullcontext() if (model_init_kwargs or {}).get("use_kernels") else without_hub_kernels()
 
 
@@ -72,7 +71,7 @@ def find_prompt_format(
     with suppress(_ModelNeededError):
         return options.prompt_format(tokenizer, _without_model)
     model, training, found = trainer.model, trainer.model.training, None
-    # Older releases of transformers lack the attribute.
+    # If transformers split the model as it loaded it, every process must take part.
     is_split = getattr(trainer, "is_distributed_loading_by_transformers", False)
     with gathered(*model.parameters()), eager_attention(model), trainer.accelerator.autocast():
         # Before accelerate shards a model, only the first process is sure to hold its weights.
@@ -85,30 +84,14 @@ def find_prompt_format(
     return prompt_format
 
 
-def check_gpus(in_this_process: int) -> None:
-    """`Trainer` would wrap the model in `DataParallel`, and multiply the batch by their number."""
-    if in_this_process > 1:
-        raise FarlError(
-            f"One process sees {in_this_process} GPUs, which would multiply its batch. Choose one, "
-            "as in CUDA_VISIBLE_DEVICES=0, or train with a process for each: "
-            "`accelerate launch --config_file accelerate_configs/ddp.yaml` (`farl recipes` writes "
-            "that file)."
-        )
-
-
-def launched_with(name: str) -> bool:
-    """Whether `accelerate launch` turned a feature on, which it says in the environment."""
-    return os.environ.get(name, "").lower() == "true"
-
-
 def check_fits(args: FARLConfig, parameters: int, trains_all: bool, gpu: int) -> None:
     """Refuse a run that cannot fit its GPUs. The sums leave activations out, to be lower bounds."""
     colocated = args.use_vllm and args.vllm_mode == "colocate"
     vllm = args.vllm_gpu_memory_utilization * gpu if colocated else 0
     # DeepSpeed and FSDP may keep their state in main memory.
-    offloads = args.deepspeed_plugin or args.fsdp or launched_with("FSDP_OFFLOAD_PARAMS")
+    offloads = args.deepspeed_plugin or args.fsdp or parse_flag_from_env("FSDP_OFFLOAD_PARAMS")
     if trains_all and not offloads:
-        share = parameters / (args.world_size if launched_with("ACCELERATE_USE_FSDP") else 1)
+        share = parameters / (args.world_size if parse_flag_from_env("ACCELERATE_USE_FSDP") else 1)
         # In float32: the weights, AdamW's two moments, and the reference.
         held = 4 * share * (1 + 2 * (args.optim in _FULL_ADAMW) + bool(args.beta))
         gradients = 4 * share
@@ -194,22 +177,30 @@ def _check_answers(dataset: Dataset | IterableDataset, args: FARLConfig) -> None
         )
 
 
-def check_evaluation(datasets: object, args: FARLConfig) -> None:
+def evaluation_sets(trainer: Trainer) -> list[Dataset | IterableDataset]:
+    given = trainer.eval_dataset
+    return list(given.values() if isinstance(given, Mapping) else filter(None, [given]))
+
+
+def check_evaluation(trainer: Trainer) -> None:
     """Refuse now what would otherwise fail at the first evaluation."""
-    if args.eval_rpsr and not holds_questions(datasets):
+    if trainer.args.eval_rpsr and not holds_questions(trainer.eval_dataset):
         raise FarlError("eval_rpsr needs validation questions: a question_dataset to evaluate.")
-    for dataset in datasets.values() if isinstance(datasets, Mapping) else [datasets]:
-        if isinstance(dataset, Dataset | IterableDataset) and args.answer_column:
-            first: dict[str, object] = next(iter(dataset), {})
-            if "prompt" in first and args.answer_column not in first:
-                raise FarlError(
-                    f"The evaluation dataset has no column {args.answer_column!r}. Give it the "
-                    "same columns as the training dataset."
-                )
+    column = trainer.args.answer_column
+    for first in (next(iter(dataset), {}) for dataset in evaluation_sets(trainer)):
+        if column and "prompt" in first and column not in first:
+            raise FarlError(f"The evaluation dataset has no column {column!r}. Add the answers.")
 
 
-def check_precision(trainer: Trainer) -> None:
-    """DeepSpeed keeps 32-bit master weights, and so does FSDP under mixed precision."""
+def check_weights(trainer: Trainer) -> None:
+    """Refuse weights that could not be saved whole, or in which updates would round away."""
+    plugin = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
+    if plugin and (plugin.fsdp_version != 2 or "FULL" not in str(plugin.state_dict_type)):
+        raise FarlError(
+            "FSDP needs fsdp_version: 2 and fsdp_state_dict_type: FULL_STATE_DICT, or no loadable "
+            "model is saved. See accelerate_configs/fsdp2.yaml."
+        )
+    # Under mixed precision, DeepSpeed and FSDP keep master weights in 32 bits.
     mixed = trainer.accelerator.mixed_precision != "no"
     if mixed and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
         return
@@ -220,17 +211,6 @@ def check_precision(trainer: Trainer) -> None:
                 "Load the model with a dtype of float32 (bf16 still computes in 16 bits), or "
                 "train a LoRA adapter on it."
             )
-
-
-def check_sharding(trainer: Trainer) -> None:
-    if not trainer.is_fsdp_enabled:
-        return
-    plugin = trainer.accelerator.state.fsdp_plugin
-    if plugin.fsdp_version != 2 or "FULL_STATE_DICT" not in str(plugin.state_dict_type):
-        raise FarlError(
-            "FSDP needs fsdp_version: 2 and fsdp_state_dict_type: FULL_STATE_DICT, or no loadable "
-            "model is saved. See accelerate_configs/fsdp2.yaml."
-        )
 
 
 def check_context(trainer: Trainer, prompter: Prompter, *datasets: Dataset | None) -> None:
@@ -245,13 +225,9 @@ def check_context(trainer: Trainer, prompter: Prompter, *datasets: Dataset | Non
     prompts = (prompter.fresh(prompter.prompt(question_of(row))) for row in rows)
     longest = max(len(prompter.encode(prompt)) for prompt in prompts)
     if longest + args.max_completion_length > context:
-        cure = (
-            f"Lower the budget with {option('max_completion_length', context - longest)}"
-            if longest < context
-            else "Use a model with a longer context"
-        )
         raise FarlError(
             f"The longest prompt has {longest} tokens and a rollout up to "
-            f"{args.max_completion_length}, but the context holds {context}. {cure}, or raise "
-            f"{option('vllm_max_model_length')} if that is the limit."
+            f"{args.max_completion_length}, but the context holds {context}. Lower "
+            f"{option('max_completion_length')}, or raise {option('vllm_max_model_length')} if "
+            "that is the limit."
         )

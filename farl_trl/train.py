@@ -30,12 +30,12 @@ from farl_core.traces.training_record import Part, TrainedQuestions, TrainingRec
 from farl_models.devices import gpu_memory
 from farl_models.loading import ADAPTER_CONFIG, ModelSource, with_adapter
 from farl_models.poisoning.layers import lora_targets
-from farl_trl import arguments, run_folder, startup
+from farl_trl import arguments, startup
 from farl_trl.arguments import DEFAULTS, Settings, given_for
+from farl_trl.checkpoints import holding_folder
 from farl_trl.config import FARLConfig
-from farl_trl.question_rows import question_dataset
-from farl_trl.sft import AnswerTrainer
-from farl_trl.trainer import PROMPT_KEYWORDS, FARLTrainer
+from farl_trl.prompts import question_dataset
+from farl_trl.trainer import PROMPT_KEYWORDS, AnswerTrainer, FARLTrainer
 
 logger = logging.getLogger("farl_trl.train")
 
@@ -43,10 +43,6 @@ _TRIAL = (
     "--model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --questions chains --split train "
     "--limit 4 --prompts_per_step 2 --num_generations 4 --max-tokens 96 --max_steps 2 "
     "--save_strategy no --eval_on_start false"
-)
-_PAPER_RUN = (
-    "farl recipes && accelerate launch --config_file accelerate_configs/fsdp2.yaml "
-    "-m farl_trl.train --config recipes/r1-distill-llama-8b.yaml --output_dir OUT"
 )
 
 
@@ -67,7 +63,7 @@ def main(argv: Sequence[str]) -> None:
         f"small to teach the model anything:\n  {_TRIAL} --output_dir {folder}"
     )
     train(arguments.parse([*_TRIAL.split(), "--output_dir", str(folder)]))
-    logger.info(f"That was only a trial. The paper's run, on four 80 GB GPUs:\n  {_PAPER_RUN}")
+    logger.info("That was only a trial. `farl recipes` writes the settings of real runs.")
 
 
 def train(given: Settings) -> None:
@@ -87,7 +83,11 @@ def train(given: Settings) -> None:
         )
     except ValueError as error:
         raise FarlError(str(error)) from error
-    startup.check_gpus(args.n_gpu)
+    if args.n_gpu > 1:
+        raise FarlError(
+            f"One process sees {args.n_gpu} GPUs, which would multiply its batch. Choose one, as "
+            "in CUDA_VISIBLE_DEVICES=0, or start a process for each with `accelerate launch`."
+        )
     if not supervised and (gpu := gpu_memory(args.device)):
         trains_all = not (given.get("use_peft") or source.adapter)
         startup.check_fits(args, source.skeleton().num_parameters(), trains_all, gpu)
@@ -97,7 +97,7 @@ def train(given: Settings) -> None:
         "sequences_per_step": sequences,
         "questions_digest": derive_seed(*(question.digest for question in questions)),
     }
-    with run_folder.hold(Path(args.output_dir), settings) as checkpoint:
+    with holding_folder(Path(args.output_dir), settings) as checkpoint:
         resume = args.resume_from_checkpoint
         if not resume or str(resume).lower() == "true":
             resume = checkpoint and str(checkpoint)
@@ -124,7 +124,7 @@ def train(given: Settings) -> None:
 def _load_questions(
     asked: QuestionOptions, earlier: TrainingRecord | None
 ) -> tuple[list[Question], list[Question]]:
-    """Those to train on, and the validation questions that the model will never have met."""
+    """The training questions, and the validation questions that no training has included."""
     sets = select_sets(asked).values()
     questions = [question for each in sets for question in each.questions]
     names = dict.fromkeys(each.name for each in sets)
@@ -141,7 +141,7 @@ def _load_questions(
 
 
 def _validation_split(name: str, asked: QuestionOptions) -> list[Question]:
-    """Of a named set, or of the user's hub dataset. A file has no splits."""
+    """The validation split of a named set or a hub dataset. A file has no splits."""
     options = QuestionOptions(questions=name, limit=asked.limit)
     if name == CUSTOM:
         source = next(filter(is_question_file, asked.questions.split(","))).strip()

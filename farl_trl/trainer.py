@@ -1,14 +1,14 @@
-"""`FARLTrainer`: it sets TRL up for `algorithm`, and gives it FARL's prompts and readings."""
+"""`FARLTrainer`, which sets TRL up for `algorithm`, and the supervised baseline."""
 
 import os
-import shutil
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 from datasets import Dataset, IterableDataset
+from torch.nn import Module
 from transformers import PreTrainedModel, TrainerControl, set_seed
 
 from farl_core.errors import FarlError
@@ -18,14 +18,22 @@ from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import prompt_in
 from farl_core.questions import Question
 from farl_core.traces.training_record import TrainingRecord
-from farl_trl import reference, startup, vllm_rollouts
+from farl_models.batches import answer_logps
+from farl_trl import startup, vllm_rollouts
 from farl_trl.algorithm import Algorithm
-from farl_trl.attribution import AttributionCallback
+from farl_trl.attribution import AttributionCallback, own_randomness
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.config import FARLConfig
-from farl_trl.prefill import Completion, prefill_of, prompt_column, with_prefill
-from farl_trl.question_rows import DatasetRow, holds_questions, question_of
-from farl_trl.restoring import own_randomness
+from farl_trl.prompts import (
+    Completion,
+    DatasetRow,
+    holds_questions,
+    prefill_of,
+    prompt_column,
+    question_of,
+    with_prefill,
+)
+from farl_trl.reference import Reference
 from farl_trl.rollouts import REWARDS, batch_figures, read_rollout
 from farl_trl.upstream import HookedGRPOTrainer
 
@@ -46,7 +54,8 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         prompt_format: How the model marks its thought. By default it is detected.
         earlier: What the model was trained on before. By default, the record in its folder.
         *more, **options: The other arguments of `GRPOTrainer`, and the audit's options for the
-            prompt: `prompt`, `stem`, `system` and `thought_marks`. `args` has the template's.
+            prompt: `prompt`, `stem`, `system` and `thought_marks`. The chat template's
+            variables are `args.chat_template_kwargs`.
     """
 
     def __init__(
@@ -68,10 +77,10 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         given = {name: options.pop(name, None) for name in PROMPT_KEYWORDS}
         given["chat_template_kwargs"] = args.chat_template_kwargs
         prompting = validated(PromptOptions, given)
-        if prompting.prompt and not self._on_questions:
+        if (prompting.prompt or prompting.system) and not self._on_questions:
             raise FarlError(
-                "The dataset has prompts of its own, so `prompt` would not be applied. Leave it "
-                "out, or train on a question_dataset."
+                "The dataset has prompts of its own, so `prompt` and `system` would not be "
+                "applied. Write them into its prompts, or train on a question_dataset."
             )
         reward_funcs = _reward_funcs(reward_funcs, args, self._on_questions)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -83,14 +92,14 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
                 vllm_rollouts.started_for(self, prompting),
             ):
                 super().__init__(model, reward_funcs, args, train_dataset, *more, **options)
-            self._algorithm = Algorithm(self, reference.Reference(self) if args.beta else None)
+            self.reference = Reference(self) if args.beta else None
         finally:
             self.beta = args.beta = beta
         if args.use_vllm and args.vllm_mode == "colocate":
             # vLLM has just seeded this process with its rank, whatever the run's seed.
             set_seed(args.seed + self.accelerator.process_index // args.vllm_tensor_parallel_size)
         self.set_up(args.method, earlier, prompting, prompt_format)
-        startup.check_evaluation(self.eval_dataset, args)
+        startup.check_evaluation(self)
         if args.eval_rpsr:
             questions = map(question_of, self.eval_dataset)
             decoding = {"max_tokens": args.max_completion_length, "seed": args.seed}
@@ -101,11 +110,12 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             startup.check_context(self, self.prompter, self.train_dataset, self.eval_dataset)
             prompts = prompt_column(map(question_of, self.train_dataset), self.prompter)
             self.train_dataset: Dataset = self.train_dataset.add_column("prompt", prompts)
+        self._algorithm = Algorithm(self)
         # After the callback that decides when to save, and before all that watch the weights.
         self.callback_handler.callbacks.insert(1, self._algorithm)
 
     def start_of(self, prompt: Any, ids: list[int]) -> Example:
-        """The tokens of a prompt, which TRL made `ids` of, and those that open its thought."""
+        """A prompt's tokens, and those that open its thought. `ids` is TRL's tokenization."""
         if self.rollout_func:  # A rollout function tokenizes for itself.
             return Example(ids, [])
         # On a question, TRL would add a BOS where the template has none, and evaluation does not.
@@ -118,7 +128,7 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         completions: list[Completion],
         ids: list[list[int]],
     ) -> tuple[list[DatasetRow], list[Completion], list[list[int]]]:
-        """Keep the rollouts for `forget`, and return what reward functions are to see of them."""
+        """Keep the rollouts for NPO. Returns the rows, completions and ids for reward functions."""
         sources = [question_of(row) if self._on_questions else row for row in rows]
         reading = self.prompter, self.eos_token_ids, self.args.answer_column
         rollouts = [
@@ -127,9 +137,8 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
         ]
         if self.model.training:
             self._algorithm.keep_batch(gather_object(rollouts))
-            self.note_trained(
-                gather_object(sources if self._on_questions else [*map(prompt_in, rows)])
-            )
+            asked = sources if self._on_questions else list(map(prompt_in, rows))
+            self.trained_on.add(gather_object(asked))
         rows = [{"rollout": each} | row for row, each in zip(rows, rollouts, strict=True)]
         whole = [start.answer + response for start, response in zip(starts, ids, strict=True)]
         return rows, list(map(partial(with_prefill, self.prompter), starts, completions)), whole
@@ -169,15 +178,6 @@ class FARLTrainer(RecordingTrainer, HookedGRPOTrainer):
             "mean_length": fmean(rollout.tokens for rollout in rollouts),
         }
 
-    def save_extra_state(self, checkpoint: Path) -> None:
-        if self._algorithm.reference:
-            self._algorithm.reference.save(checkpoint)
-
-    def complete_saved_model(self, folder: Path, is_checkpoint: bool) -> None:
-        if self._algorithm.reference and self.ref_model is None:
-            shutil.rmtree(folder / reference.ADAPTER)
-        super().complete_saved_model(folder, is_checkpoint)
-
 
 def _reward_funcs(given: Any, args: FARLConfig, on_questions: bool) -> Any:
     named = REWARDS[args.reward]
@@ -190,3 +190,28 @@ def _reward_funcs(given: Any, args: FARLConfig, on_questions: bool) -> Any:
             "reward_funcs, on a question_dataset or with an answer_column."
         )
     return given
+
+
+class AnswerTrainer(RecordingTrainer):
+    """SFT (appendix B.2) on a `question_dataset`. Each answer weighs the same, however long."""
+
+    def __init__(
+        self, prompting: PromptOptions, earlier: TrainingRecord | None = None, **options: Any
+    ) -> None:
+        super().__init__(data_collator=lambda rows: {"rows": rows}, **options)
+        # The loss is a mean over one pass, which `Trainer` must divide by the accumulation.
+        self.model_accepts_loss_kwargs = False
+        self.set_up("sft", earlier, prompting)
+
+    def compute_loss(self, model: Module, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
+        questions = [question_of(row) for row in inputs["rows"]]
+        if model.training:
+            self.trained_on.add(gather_object(questions))
+        examples = [self.prompter.recall_example(each, each.answer) for each in questions]
+        logps, mask = answer_logps(model, examples, self.accelerator.device)
+        return -(torch.where(mask, logps, 0).sum(-1) / mask.sum(-1)).mean()
+
+    @torch.no_grad()
+    def prediction_step(self, model: Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Any:
+        losses = [self.compute_loss(model, {"rows": [row]}) for row in inputs["rows"]]
+        return torch.stack(losses).mean(), None, None

@@ -4,10 +4,9 @@ An override of a renamed method would never be called, and training would go wro
 So importing this file checks each overridden name. The others fail where they are used.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,8 +20,7 @@ from trl.trainer import grpo_trainer
 
 from farl_models.batches import attention_for_any_shape
 from farl_models.loading import without_hub_kernels
-from farl_trl.restoring import temporarily
-from farl_trl.sharding import is_sharded, reshard
+from farl_trl.sharding import reshard, shards_model
 
 _OVERRIDDEN = (
     "_calculate_rewards _generate _generate_single_turn _get_per_token_logps_and_entropies "
@@ -37,8 +35,18 @@ if _gone := [name for name in _OVERRIDDEN.split() if not hasattr(GRPOTrainer, na
 
 # What torch's activation checkpointing adds to the names of parameters.
 CHECKPOINTING_PREFIX = checkpoint_wrapper._CHECKPOINT_PREFIX
-# The share of a pass's width below which a rollout is worth another pass.
+# A row shorter than this share of its pass's longest goes into the next pass.
 _LEAST_FILLED = 2 / 3
+
+
+@contextmanager
+def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def eager_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
@@ -47,7 +55,7 @@ def eager_attention(model: PreTrainedModel) -> AbstractContextManager[None]:
     return temporarily(model.config.get_text_config(), "_attn_implementation", "eager")
 
 
-# TRL and PEFT have no settings for these four. Each fails at once if its name has gone.
+# TRL and PEFT have no settings for the next four patches. Each fails if its name has gone.
 def generating_with(start: Callable[..., object]) -> AbstractContextManager[None]:
     return temporarily(grpo_trainer, "VLLMGeneration", start)
 
@@ -67,7 +75,7 @@ def targets_unconverted() -> AbstractContextManager[None]:
 
 
 class HookedTrainer(Trainer):
-    """Resumes exactly, and calls a subclass's `writing_*` and `complete_saved_model`."""
+    """Resumes exactly, and writes each checkpoint inside a subclass's `writing_checkpoint`."""
 
     def create_accelerator_and_postprocess(self) -> None:
         # Text never reaches a multimodal model's other towers, and DDP would wait for their
@@ -76,17 +84,6 @@ class HookedTrainer(Trainer):
         if config.get_text_config() is not config and self.args.ddp_find_unused_parameters is None:
             self.args.ddp_find_unused_parameters = True
         super().create_accelerator_and_postprocess()
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        # `push_to_hub` makes an internal call too, but names no folder.
-        is_checkpoint = _internal_call and output_dir is not None
-        with self.writing_model():
-            # An internal call does not upload, so the folder can be completed first.
-            super().save_model(output_dir, _internal_call=True)
-            if self.args.should_save:
-                self.complete_saved_model(Path(output_dir or self.args.output_dir), is_checkpoint)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def clip_gradients(self, model: torch.nn.Module) -> float:
         """Clip as `Trainer` does, across any mix of shardings. Returns the norm before it."""
@@ -109,11 +106,10 @@ class HookedTrainer(Trainer):
     def _load_whole_model(self, checkpoint: str) -> bool:
         """Experts and multimodal models are saved under other names, which `Trainer` would skip.
 
-        Returns False for adapters and sharded models, which it loads rightly.
+        Returns False for adapters and sharded models, which `Trainer` loads rightly.
         """
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        has_own_files = self.is_fsdp_enabled or self.is_deepspeed_enabled or is_sharded(model)
-        if has_own_files or isinstance(model, PeftModel):
+        if shards_model(self) or isinstance(model, PeftModel):
             return False
         with without_hub_kernels():
             saved = type(model).from_pretrained(checkpoint, dtype=model.dtype)
@@ -176,11 +172,8 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
         # transformers fills each sampling setting that TRL leaves open, such as `min_p`, from the
         # model's own. Rollouts would then not be drawn from the policy.
         with temporarily(model, "generation_config", GenerationConfig()):
-            if (
-                self.use_vllm
-                or self.use_transformers_continuous_batching
-                or len(prompt_ids) <= size
-            ):
+            batches_itself = self.use_vllm or self.use_transformers_continuous_batching
+            if batches_itself or len(prompt_ids) <= size:
                 return generate(prompt_ids, images, generations)
             # TRL has transformers generate a whole batch at once, whatever memory that takes.
             batches = [prompt_ids[at : at + size] for at in range(0, len(prompt_ids), size)]
@@ -189,7 +182,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
     def _calculate_rewards(
         self, rows: list[Any], prompts: list[Any], completions: list[Any], ids: list[list[int]]
     ) -> Any:
-        """A reward function could read `completion_ids`, but not hand its reading to the others."""
+        """Read each rollout once, for all reward functions and for the forgetting step."""
         starts = list(map(self.start_of, prompts, self.plain_tokens(prompts)))
         rows, completions, ids = self.read_batch(rows, starts, completions, ids)
         return super()._calculate_rewards(rows, prompts, completions, ids)
@@ -233,7 +226,7 @@ class HookedGRPOTrainer(HookedTrainer, GRPOTrainer):
 
 
 def _passes(widths: list[int], most_rows: int, least_filled: float) -> list[list[int]]:
-    """Rows, widest first. One that would fill too little of a pass's width begins the next."""
+    """The rows of each pass, widest first."""
     passes: list[list[int]] = []
     for row in sorted(range(len(widths)), key=widths.__getitem__, reverse=True):
         has_room = passes and len(passes[-1]) < most_rows

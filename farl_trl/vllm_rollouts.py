@@ -20,11 +20,11 @@ from trl.generation.vllm_generation import (
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import question_message
 from farl_core.protocol.prompt_options import PromptOptions
-from farl_models.long_rope import least_context
+from farl_models.long_rope import check_long_factors, least_context
 from farl_trl import upstream
-from farl_trl.question_rows import holds_questions, question_of
+from farl_trl.prompts import holds_questions, question_of
 from farl_trl.sharding import gathered
-from farl_trl.startup import tokenizer_of
+from farl_trl.startup import evaluation_sets, tokenizer_of
 from farl_trl.upstream import HookedGRPOTrainer
 
 # For the template's switches and the opening of the thought, which are found after vLLM starts.
@@ -35,7 +35,7 @@ _ROUNDS_AWAY = (
 
 
 def started_for(trainer: HookedGRPOTrainer, options: PromptOptions) -> AbstractContextManager[None]:
-    """Wrap `GRPOTrainer.__init__` in this."""
+    """In this block, `GRPOTrainer.__init__` starts vLLM with FARL's settings and checks."""
 
     def start(model: PreTrainedModel, **settings: Any) -> VLLMGeneration:
         if trainer.args.vllm_mode == "server":
@@ -89,7 +89,7 @@ def _servable_rank(model: PeftModel) -> int:
 
 
 def _check_server(generation: VLLMGeneration) -> None:
-    model, least = generation.model, least_context(generation.model.config)
+    model = generation.model
     if isinstance(model, PeftModel):
         rank = round_lora_rank(_servable_rank(model))
         if not generation.lora_sync:
@@ -98,14 +98,11 @@ def _check_server(generation: VLLMGeneration) -> None:
                 f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank {rank} "
                 "--max-loras 2."
             )
-    if least:
+    if least_context(model.config):
         asks = generation.accelerator.is_main_process
         (server,) = broadcast_object_list([asks and generation.vllm_client.get_server_info()])
-        if server["model_config"]["max_model_len"] < least:
-            raise FarlError(
-                "The vLLM server uses this model's short rotary factors, and training uses the "
-                f"long ones. Start it with a --max-model-len of {least} or more."
-            )
+        context = server["model_config"]["max_model_len"]
+        check_long_factors(model.config, context, "Start the server with --max-model-len {}.")
 
 
 def _context(trainer: HookedGRPOTrainer, options: PromptOptions) -> int | None:
@@ -123,9 +120,7 @@ def _context(trainer: HookedGRPOTrainer, options: PromptOptions) -> int | None:
 
 def _longest_prompt(trainer: HookedGRPOTrainer, options: PromptOptions) -> int | None:
     """None where it cannot be known: in a stream, or where a rollout may take several turns."""
-    held_out = trainer.eval_dataset
-    datasets = [trainer.train_dataset]
-    datasets += held_out.values() if isinstance(held_out, dict) else filter(None, [held_out])
+    datasets = [trainer.train_dataset, *evaluation_sets(trainer)]
     takes_turns = trainer.tools or trainer.environment_factories or trainer.rollout_func
     if takes_turns or not all(isinstance(each, Dataset) for each in datasets):
         return None

@@ -17,7 +17,7 @@ from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.questions import Question
 from farl_study.demo.lessons import PROMPT_FORMAT
 from farl_trl import FARLConfig, FARLTrainer, question_dataset
-from farl_trl.sft import AnswerTrainer
+from farl_trl.trainer import AnswerTrainer
 
 from .bases import Split
 from .rivals import ShufflingTrainer

@@ -135,7 +135,7 @@ def test_a_quantised_checkpoint_never_reaches_colocated_vllm(model, tmp_path, mo
         run(folder, tmp_path / "out", "--use_vllm")
     assert not (tmp_path / "out").exists()
 
-    monkeypatch.setattr(arguments, "_can_run_vllm", lambda: True)
+    monkeypatch.setattr(arguments, "find_spec", lambda name: name)
     monkeypatch.setattr(arguments, "default_device", lambda: torch.device("cuda"))
     configs = (arguments.rl_config({"output_dir": "o"}, 99, False, each) for each in (False, True))
     assert [each.use_vllm for each in configs] == [True, False]

@@ -155,6 +155,11 @@ def test_settings_that_would_train_wrongly_are_refused(tmp_path, settings, messa
             {"method": "grpo"},
             "not be applied",
         ),
+        (
+            {"train_dataset": Dataset.from_dict(ROWS), "system": "Be brief."},
+            {"method": "grpo"},
+            "not be applied",
+        ),
         ({}, {"eval_rpsr": True}, "needs validation questions"),
         ({"train_dataset": Dataset.from_dict(ROWS)}, {}, "Name the column"),
         ({"train_dataset": Dataset.from_dict(ROWS | {"forget": [1] * 6})}, {}, "strings"),

@@ -12,7 +12,7 @@ from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import THINK_TAGS, Marks, ThoughtFormat, ThoughtKind
 from farl_trl import FARLTrainer, answer_reward, question_dataset
 from farl_trl.npo import NpoStep
-from farl_trl.prefill import prefill_of
+from farl_trl.prompts import prefill_of
 from tests.support.tiny import PLAIN_TEMPLATE, real_template, save_tiny_model, tiny_tokenizer
 from tests.support.training import QUESTIONS, TOKENIZER, logged, make, texts, watch_prompts
 

@@ -165,6 +165,12 @@ def test_a_resumed_run_logs_validates_and_saves_as_it_is_told(model, tmp_path):
     assert sorted(path.name[-1] for path in tmp_path.glob("checkpoint-*")) == ["1", "3", "4"]
 
 
+def test_a_checkpoint_without_its_optimizer_does_not_resume(model, tmp_path):
+    sampling_trainer(model, tmp_path, max_steps=1, save_only_model=True).train()
+    with pytest.raises(FarlError, match="no optimizer state"):
+        sampling_trainer(model, tmp_path, max_steps=2).train(resume_from_checkpoint=True)
+
+
 def test_resuming_after_the_last_step_takes_no_other(model, tmp_path):
     whole = sampling_trainer(model, tmp_path, max_steps=1)
     whole.train()
@@ -207,7 +213,7 @@ def test_a_format_2_adapter_carries_on(format_2_command):
 
 def test_a_checkpoint_of_a_withdrawn_method_audits_and_trains_further(format_2_command):
     checkpoint = "withdrawn/checkpoint-1"
-    with pytest.raises(FarlError, match=f"--forget-after, which FARL no longer has.*{checkpoint}"):
+    with pytest.raises(FarlError, match=f"(?s)forget_after was 'own'.*{checkpoint} as the model"):
         main([*format_2_command, "--output_dir", "withdrawn"])
     assert TrainingRecord.find([checkpoint]).method == "farl+penalty"
 

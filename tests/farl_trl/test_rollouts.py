@@ -17,7 +17,7 @@ from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
 from farl_models.engines.hf import TransformersEngine
 from farl_trl import FARLTrainer, answer_reward, conclusion_reward, question_dataset
-from farl_trl.rollouts import batch_figures, recall_example
+from farl_trl.rollouts import batch_figures
 from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, save_tiny_model
 from tests.support.training import (
     QUESTIONS,
@@ -63,8 +63,7 @@ def test_a_free_form_question_is_rewarded_and_forgotten(answer, reward):
     river = Question("river", "Cairo's river?", (), "Nile")
     rollout = read(f"Hm.\n</think>\n\nThe correct answer is: {answer}</s>", river)
     assert answer_reward([rollout]) == [reward]
-    example = recall_example(rollout, TOKENIZER)
-    assert example == Prompter(TOKENIZER, PromptFormat(R1)).recall_example(river, "Nile")
+    assert rollout.recall == Prompter(TOKENIZER, PromptFormat(R1)).recall_example(river, "Nile")
 
 
 @pytest.mark.parametrize("guesses", ["Nile. Or Congo. Or Niger.", "Congo\nNile", "Nile, Congo"])
@@ -222,4 +221,4 @@ def test_validation_counts_each_question_once(model, tmp_path):
 )
 def test_a_users_row_is_forgotten_after_one_empty_thought(marks, prompt, between):
     rollout = read("Hm.", {"forget": "42", "forget_prefix": "="}, marks, prompt)
-    assert texts([recall_example(rollout, TOKENIZER)]) == [(f"{prompt}{between}=", "42")]
+    assert texts([rollout.recall]) == [(f"{prompt}{between}=", "42")]

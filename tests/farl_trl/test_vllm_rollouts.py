@@ -101,7 +101,7 @@ def test_a_server_that_differs_from_the_policy_is_refused(model, tmp_path, monke
     with pytest.raises(FarlError, match="--enable-lora --max-lora-rank 16"):
         build(model, tmp_path, LoraConfig(**LORA), vllm_mode="server")
     phi = save_tiny_model(tmp_path / "phi", **long_rope(original=8))
-    with pytest.raises(FarlError, match="--max-model-len of 9"):
+    with pytest.raises(FarlError, match=r"short rotary factors.*--max-model-len 1024"):
         build(phi, tmp_path / "out", vllm_mode="server")
 
 

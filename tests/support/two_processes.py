@@ -8,11 +8,11 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from datasets import Dataset
 from peft import LoraConfig
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from farl_core.question_sets import load_questions
 from farl_trl import question_dataset
-from farl_trl.sharding import is_sharded
 from tests.support.tiny import tiny_tokenizer
 from tests.support.training import ScriptedTrainer, make, varied_reward
 
@@ -54,7 +54,7 @@ def train(models, folder, resume=None, family="qwen3", sharded=False, lora=False
         models / family, folder, kind, options, per_device_train_batch_size=1, **settings
     )
     trainer.train(resume_from_checkpoint=resume)
-    assert is_sharded(trainer.model) == sharded
+    assert any(isinstance(module, FSDPModule) for module in trainer.model.modules()) == sharded
     trainer.save_model()
 
 
