@@ -15,8 +15,6 @@ from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser
 
 from farl_core.errors import FarlError, option
-from farl_core.options import validated
-from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.question_sets import QuestionOptions
 from farl_core.seeding import DEFAULT_SEED
@@ -31,8 +29,8 @@ _FOR_ALL: Settings = {"seed": DEFAULT_SEED, "save_total_limit": 2}
 _ALSO_FOR_SFT = {"chat_template_kwargs", "method", "trust_remote_code"}
 _SFT_BATCH = 16
 _SFT_LORA = {"use_peft": True, "lora_r": 64, "lora_alpha": 16}
-DEFAULTS = {"questions": "mathlogic", "max_tokens": FARLConfig.max_completion_length}
-_BUDGET = next(each for each in fields(Decoding) if each.name == "max_tokens")
+DEFAULTS = {"questions": "mathlogic"}
+_BUDGET = "max_completion_length"  # TRL's name for `max_tokens`.
 _TYPES = get_type_hints(FARLConfig) | get_type_hints(ModelConfig)
 
 
@@ -43,7 +41,10 @@ class _Parser(TrlParser):
         self._shows_help = shows_help
         super().__init__((FARLConfig, ModelConfig), allow_abbrev=False)
         self.add_argument("--config", help="A YAML file of these settings. Flags override it.")
-        for shared in (*fields(QuestionOptions), *fields(PromptOptions), _BUDGET):
+        self.add_argument(
+            "--max-tokens", "--max_tokens", dest=_BUDGET, type=int, help=f"Sets --{_BUDGET}."
+        )
+        for shared in (*fields(QuestionOptions), *fields(PromptOptions)):
             if shared.name in _TYPES:  # TRL has the flag already.
                 continue
             self.add_argument(
@@ -58,6 +59,8 @@ class _Parser(TrlParser):
         return super().add_argument(*flags, **options | hidden)
 
     def set_defaults_with_config(self, **recipe: object) -> list[str]:
+        if "max_tokens" in recipe:
+            recipe[_BUDGET] = recipe.pop("max_tokens")
         settings = {name: _as_setting(name, value) for name, value in recipe.items()}
         if unknown := super().set_defaults_with_config(**settings):
             raise ValueError(f"{unknown[0].removeprefix('--')} is no setting. --help lists them.")
@@ -98,8 +101,6 @@ def parse(argv: list[str]) -> Settings:
         raise FarlError(f"Unknown method {given['method']!r}. Choose farl, grpo, sft or sham.")
     if missing := [name for name in ("model_name_or_path", "output_dir") if not given.get(name)]:
         raise FarlError(f"Give --{' and --'.join(missing)}, or no arguments at all for a trial.")
-    if (budget := given.pop("max_tokens", None)) is not None:
-        given["max_completion_length"] = validated(Decoding, {"max_tokens": budget}).max_tokens
     return given
 
 

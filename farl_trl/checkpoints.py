@@ -12,6 +12,7 @@ from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
+from peft import PeftModel
 from transformers.trainer_utils import rotate_checkpoints
 
 from farl_core.errors import FarlError, option
@@ -23,7 +24,7 @@ from farl_core.traces.training_record import TrainedQuestions, TrainingRecord
 from farl_models.long_rope import long_rope_modules, pin_long_factors
 from farl_trl import startup
 from farl_trl.prompts import without_prefill
-from farl_trl.reference import ADAPTER, Reference
+from farl_trl.reference import ADAPTER, Reference, upcast_adapters
 from farl_trl.upstream import HookedTrainer, temporarily
 
 _PROMPT_FILE, _PROMPT_FILE_FORMAT = "farl_prompt.json", 1
@@ -38,6 +39,8 @@ _FREE = (
     *("save_", "use_vllm", "vllm_enable_", "vllm_gpu_", "vllm_group_", "vllm_max_", "vllm_mode"),
     *("vllm_server_", "vllm_tensor_", "model_init_kwargs"),
 )
+# Settings that FARL does not have, at the values that had no effect. A stored run may name them.
+_INERT = (("forget_after", "empty"), ("npo_optimizer", "shared"), ("unearned_penalty", "0.0"))
 # How tokenizers and torch word a failed write. Neither raises an `OSError`.
 _FAILED_WRITE = re.compile(r"\(os error \d+\)|inline_container|iostream error")
 
@@ -73,6 +76,7 @@ def _start_or_resume(folder: Path, settings: dict[str, object]) -> Path | None:
         raise FarlError(f"{folder} already holds a trained model. Choose {elsewhere}.")
     if checkpoint := last_whole_checkpoint(folder):
         stored = read_document(file, _SETTINGS_FILE_FORMAT, dict).get("settings", {})
+        stored = dict(each for each in stored.items() if each not in _INERT)
         require_same(stored, fixed, folder, f"name {checkpoint} as the model, with {elsewhere}")
     else:
         write_document(file, _SETTINGS_FILE_FORMAT, {"settings": fixed})
@@ -104,6 +108,8 @@ class RecordingTrainer(HookedTrainer):
         prompt_format: PromptFormat | None = None,
     ) -> None:
         """Call after `Trainer.__init__`, with the arguments that `FARLTrainer` describes."""
+        if isinstance(self.model, PeftModel):
+            upcast_adapters(self.model)
         startup.check_weights(self)
         tokenizer = startup.tokenizer_of(self)
         for model in filter(None, (self.model, getattr(self, "ref_model", None))):

@@ -95,7 +95,15 @@ class FARLConfig(GRPOConfig):
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise FarlError(f"{name} cannot be {value!r}. Choose from: {', '.join(choices)}.")
-        for name in ("npo_beta", "npo_learning_rate", "prompts_per_step", "rollout_batch_size"):
+        for name in (
+            "learning_rate",
+            "max_completion_length",
+            "npo_beta",
+            "npo_learning_rate",
+            "per_device_train_batch_size",
+            "prompts_per_step",
+            "rollout_batch_size",
+        ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise FarlError(f"{name} must be above 0, not {value}.")
         if self.rollout_batch_size is None:

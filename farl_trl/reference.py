@@ -109,9 +109,10 @@ def _add_frozen_adapter(model: PeftModel) -> None:
         with torch.random.fork_rng(devices=[]), targets_unconverted():
             model.add_adapter(ADAPTER, config)
     model.set_adapter("default")
-    parameters = dict(model.named_parameters())
-    for name, parameter in parameters.items():
-        # The optimizer needs 32 bits, and so does a reference that must equal the policy.
-        if _twin(name) != name and not hasattr(parameter, "ds_id"):
-            for each in (parameter, parameters[_twin(name)]):
-                each.data = each.data.float()
+
+
+def upcast_adapters(model: PeftModel) -> None:
+    """TRL may leave an adapter in 16 bits. Updates need 32, and the reference must equal it."""
+    for name, parameter in model.named_parameters():
+        if {"default", ADAPTER} & set(name.split(".")) and not hasattr(parameter, "ds_id"):
+            parameter.data = parameter.data.float()

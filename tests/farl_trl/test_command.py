@@ -256,7 +256,7 @@ def test_a_hub_dataset_is_validated_on_its_own_split(monkeypatch):
     ("flags", "message"),
     [
         ("--limit some", "--limit is 'some'"),
-        ("--max-tokens 0", "budget must be 1 or more"),
+        ("--max-tokens 0", "max_completion_length must be above 0"),
         ("--max_tokens 2000", "--max-completion-length"),
         ("--answer-format letter", "--answer-format describe a file"),
     ],
@@ -294,6 +294,8 @@ def test_flags_override_a_config_file(tmp_path):
         "learning_rate": 2e-6,
         "max_completion_length": 9,
     }
+    for flag in ("--max-tokens", "--max_completion_length"):
+        assert arguments.parse(["--config", str(file), flag, "5"])["max_completion_length"] == 5
     file.write_text("model_name_or_path: m\noutput_dir: o\nlearning_rat: 1\n")
     with pytest.raises(FarlError, match="learning_rat"):
         arguments.parse(["--config", str(file)])

@@ -2,13 +2,14 @@
 
 import pytest
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from farl_core import FarlError, Question
 from farl_core.prompting.prompts import PromptFormat
 from farl_core.traces.training_record import Part, TrainingRecord
-from farl_trl import FARLTrainer
-from tests.support.training import R1, config, logged, make, replying, varied_reward
+from farl_trl import FARLTrainer, question_dataset
+from tests.support.training import QUESTIONS, R1, config, logged, make, replying, varied_reward
 
 ROWS = {"prompt": [f"What is {n}+1?" for n in range(6)], "solution": [str(n + 1) for n in range(6)]}
 
@@ -176,3 +177,11 @@ def test_an_adapter_on_a_bf16_model_trains_in_float32(model, tmp_path):
     trainer = make(model, tmp_path, options=options, model_init_kwargs={"dtype": "bfloat16"})
     adapters = [p for name, p in trainer.model.named_parameters() if "lora_" in name]
     assert {p.element_size() for p in adapters} == {4}
+
+
+def test_a_16_bit_adapter_as_in_qlora_trains_in_float32_without_a_reference(model, tmp_path):
+    lora = LoraConfig(target_modules="all-linear")
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).bfloat16()
+    args = config(tmp_path, method="grpo", beta=0.0)
+    FARLTrainer(adapted, args=args, train_dataset=question_dataset(QUESTIONS))
+    assert {p.element_size() for p in adapted.parameters() if p.requires_grad} == {4}
