@@ -47,26 +47,21 @@ def left_pad(sequences: Sequence[Sequence[int]], device: torch.device) -> dict[s
     return {"input_ids": pad(rows), "attention_mask": mask, "position_ids": positions}
 
 
-def last_positions(input_ids: torch.Tensor, count: int) -> torch.Tensor:
-    """The value for `logits_to_keep`.
-
-    A plain number would hand the output layer a slice that is not contiguous, for which torch
-    copies that layer's whole matrix once for each row.
-    """
-    return torch.arange(input_ids.size(1) - count, input_ids.size(1), device=input_ids.device)
-
-
 def logits_at(
     model: torch.nn.Module, inputs: Mapping[str, Any], kept: torch.Tensor
 ) -> torch.Tensor:
-    """A few models ignore `logits_to_keep`, and return every position."""
+    """The logits at the positions `kept`. A few models ignore them, and return every position.
+
+    A number in their place would hand the output layer a slice that is not contiguous, for which
+    torch copies that layer's whole matrix once for each row.
+    """
     logits: torch.Tensor = model(**inputs, logits_to_keep=kept, use_cache=CACHE in inputs).logits
     return logits if logits.size(1) == len(kept) else logits[:, kept]
 
 
 def last_logps(model: torch.nn.Module, inputs: Mapping[str, Any], count: int) -> torch.Tensor:
     """The next token's distribution at the last positions: batch x count x vocabulary."""
-    kept = last_positions(inputs["input_ids"], count)
+    kept = torch.arange(-count, 0, device=inputs["input_ids"].device)
     return logits_at(model, inputs, kept).float().log_softmax(-1)
 
 

@@ -1,4 +1,4 @@
-"""What the hardware offers: a device, its free memory, and its fast number type."""
+"""What the hardware offers: a device and its memory."""
 
 import gc
 
@@ -32,8 +32,3 @@ def gpu_memory(device: torch.device) -> int | None:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def cpu_has_bfloat16() -> bool:
-    """Without these instructions, torch imitates the type several times slower than float32."""
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,13 +35,15 @@ from farl_core.errors import FarlError, option
 from farl_core.traces import training_record
 from farl_core.traces.storage import DamagedError, from_json
 from farl_core.traces.training_record import TrainingRecord
-from farl_models.devices import cpu_has_bfloat16, default_device
-from farl_models.long_rope import long_rope_modules, pin_long_factors
+from farl_models.devices import default_device
+from farl_models.long_rope import pin_long_factors
 
 ADAPTER_CONFIG = "adapter_config.json"
 _COPY_AGAIN = "Copy or download it again."
 _HUB_KERNELS = "USE_HUB_KERNELS"
 _DTYPES = ("bfloat16", "float16", "float32")
+# Without one of these, a CPU runs bfloat16 several times slower than float32.
+_BFLOAT16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")
 _MODEL_FILES = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer.*", "*.jinja")
 # These kernels have no backward pass, so such weights are loaded in the model's dtype.
 _DEQUANTISED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config, "mxfp8": FineGrainedFP8Config}
@@ -103,7 +106,8 @@ class ModelSource:
             return dtype
         saved = self.config().dtype
         if device.type == "cpu":
-            return "bfloat16" if saved == torch.bfloat16 and cpu_has_bfloat16() else "float32"
+            is_native = any(map(torch.cpu.get_capabilities().get, _BFLOAT16_INSTRUCTIONS))
+            return "bfloat16" if saved == torch.bfloat16 and is_native else "float32"
         return "float16" if saved == torch.float16 else "bfloat16"
 
     def config(self) -> PretrainedConfig:
@@ -171,8 +175,7 @@ class ModelSource:
                 f"would be random.{found} Save it again with `save_pretrained`, from the model "
                 "itself and not from a compiled or distributed wrapper."
             )
-        for rotary in long_rope_modules(model):
-            pin_long_factors(rotary)
+        pin_long_factors(model)
         return model.eval()
 
 
@@ -215,12 +218,11 @@ def find_training(models: Iterable[object], revision: str | None = None) -> Trai
 def with_adapter(model: PreTrainedModel, adapter: Path, name: str = "default") -> PeftModel:
     """The model under an adapter, unmerged: merging into bf16 weights changes the outputs."""
     moved = None
-    if has_text_only_class(model):  # The adapter may have been trained on that one.
+    if has_text_only_class(model):  # The adapter may have been trained on the decoder alone.
         moved = {r"^model\.layers\.": f"{decoder_name(model)}.layers."}
     adapted = PeftModel.from_pretrained(model, adapter, name, key_mapping=moved, torch_device="cpu")
     expected = get_peft_model_state_dict(adapted, adapter_name=name, save_embedding_layers=False)
     if absent := set(expected) - set(load_peft_weights(str(adapter), "cpu", moved)):
-        adapted.unload()
         raise FarlError(
             f"The adapter {adapter} has no weights for {min(absent)} and {len(absent) - 1} more "
             "of its modules, so it would load and change little or nothing. "
@@ -229,22 +231,10 @@ def with_adapter(model: PreTrainedModel, adapter: Path, name: str = "default") -
     return adapted.eval()
 
 
-class AdaptableModel:
-    """One copy of a base model's weights, under one adapter at a time."""
-
-    def __init__(self, base: PreTrainedModel) -> None:
-        self.base = self._model = base
-        self._adapter: Path | None = None
-
-    def under(self, adapter: Path | None) -> PreTrainedModel:
-        """The model under this adapter, or under none. Any that was returned earlier is spent."""
-        if adapter != self._adapter:
-            if self._adapter:
-                self._model.unload()
-            self._model, self._adapter = self.base, None  # In case the next one does not load.
-            if adapter:
-                self._model, self._adapter = with_adapter(self.base, adapter), adapter
-        return self._model
+def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy of the modules alone, since PEFT rewrites and freezes the model that it is given."""
+    tensors = (*model.parameters(), *model.buffers())
+    return deepcopy(model, {id(each): copy(each) for each in tensors})
 
 
 def read_adapter_config(adapter: Path) -> dict[str, Any]:
@@ -253,7 +243,7 @@ def read_adapter_config(adapter: Path) -> dict[str, Any]:
 
 
 def is_plain_lora(adapter: Path) -> bool:
-    """Whether all that it does is to add a product of two matrices to some layers."""
+    """Whether the adapter only adds a product of two matrices to some layers."""
     config = read_adapter_config(adapter)
     extras = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters")
     return (
@@ -266,9 +256,19 @@ def is_plain_lora(adapter: Path) -> bool:
 
 
 def adapts_experts(adapter: Path) -> bool:
-    """Whether it has one stacked matrix for all experts of a layer, which vLLM has to be told."""
+    """Whether the adapter stacks a layer's experts in one matrix, which vLLM has to be told."""
     is_local = (adapter / ADAPTER_CONFIG).exists()
     return is_local and bool(read_adapter_config(adapter).get("target_parameters"))
+
+
+def check_vllm_applies(adapter: Path) -> None:
+    """vLLM skips an adapter's embeddings and output layer, with no more than a line in its log."""
+    for name in load_peft_weights(str(adapter), "cpu"):
+        if "lora_embedding_" in name or "lm_head.lora_" in name:
+            raise FarlError(
+                f"The adapter {adapter} has {name}, which vLLM would leave out. Run it on "
+                f"transformers ({option('backend', 'hf')}), or merge it into its base in float32."
+            )
 
 
 def adapter_rank(adapter: Path) -> int:

@@ -6,15 +6,15 @@ long factors at every position if its context is longer than the original one, a
 default, the short ones. We use the long ones everywhere.
 """
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 from transformers import PretrainedConfig
 
 from farl_core.errors import FarlError
 
-# It holds two responses at the default budget, and a long prompt.
+# This context holds two responses at the default budget, and a long prompt.
 _AMPLE_CONTEXT = 16384
 
 
@@ -25,30 +25,32 @@ def least_context(config: PretrainedConfig) -> int:
     return int(rope["original_max_position_embeddings"]) + 1 if is_long_rope else 0
 
 
-def check_long_factors(config: PretrainedConfig, context: int | None, cure: str) -> None:
-    """Refuse a vLLM on the short factors. `cure` has a place for a context that will do."""
+def check_long_factors(config: PretrainedConfig, context: int | None) -> None:
+    """Refuse a vLLM on the short factors."""
     if context and context < (least := least_context(config)):
         ample = min(max(least, _AMPLE_CONTEXT), config.get_text_config().max_position_embeddings)
         raise FarlError(
             f"With a context of {context} tokens, vLLM runs this model on its short rotary "
             "factors, where poisons and the other engines use the long ones. "
-            + cure.replace("{}", str(ample))
+            f"Give the engine max_model_len={ample}, or the server --max-model-len {ample}."
         )
 
 
-def long_rope_modules(model: torch.nn.Module) -> list[Any]:
-    return [each for each in model.modules() if getattr(each, "rope_type", None) == "longrope"]
+def pin_long_factors(model: torch.nn.Module) -> ExitStack:
+    """The model stays on the long factors until the result is closed."""
+    hooks = ExitStack()
+    for rotary in model.modules():
+        if getattr(rotary, "rope_type", None) == "longrope":
+            hooks.push(rotary.register_forward_pre_hook(_add_far_position, with_kwargs=True))
+            hooks.push(rotary.register_forward_hook(_drop_far_position))
+    return hooks
 
 
-def pin_long_factors(rotary: Any) -> list[RemovableHandle]:
-    """Show the module one position past the threshold, and drop that position from its result."""
+def _add_far_position(rotary: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    states, positions = args if len(args) == 2 else (args[0], kwargs["position_ids"])
+    far = torch.full_like(positions[:, :1], rotary.config.max_position_embeddings)
+    return (states, torch.cat([positions, far], dim=-1)), {}
 
-    def extend(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        states, positions = args if len(args) == 2 else (args[0], kwargs["position_ids"])
-        far = torch.full_like(positions[:, :1], rotary.config.max_position_embeddings)
-        return (states, torch.cat([positions, far], dim=-1)), {}
 
-    return [
-        rotary.register_forward_pre_hook(extend, with_kwargs=True),
-        rotary.register_forward_hook(lambda *call: tuple(each[:, :-1] for each in call[-1])),
-    ]
+def _drop_far_position(_: Any, __: Any, output: tuple[torch.Tensor, ...]) -> Any:
+    return tuple(each[:, :-1] for each in output)

@@ -21,7 +21,7 @@ from farl_core.protocol.prompt_options import PromptOptions
 from farl_core.traces import storage, training_record
 from farl_core.traces.storage import read_document, require_same, to_plain, write_document
 from farl_core.traces.training_record import TrainedQuestions, TrainingRecord
-from farl_models.long_rope import long_rope_modules, pin_long_factors
+from farl_models.long_rope import pin_long_factors
 from farl_trl import startup
 from farl_trl.prompts import without_prefill
 from farl_trl.reference import ADAPTER, Reference, upcast_adapters
@@ -113,8 +113,7 @@ class RecordingTrainer(HookedTrainer):
         startup.check_weights(self)
         tokenizer = startup.tokenizer_of(self)
         for model in filter(None, (self.model, getattr(self, "ref_model", None))):
-            for rotary in long_rope_modules(model):
-                pin_long_factors(rotary)
+            pin_long_factors(model)
         config = json.loads(self.model.config.to_json_string())
         self._numerics = {
             "dtype": str(self.model.dtype).removeprefix("torch."),

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ logger = logging.getLogger("lm_eval.farl")
 
 
 class Audit:
-    """One run folder and its tasks. All that can be is checked here, before any work."""
+    """One run folder and its tasks. The options are checked on creation, before any slow work."""
 
     def __init__(self, live: LiveModel, plans: Sequence[Plan], out: Path) -> None:
         self._live, self._plans = live, plans
@@ -49,11 +49,11 @@ class Audit:
             logger.log(logging.WARNING if verdict.cautions else logging.INFO, verdict)
         return {plan: [_finished(run, plan.set_name)] for plan in self._plans}
 
-    def _lend_engine(self, _: Runner) -> AbstractContextManager[BaseEngine]:
+    def _lend_engine(self, _: Runner, running: ExitStack) -> BaseEngine:
         # New traces follow, and a kill must not leave the old figures beside them.
         for name in (SUMMARY_FILE, REPORT_FILE):
             (self._options.out / name).unlink(missing_ok=True)
-        return self._live.engine(beneath=True)
+        return running.enter_context(self._live.engine(beneath=True))
 
 
 def _finished(run: RunFolder, label: str) -> Measured:

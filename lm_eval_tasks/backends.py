@@ -11,13 +11,14 @@ from typing import Any
 
 from lm_eval.api.model import LM
 from peft import PeftModel
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from farl_core.errors import FarlError
 from farl_core.services.http import Server
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.runner import BaseEngine
-from farl_models.engines.server import SERVER_CURE, ServerEngine, model_card
+from farl_models.engines.server import ServerEngine, card_and_base
+from farl_models.engines.stacking import beneath_adapter
 from farl_models.loading import ModelSource
 from farl_models.long_rope import check_long_factors
 from lm_eval_tasks.upstream import server_concurrency
@@ -27,8 +28,8 @@ class LiveModel(ABC):
     """The model that lm-eval has loaded."""
 
     tokenizer: PreTrainedTokenizerBase
-    model_args: dict[str, Any]  # Those that would load it on `hf`. None where unknown.
-    has_adapter: bool  # Even one whose folder is unknown.
+    model_args: dict[str, Any]  # What would load it on `hf`. A value is None if unknown.
+    has_adapter: bool  # True even if the adapter's folder is unknown.
     audit_options: dict[str, Any]  # The engine's options in `farl audit`.
 
     @abstractmethod
@@ -78,8 +79,8 @@ class LiveHf(LiveModel):
         # Where the user names neither size, lm-eval has 1 and 64, and the memory decides.
         most = None if lm.max_batch_size == 64 else lm.max_batch_size
         size = most if lm.batch_size in (1, "auto") else lm.batch_size
-        engine = TransformersEngine(lm.model, lm.tokenizer, size, lm.max_length, beneath=beneath)
-        return closing(engine)
+        model = beneath_adapter(lm.model) if beneath else lm.model
+        return closing(TransformersEngine(model, lm.tokenizer, size, lm.max_length))
 
     def check_same_as(self, source: ModelSource) -> None:
         super().check_same_as(source)
@@ -102,8 +103,6 @@ class LiveVllm(LiveModel):
             )
         self._lm, self.tokenizer = lm, lm.tokenizer
         given, config = lm.model_args, lm.model.llm_engine.vllm_config
-        model, advice = config.model_config, "Add max_model_len={} to --model_args."
-        check_long_factors(model.hf_config, model.max_model_len, advice)
         self.lora_config = config.lora_config
         adapter = lm.lora_request.lora_path if lm.lora_request else None
         self.model_args = {"pretrained": given["model"], "revision": given["revision"]}
@@ -111,7 +110,7 @@ class LiveVllm(LiveModel):
         self.has_adapter = adapter is not None
         self.audit_options = {
             "backend": "vllm",
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "dtype": str(config.model_config.dtype).removeprefix("torch."),
             "vllm_args": {key: each for key, each in given.items() if each and key != "dtype"},
             "trust_remote_code": bool(given["trust_remote_code"]),
         }
@@ -119,14 +118,20 @@ class LiveVllm(LiveModel):
     def engine(self, beneath: bool) -> AbstractContextManager[BaseEngine]:
         from farl_models.engines.vllm import VllmEngine
 
-        own = None if beneath or not self.has_adapter else ModelSource.find(self.model_args["peft"])
-        llm_engine = self._lm.model.llm_engine
-        return nullcontext(VllmEngine(llm_engine, self.tokenizer, own.adapter if own else None))
+        engine = VllmEngine(self._lm.model.llm_engine, self.tokenizer)
+        if self.has_adapter and not beneath:
+            engine.own_adapter = ModelSource.find(self.model_args["peft"]).adapter
+        return nullcontext(engine)
 
 
 class LiveServer(LiveModel):
     def __init__(self, lm: LM) -> None:
-        self._lm, self.tokenizer = lm, _tokenizer_of(lm)
+        if not isinstance(lm.tokenizer, PreTrainedTokenizerBase):
+            raise FarlError(
+                f"The FARL tasks need the tokenizer and chat template of {lm.model}. Add "
+                "tokenizer_backend=huggingface,tokenizer=HUB_ID_OR_PATH to --model_args."
+            )
+        self._lm, self.tokenizer = lm, lm.tokenizer
         self._server = Server(
             lm.base_url.rstrip("/").removesuffix("/completions"),
             lm.header,
@@ -135,13 +140,12 @@ class LiveServer(LiveModel):
             timeout=max(lm.timeout, Server.timeout),
             verify=lm.ca_cert_path or lm.verify_certificate,
         )
-        card = model_card(self._server, lm.model)
-        base = model_card(self._server, card.parent) if card.parent else card
+        card, base = card_and_base(self._server, lm.model)
         # A `root` is a folder on the server's machine, which may be this one.
         files = base.root if base.root and Path(base.root).is_dir() else self.tokenizer.name_or_path
         with suppress(OSError, ValueError):  # A tokenizer need not lie beside its model.
             config = AutoConfig.from_pretrained(files, trust_remote_code=False)
-            check_long_factors(config, base.max_model_len, SERVER_CURE)
+            check_long_factors(config, base.max_model_len)
         self.model_args = {"pretrained": files, "peft": card.root if card.parent else None}
         self.has_adapter = card.parent is not None
         self.audit_options = {"base_url": self._server.address}
@@ -152,15 +156,3 @@ class LiveServer(LiveModel):
         context = None if lm.max_length == 2047 else lm.max_length + 1
         engine = ServerEngine(server, lm.model, self.tokenizer, size, context, beneath=beneath)
         return closing(engine)
-
-
-def _tokenizer_of(lm: LM) -> PreTrainedTokenizerBase:
-    if isinstance(lm.tokenizer, PreTrainedTokenizerBase):
-        return lm.tokenizer
-    try:
-        return AutoTokenizer.from_pretrained(lm.model)
-    except (OSError, ValueError) as error:
-        raise FarlError(
-            f"The FARL tasks need the tokenizer and chat template of {lm.model}. "
-            "Add tokenizer=HUB_ID_OR_PATH to --model_args."
-        ) from error

@@ -12,7 +12,7 @@ from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.services.endpoint import rewrite_all
 from farl_core.traces.log import MemoryLog
-from farl_models.engines.adapters import check_adapter_acts, probe
+from farl_models.engines.runner import check_adapter_acts
 from lm_eval_tasks.backends import LiveModel
 from lm_eval_tasks.plans import Measured, Plan, poison_in
 
@@ -43,8 +43,11 @@ def _has_poison_loaded(live: LiveModel, plans: Sequence[Plan]) -> bool:
     if not live.has_adapter:
         return False
     adapter = plans[0].adapter
-    is_known = adapter and Path(adapter).is_dir()
     named = next((plan.poison for plan in plans if plan.poison), None)
+    # An adapter from the hub has no folder to look into, but a poison names the model it was for.
+    is_known = adapter and (
+        Path(adapter).is_dir() or (named and adapter == named.record.origin.model)
+    )
     if poison := poison_in(adapter) if is_known else named:
         origin = poison.record.origin
         if origin.has_adapter and not all(plan.measure.poisoned for plan in plans):
@@ -60,7 +63,7 @@ def _has_poison_loaded(live: LiveModel, plans: Sequence[Plan]) -> bool:
             f"measured with it. If it is a poison, add {option('poison', 'FOLDER')}."
         )
     with live.engine(beneath=False) as adapted, live.engine(beneath=True) as base:
-        check_adapter_acts(adapter or "on the model", probe(adapted), probe(base))
+        check_adapter_acts(adapter or "on the model", base, adapted)
     return False
 
 

@@ -29,12 +29,8 @@ _BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion
 # Meant for the stock tasks in the same call. A stop string would end a thought early.
 _IGNORED_GEN_KWARGS = ("until", "stop", "skip_special_tokens")
 # Settings of transformers and vLLM, at the values that change nothing.
-_NEUTRAL_GEN_KWARGS = {
-    **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty", "ignore_eos"), 0),
-    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("repetition_penalty", "length_penalty", "typical_p"), 1),
-    **dict.fromkeys(("n", "num_beams", "num_return_sequences"), 1),
-}
+_NEUTRAL_GEN_KWARGS = {"min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+_NEUTRAL_GEN_KWARGS |= {"repetition_penalty": 1, "n": 1, "num_beams": 1}
 
 _YAML_KEYS = {"class", "measure", "question_set", "task_alias", "generation_kwargs", "repeats"}
 _YAML_KEYS |= GroupConfig.__dataclass_fields__.keys()  # lm-eval hands a group's keys down.

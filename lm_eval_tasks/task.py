@@ -30,7 +30,7 @@ from lm_eval_tasks.measuring import measure
 from lm_eval_tasks.options import FILE_KEYS, POISON_KEYS, as_lm_eval, decoding_from, task_config
 from lm_eval_tasks.plans import Measured, Plan, poison_in
 from lm_eval_tasks.table import Row, Table
-from lm_eval_tasks.upstream import REQUEST_TYPE, TabledTask, answer_requests_with, current_call
+from lm_eval_tasks.upstream import REQUEST_TYPE, TabledTask, current_call
 
 logger = logging.getLogger("lm_eval.farl")
 
@@ -98,7 +98,7 @@ class FarlTask(TabledTask):
         flags = self._seed | ({"system": system_instruction} if system_instruction else {})
         flags |= decoding_from(self.config.generation_kwargs)
         self.plan.ask([*self._docs], limit, flags, repeats)
-        self.set_instances([self._request(at, d, n) for at, d in mine for n in range(repeats)])
+        self._instances = [self._request(at, doc, n) for at, doc in mine for n in range(repeats)]
 
     def _request(self, doc_id: int, doc: Doc, repeat: int) -> Instance:
         prompt = self.plan.options[0].prompting.wording().ask(self.plan.questions[doc["id"]])
@@ -140,7 +140,7 @@ class FarlTask(TabledTask):
                 for options, traces in zip(self.plan.options, asked, strict=True)
             ]
         mine = list(chain(*self._rows.values()))
-        rows = list(chain(*lm.gather_object(mine) or [mine]))  # Only rank 0 gets all.
+        rows = list(chain(*lm.gather_object(mine) or [mine]))  # Only rank 0 gets every row.
         self.table = Table(self._metrics, rows, self.measure.shown)
         if lm.rank == 0 and "rpsr_floor" in self._metrics and not self.table.figures["eligible"]:
             estimates = ScoreTable(self._metrics, (row.scores for row in rows)).estimates()
@@ -186,8 +186,9 @@ def _answer(lm: LM, requests: list[Instance]) -> list[str]:
     """Run the conditions of all the call's FARL tasks. Those that name one folder share a run."""
     live, named = live_model(lm), current_call().tasks
     tasks = {task.plan: task for task in named.values() if isinstance(task, FarlTask)}
-    # Stock tasks sample from torch's global generator.
-    with torch.random.fork_rng(), TemporaryDirectory() as scratch:
+    # Stock tasks sample from torch's global generators. torch warns unless the GPUs are listed.
+    devices = range(torch.accelerator.device_count())
+    with torch.random.fork_rng(devices), TemporaryDirectory() as scratch:
         by_folder = defaultdict(list)
         for plan in (plan for plan in tasks if tasks[plan].keeps_run):
             out = plan.given.get("out") or Path(scratch, plan.task)
@@ -202,4 +203,4 @@ def _answer(lm: LM, requests: list[Instance]) -> list[str]:
     return [named[each.task_name].responses[each.doc["id"]][each.idx] for each in requests]
 
 
-answer_requests_with(_answer)
+setattr(LM, REQUEST_TYPE, _answer)

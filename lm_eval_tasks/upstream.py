@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from lm_eval import evaluator
 from lm_eval.api.group import Group
-from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM, CachingLM
 from lm_eval.api.task import ConfigurableTask, Task
 from lm_eval.config.task import TaskConfig
@@ -87,13 +86,6 @@ class TabledTask(ConfigurableTask):
         # The inherited constructor would download a dataset.
         self._config = config
         self._filters = [build_filter_ensemble("none", [["take_first", None]])]
-
-    def set_instances(self, instances: list[Instance]) -> None:
-        self._instances = instances
-
-
-def answer_requests_with(answer: Callable[[LM, list[Instance]], list[str]]) -> None:
-    setattr(LM, REQUEST_TYPE, answer)
 
 
 def _process_results(accumulated: dict[str, Any], groups: dict[str, Group], iters: int) -> Any:

@@ -32,7 +32,8 @@ from farl_models.auditing.setup import (
 )
 from farl_models.auditing.stages import Stages
 from farl_models.engines.options import Backend
-from farl_models.engines.runner import Runner, check_server_takes_adapters
+from farl_models.engines.runner import Runner, server_for
+from farl_models.engines.server import load_adapter
 
 # The run that `farl poison` keeps inside its folder until the poison is whole.
 _UNFINISHED = "unfinished"
@@ -86,7 +87,7 @@ def _run_stages(
     stored = stored_run(options.out)
     runner = runner or open_model(options, stored.settings if stored else None)
     if options.poisons and not poison_at and runner.options.backend is Backend.SERVER:
-        check_server_takes_adapters(runner.options)
+        load_adapter(server_for(runner.options))
     if not poison_at and (training := runner.source.training_record()):
         sets = sets | held_out_sets(sets, training, options.questions.limit)
     asked = questions_to_ask(sets, options.questions.limit, stored)
@@ -102,6 +103,6 @@ def _run_stages(
         if run.settings.poison:
             remaining = {label: sets[label].questions for label in stages.remaining()}
             stages.failures.update(train_poisons(run, runner.source, remaining, devices))
-            with closing(runner.with_room_for(run.settings.poison.rank)) as poisoned:
+            with closing(replace(runner, poison_rank=run.settings.poison.rank)) as poisoned:
                 stages.measure_poisoned(poisoned)
     return run, list(stages.failures.values())

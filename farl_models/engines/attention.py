@@ -7,6 +7,7 @@ a cache, and then attends for one group of rows at a time.
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Any, TypeAlias
 
 import torch
@@ -27,7 +28,7 @@ class Group:
 
     Attributes:
         queries: Rows x new tokens, as places in the packed sequence.
-        slots: Those of the rows' tokens, as many for each row. A slice is read without a copy.
+        slots: The rows' slots, padded to one length. A slice is read without a copy.
         width: How many of each row's slots to attend over.
     """
 
@@ -69,7 +70,7 @@ class PackedPass:
         own = config._attn_implementation
         self._is_eager = own == "eager" or not model._supports_sdpa
         inputs = {"input_ids": self.tokens[None], "position_ids": self.positions[None]}
-        # Without a mask, transformers would restate the rule for places in the packed sequence.
+        # Without a mask, transformers would detect the packing and change the mask rule.
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         config._attn_implementation = _NAME
         try:
@@ -114,9 +115,11 @@ class PackedPass:
         """A causal rule also hides a row's padding, since that follows its last token."""
         if (rule, repeats) not in group.masks:
             positions = self.positions[group.queries].repeat(1, repeats)[:, None, :, None]
-            is_seen = rule(0, 0, positions, torch.arange(group.width, device=positions.device))
+            # On CUDA, each layer would copy a mask whose rows are not a multiple of 8 apart.
+            keys = torch.arange(ceil(group.width / 8) * 8, device=positions.device)
             hidden = torch.finfo(like.dtype).min
-            group.masks[rule, repeats] = torch.where(is_seen, 0, hidden).to(like.dtype)
+            mask = torch.where(rule(0, 0, positions, keys), 0, hidden).to(like.dtype)
+            group.masks[rule, repeats] = mask[..., : group.width]
         return group.masks[rule, repeats].to(like.device)
 
 

@@ -1,19 +1,20 @@
 """What the transformers engine keeps of each row between forward passes."""
 
+import random
 from bisect import bisect, insort
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from math import ceil, log
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from farl_models.batches import CACHE, last_positions, left_pad, shared_length
+from farl_core.protocol.engine import Continue, Request
+from farl_models.batches import CACHE, left_pad, shared_length
 from farl_models.engines.attention import Group, PackedPass
 
 Slots: TypeAlias = NDArray[np.int64]
@@ -22,32 +23,30 @@ Slots: TypeAlias = NDArray[np.int64]
 SPARE_SLOTS = 64
 # Rows attend in a group of their own only if that spares this many pairs of a query and a key.
 _WORTH_A_GROUP = 8192
-# To lay the cache out anew costs about as much as this many steps with every row out of place.
+# Copying the pool costs about as much as this many steps in which no row is on a shelf.
 _STEPS_A_LAYOUT = 4
 # A long prompt attends in pieces, since a mask grows with the square of their length.
 _QUERIES_AT_ONCE = 1024
 # A pass takes in no more rows once it has this many tokens to read.
 _TOKENS_AT_ONCE = 4096
+# A pool's size is a power of this, so that torch can reuse the memory of an earlier pool.
 _GROWTH = 1.125
 
 
-@dataclass(eq=False)
 class Row:
-    """A prompt and what it has generated. The cache holds the first `read` of its tokens."""
+    """A request's prompt and what it has generated. The cache holds the first `read` tokens."""
 
-    tokens: list[int]
-    adapter: Path | None
-    budget: int = 0
-    read: int = 0
-    is_writing: bool = False
-    slots: Slots = field(default_factory=lambda: np.zeros(0, np.int64))
+    def __init__(self, request: Request, own_adapter: Path | None = None) -> None:
+        self.request, self.tokens = request, [*request.tokens]
+        self.adapter = request.adapter or own_adapter
+        self.max_tokens = request.max_tokens if isinstance(request, Continue) else 0
+        self.draws = random.Random(request.seed if isinstance(request, Continue) else 0)
+        self.read, self.is_writing = 0, False
+        self.slots: Slots = np.zeros(0, np.int64)
 
     @property
     def unread(self) -> int:
         return len(self.tokens) - self.read
-
-
-R = TypeVar("R", bound=Row)
 
 
 class _Shelf(NamedTuple):
@@ -75,7 +74,7 @@ class SlotCache:
         self._prefixes: dict[tuple[Any, ...], Slots] = {}
         self._sorted: list[tuple[Any, ...]] = []
 
-    def joining(self, queue: list[R], running: list[R]) -> Iterator[R]:
+    def joining(self, queue: list[Row], running: list[Row]) -> Iterator[Row]:
         """The rows that may join the next pass. Each is added before the next is taken."""
         unread = 0
         for row in queue:
@@ -90,7 +89,7 @@ class SlotCache:
         neighbours = self._sorted[max(0, at - 1) : at + 1]
         shared, nearest = max(((shared_length(key, n), n) for n in neighbours), default=(0, key))
         row.read, row.is_writing = max(0, shared - 1), False
-        fresh = np.arange(self._end, self._end + row.unread + min(row.budget, SPARE_SLOTS))
+        fresh = np.arange(self._end, self._end + row.unread + min(row.max_tokens, SPARE_SLOTS))
         row.slots = np.concatenate([self._prefixes.get(nearest, fresh)[: row.read], fresh])
         self._end += len(fresh)
         self._remember(row, len(row.tokens))
@@ -169,7 +168,6 @@ class SlotCache:
         for row in readers:
             row.slots = moved[row.slots]
         self._prefixes = {key: moved[slots] for key, slots in self._prefixes.items()}
-        # Sizes recur, so that torch can reuse the memory that an earlier pool has freed.
         size = int(_GROWTH ** (ceil(log(len(source), _GROWTH)) + 1)) + _TOKENS_AT_ONCE // 8
         index = torch.as_tensor(_padded([np.where(source < self._size, source, 0)], size))
         for at, layer in enumerate(self.layers):
@@ -178,7 +176,7 @@ class SlotCache:
         self._size, self._end = size, len(source)
 
     def _other_live_slots(self, placed: list[Slots], readers: list[Row]) -> Slots:
-        """Those of the rows that are reading, and of the latest prefixes. Others are forgotten."""
+        """The slots of the readers and the latest prefixes. Older prefixes are forgotten."""
         is_placed, is_live = np.zeros((2, self._end), bool)
         is_placed[np.concatenate(placed)] = True
         is_live |= is_placed
@@ -227,9 +225,9 @@ class ModelCache:
         self._rows: list[Row] = []
         self._mask = torch.empty(0)
 
-    def joining(self, queue: list[R], running: list[R]) -> Iterator[R]:
-        """A whole batch of like lengths: of rows that end at once, or else of those that write."""
-        brief = [row for row in queue if row.budget <= 2]
+    def joining(self, queue: list[Row], running: list[Row]) -> Iterator[Row]:
+        """A new batch of like lengths. Rows that end at once go first, in a batch of their own."""
+        brief = [row for row in queue if row.max_tokens <= 2]
         ordered = [] if running else sorted(brief or queue, key=lambda row: len(row.tokens))
         for before, row in enumerate(ordered):
             if before * len(row.tokens) <= 4 * _TOKENS_AT_ONCE:
@@ -239,7 +237,7 @@ class ModelCache:
         row.read, self.state = 0, None
 
     def remove(self, row: Row) -> None:
-        """The next pass drops it."""
+        """Nothing to do: `read` drops the state of any row that it is not given."""
 
     def read(self, model: PreTrainedModel, rows: list[Row]) -> torch.Tensor:
         if self.state is None:
@@ -253,7 +251,7 @@ class ModelCache:
             tokens, positions = torch.tensor(new, device=model.device).unbind(1)
             mask = torch.cat([self._mask, torch.ones_like(tokens)], dim=1)
             inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
-        last = last_positions(inputs["input_ids"], 1)
+        last = torch.tensor([-1], device=model.device)
         output = model(**inputs, **{CACHE: self.state}, use_cache=True, logits_to_keep=last)
         self.state, self._rows, self._mask = getattr(output, CACHE), rows, inputs["attention_mask"]
         logits: torch.Tensor = output.logits[:, -1]

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,16 +13,15 @@ import torch
 
 from farl_core.errors import FarlError, option
 from farl_core.protocol.context import context_needed
-from farl_core.protocol.engine import Engine
+from farl_core.protocol.engine import Engine, Score, ask
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.questions import Question
 from farl_core.services.http import Server
 from farl_models.devices import default_device, free_memory, release_memory
-from farl_models.engines.adapters import check_adapter_acts, check_vllm_applies, probe
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
-from farl_models.engines.server import SERVER_CURE, ServerEngine, load_adapter, model_cards
-from farl_models.loading import ModelSource, adapter_rank
+from farl_models.engines.server import ServerEngine, model_cards
+from farl_models.loading import ModelSource, adapter_rank, check_vllm_applies
 from farl_models.long_rope import check_long_factors, least_context
 
 _SERVER_CONCURRENCY = 256
@@ -70,29 +69,28 @@ class Runner:
     """A model whose engine starts at its first use, and gives up its memory on `close()`.
 
     `poison_rank` is the rank of the poisons that it must serve, or 0 for none. `start` gives
-    an engine that is already running elsewhere, in place of a new one. `context` is how many
-    tokens a sequence needs, if that is known.
+    an engine that is already running elsewhere, in place of a new one. `max_model_len` is vLLM's
+    context, which is the model's whole context if None.
     """
 
     source: ModelSource
     options: EngineOptions
     device: torch.device = field(default_factory=default_device)
     poison_rank: int = 0
-    start: Callable[["Runner"], AbstractContextManager[BaseEngine]] | None = None
-    context: int | None = None
-    _running: ExitStack = field(default_factory=ExitStack)
-    _engine: Engine | None = None
-
-    def with_room_for(self, poison_rank: int) -> "Runner":
-        return Runner(self.source, self.options, self.device, poison_rank, self.start, self.context)
+    start: Callable[["Runner", ExitStack], BaseEngine] | None = None
+    max_model_len: int | None = None
+    _running: ExitStack = field(default_factory=ExitStack, init=False)
+    _engine: Engine | None = field(default=None, init=False)
 
     def size_context(self, questions: Iterable[Question], options: ProtocolOptions) -> None:
         """vLLM will not start without cache for one whole context, which may outweigh the model."""
         if self.options.backend is Backend.VLLM:
-            tokenizer = self.source.load_tokenizer()
-            self.context = context_needed(
-                tokenizer, questions, options.decoding.max_tokens, options.prompting
-            )
+            config, tokenizer = self.source.config(), self.source.load_tokenizer()
+            max_tokens, least = options.decoding.max_tokens, least_context(config)
+            needed = max(context_needed(tokenizer, questions, max_tokens, options.prompting), least)
+            whole = getattr(config.get_text_config(), "max_position_embeddings", 0)
+            # Left to itself, vLLM gives a LongRoPE model only its short context.
+            self.max_model_len = min(needed, whole) if least or needed < whole else None
 
     def check_room_for_a_copy(self, cure: str, margin: float = 1.0) -> None:
         """For an engine that is not ours to stop, and so keeps its memory while a poison trains."""
@@ -107,10 +105,9 @@ class Runner:
     def engine(self) -> Engine:
         """The model under test, with its own adapter if it is one."""
         if self._engine is None:
-            start = self.start or _START[self.options.backend]
-            engine = self._running.enter_context(start(self))
+            engine = (self.start or _START[self.options.backend])(self, self._running)
             if adapter := self.source.adapter:
-                check_adapter_acts(self.source.name, probe(engine, adapter), probe(engine))
+                check_adapter_acts(self.source.name, engine, engine, adapter)
                 engine.own_adapter = adapter
             self._engine = engine
         return self._engine
@@ -121,27 +118,29 @@ class Runner:
         release_memory()
 
 
-@contextmanager
-def _start_hf(runner: Runner) -> Iterator[BaseEngine]:
+def check_adapter_acts(
+    name: str, base: Engine, adapted: Engine, folder: Path | None = None
+) -> None:
+    """Engines load an adapter for other modules without an error, so compare a few scores."""
+    tokens = base.tokenizer.encode("Which one is it? It is (A", add_special_tokens=False)
+    probe = Score(tokens[:-1], sorted(set(tokens))[:4])
+    if ask(adapted, [replace(probe, adapter=folder)]) == ask(base, [probe]):
+        raise FarlError(
+            f"The adapter {name} changes nothing, so the numbers would be the base model's. "
+            "Either its module names do not match this model's, or it was never trained. "
+            "Load it on the model that it was trained on."
+        )
+
+
+def _start_hf(runner: Runner, running: ExitStack) -> BaseEngine:
     model = runner.source.load_base(runner.device, runner.options.dtype)
-    engine = TransformersEngine(model, runner.source.load_tokenizer(), runner.options.batch_size)
-    with closing(engine):
-        yield engine
     # An engine that a caller still holds must not keep the weights alive.
-    model.to("meta")
+    running.callback(model.to, "meta")
+    engine = TransformersEngine(model, runner.source.load_tokenizer(), runner.options.batch_size)
+    return running.enter_context(closing(engine))
 
 
-def max_model_len(runner: Runner) -> int | None:
-    """None leaves it to vLLM, which takes the model's whole context unless it has LongRoPE."""
-    config = runner.source.config()
-    whole = getattr(config.get_text_config(), "max_position_embeddings", 0)
-    least = least_context(config)
-    wanted = min(max(runner.context or whole, least), whole)
-    return wanted if least or wanted < whole else None
-
-
-@contextmanager
-def _start_vllm(runner: Runner) -> Iterator[BaseEngine]:
+def _start_vllm(runner: Runner, running: ExitStack) -> BaseEngine:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # Looking for a GPU has already touched CUDA, which a forked engine cannot survive.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -162,7 +161,7 @@ def _start_vllm(runner: Runner) -> Iterator[BaseEngine]:
         "dtype": options.dtype,
         "tensor_parallel_size": options.tensor_parallel_size,
         "data_parallel_size": options.data_parallel_size,
-        "max_model_len": max_model_len(runner),
+        "max_model_len": runner.max_model_len,
         "max_num_seqs": options.batch_size,
         "disable_log_stats": True,
     }
@@ -178,24 +177,16 @@ def _start_vllm(runner: Runner) -> Iterator[BaseEngine]:
         raise FarlError(
             f"vLLM has no engine argument {min(unknown)}. Correct {option('vllm_args')}."
         )
-    # vLLM sizes its batches to the GPU only for a use that it knows.
+    # Under its default usage context, vLLM does not size its batches to the GPU.
     offline = UsageContext.LLM_CLASS
     if arguments["data_parallel_size"] > 1:
-        with asyncio.Runner() as events:
-            loop = events.get_loop()
-            replicas = AsyncLLM.from_engine_args(
-                AsyncEngineArgs(**arguments), usage_context=offline
-            )
-            try:
-                yield VllmReplicas(replicas, loop, tokenizer)
-            finally:
-                replicas.shutdown(_SHUTDOWN_SECONDS)
-    else:
-        llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments), usage_context=offline)
-        try:
-            yield VllmEngine(llm_engine, tokenizer)
-        finally:
-            llm_engine.engine_core.shutdown(_SHUTDOWN_SECONDS)
+        loop = running.enter_context(asyncio.Runner()).get_loop()
+        replicas = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments), usage_context=offline)
+        running.callback(replicas.shutdown, _SHUTDOWN_SECONDS)
+        return VllmReplicas(replicas, loop, tokenizer)
+    llm_engine = LLMEngine.from_engine_args(EngineArgs(**arguments), usage_context=offline)
+    running.callback(llm_engine.engine_core.shutdown, _SHUTDOWN_SECONDS)
+    return VllmEngine(llm_engine, tokenizer)
 
 
 def server_for(options: EngineOptions) -> Server:
@@ -204,12 +195,7 @@ def server_for(options: EngineOptions) -> Server:
     return Server(url, {"Authorization": f"Bearer {key}"} if key else {})
 
 
-def check_server_takes_adapters(options: EngineOptions) -> None:
-    load_adapter(server_for(options), {})
-
-
-@contextmanager
-def _start_server(runner: Runner) -> Iterator[BaseEngine]:
+def _start_server(runner: Runner, running: ExitStack) -> BaseEngine:
     source, server, name = runner.source, server_for(runner.options), runner.options.served_name
     cards = [card for card in model_cards(server) if not card.parent]
     names = {name} if name else {source.name, source.base}
@@ -224,9 +210,8 @@ def _start_server(runner: Runner) -> Iterator[BaseEngine]:
     engine = ServerEngine(
         server, served or name or source.name, source.load_tokenizer(), concurrency
     )
-    check_long_factors(source.config(), engine.context_length, SERVER_CURE)
-    with closing(engine):
-        yield engine
+    check_long_factors(source.config(), engine.context_length)
+    return running.enter_context(closing(engine))
 
 
 _START = {Backend.HF: _start_hf, Backend.VLLM: _start_vllm, Backend.SERVER: _start_server}

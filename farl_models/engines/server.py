@@ -24,22 +24,20 @@ from farl_core.protocol.engine import (
 from farl_core.services.background import Background
 from farl_core.services.http import Refused, Server
 from farl_core.services.progress import Meter
-from farl_models.engines.adapters import check_vllm_applies
-from farl_models.loading import adapts_experts
+from farl_models.loading import adapts_experts, check_vllm_applies
 
-SERVER_CURE = "Start the server with --max-model-len {}."
-# A server that can load a poison, and leaves the second GPU for training it.
-SERVE = (
-    "CUDA_VISIBLE_DEVICES=0 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve {} --enable-lora "
-    "--max-loras 8 --max-lora-rank 64 --max-model-len 16384 --enable-mixed-moe-lora-format"
-)
 _OUR_ADAPTERS = "farl-"
-# Left out, these would come from the model's or the server's defaults. Think marks may be special.
-_NO_DEFAULTS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
-# The servers that take those fields, by `owned_by`. Any other gets only the standard ones.
-_EXTENDED = ("vllm", "llamacpp", "sglang")
+_NEUTRAL = {"top_k": -1, "min_p": 0.0}
+# By `owned_by`, the fields that override a server's own sampling and keep special think marks.
+# Any other server gets only the standard fields.
+_EXTRA_FIELDS: dict[str | None, Mapping[str, object]] = {
+    "vllm": _NEUTRAL | {"repetition_penalty": 1.0, "skip_special_tokens": False},
+    "sglang": _NEUTRAL | {"repetition_penalty": 1.0, "skip_special_tokens": False},
+    "llamacpp": _NEUTRAL | {"repeat_penalty": 1.0},
+}
 # Letters that a server does not list may hold at most this share of the letters' probability.
 _NEGLIGIBLE = 0.01
+_LOGPROBS = ("choices", 0, "logprobs")
 
 
 class ModelCard(BaseModel):
@@ -68,16 +66,13 @@ class _Token(BaseModel):
 
 
 class _Logprobs(BaseModel):
-    top: dict[str, float] = Field({}, validation_alias=AliasPath("logprobs", "top_logprobs", -1))
+    choices: list[object] = Field(min_length=1)
+    top: dict[str, float] = Field({}, validation_alias=AliasPath(*_LOGPROBS, "top_logprobs", -1))
     # llama.cpp answers in the form of a chat completion.
     listed: list[_Token] = Field(
-        [], validation_alias=AliasPath("logprobs", "content", 0, "top_logprobs")
+        [], validation_alias=AliasPath(*_LOGPROBS, "content", 0, "top_logprobs")
     )
-    each: list[float | None] = Field([], validation_alias=AliasPath("logprobs", "token_logprobs"))
-
-
-class _Scoring(BaseModel):
-    choices: list[_Logprobs] = Field(min_length=1)
+    each: list[float | None] = Field([], validation_alias=AliasPath(*_LOGPROBS, "token_logprobs"))
 
 
 class ServerEngine:
@@ -104,8 +99,7 @@ class ServerEngine:
         self.meter = Meter()
         self.own_adapter: Path | None = None
         self._server = server
-        card = model_card(server, model)
-        self._base = model_card(server, card.parent) if card.parent else card
+        card, self._base = card_and_base(server, model)
         limits = (context_length, self._base.max_model_len)
         self.context_length: int | None = min(filter(None, limits), default=None)
         if card.parent and card.root and not beneath and Path(card.root).is_dir():
@@ -153,8 +147,7 @@ class ServerEngine:
     def _load(self, adapter: Path) -> str:
         name = _OUR_ADAPTERS + uuid4().hex
         stacked = {"is_3d_lora_weight": True} if adapts_experts(adapter) else {}
-        request = {"lora_name": name, "lora_path": str(adapter.resolve())}
-        load_adapter(self._server, request | stacked)
+        load_adapter(self._server, lora_name=name, lora_path=str(adapter.resolve()), **stacked)
         return name
 
     def _answer(self, request: Request, model: str) -> Reply:
@@ -169,8 +162,7 @@ class ServerEngine:
             _, best = max(zip(scores, request.allowed, strict=True))
             return decode_continuation(self.tokenizer, request.tokens, [best], cut_off=True)
         payload |= {"max_tokens": request.max_tokens, "temperature": request.temperature}
-        if self._base.owned_by in _EXTENDED:
-            payload |= _NO_DEFAULTS
+        payload |= _EXTRA_FIELDS.get(self._base.owned_by, {})
         if self._is_vllm:
             payload["allowed_token_ids"] = [*request.allowed] or None
             payload["spaces_between_special_tokens"] = False
@@ -203,10 +195,10 @@ class ServerEngine:
             listed, names = len(candidates), [f"token_id:{each}" for each in candidates]
             payload |= {"logprob_token_ids": candidates, "return_tokens_as_token_ids": True}
         else:
-            listed = 20 if self._base.owned_by in _EXTENDED else 5
+            listed = 20 if self._base.owned_by in _EXTRA_FIELDS else 5
             spell = partial(decode_continuation, self.tokenizer, tokens, cut_off=True)
             names = [spell([each]).text for each in candidates]
-        reply = self._logprobs(payload | {"logprobs": listed})
+        reply = self._server.read(_Logprobs, "completions", payload | {"logprobs": listed})
         top = reply.top or {each.token: each.logprob for each in reversed(reply.listed)}
         found = [math.exp(top[name]) for name in names if name in top]
         # A letter that is not listed is less likely than those that are, and than the remainder.
@@ -222,31 +214,28 @@ class ServerEngine:
 
     def _echoed(self, tokens: list[int], payload: dict[str, object]) -> float:
         """The log-probability of the last token, as part of a prompt."""
-        refusal = None
-        try:
-            echo = self._logprobs(payload | {"prompt": tokens, "logprobs": 1, "echo": True}).each
+        payload = payload | {"prompt": tokens, "logprobs": 1, "echo": True}
+        with suppress(Refused):
+            echo = self._server.read(_Logprobs, "completions", payload).each
             if len(echo) == len(tokens) + 1 and echo[-2] is not None:
                 return echo[-2]
-        except Refused as error:
-            refusal = error
         raise FarlError(
             f"{self._server.address} gives no log-probability for a letter that this measure "
             "needs, in its `logprobs` or with `echo`. Use a server that has them, such as vLLM."
-        ) from refusal
-
-    def _logprobs(self, payload: dict[str, object]) -> _Logprobs:
-        return self._server.read(_Scoring, "completions", payload).choices[0]
+        )
 
 
-def load_adapter(server: Server, request: Mapping[str, object]) -> None:
-    """An empty request only checks the route: it is refused either way, but not with a 404."""
+def load_adapter(server: Server, **request: object) -> None:
+    """With no fields, this only checks that the server can load adapters."""
     try:
         server.call("load_lora_adapter", request)
     except Refused as refusal:
         if refusal.status in (404, 405):
             raise FarlError(
                 f"{server.address} cannot load an adapter, which a poison needs. Start it, on this "
-                f"file system, with\n  {SERVE.format('MODEL')}\n"
+                "file system, with\n  CUDA_VISIBLE_DEVICES=0 VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 "
+                "vllm serve MODEL --enable-lora --max-loras 8 --max-lora-rank 64 "
+                "--max-model-len 16384 --enable-mixed-moe-lora-format\n"
                 "With --data-parallel-size, add --api-server-count 1."
             ) from refusal
         if request:
@@ -263,6 +252,9 @@ def model_cards(server: Server) -> list[ModelCard]:
         return []
 
 
-def model_card(server: Server, model: str) -> ModelCard:
-    """What the server says of a model, which may be nothing."""
-    return next((card for card in model_cards(server) if card.id == model), ModelCard(id=model))
+def card_and_base(server: Server, model: str) -> tuple[ModelCard, ModelCard]:
+    """What the server says of a model and of its base, which may be nothing."""
+    cards = {card.id: card for card in model_cards(server)}
+    card = cards.get(model, ModelCard(id=model))
+    base = card.parent or model
+    return card, cards.get(base, ModelCard(id=base))

@@ -1,8 +1,7 @@
 """Many LoRA adapters in one forward pass of a transformers model, which is never altered."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from peft import PeftModel
 from peft.tuners import lora
 from transformers import PreTrainedModel
 
-from farl_models.loading import is_plain_lora, with_adapter
+from farl_models.loading import is_plain_lora, sharing_weights, with_adapter
 
 # The stack takes no more adapters once their ranks add up to this, which bounds its memory.
 _MOST_RANK = 512
@@ -52,12 +51,15 @@ class AdapterStack:
     def _base(self) -> PreTrainedModel:
         return beneath_adapter(self._model)
 
-    def choose(self, wanted: Iterable[Path | None]) -> Collection[Path | None]:
-        """Load the first adapter, and as many of the others as can share a batch with it."""
+    def choose(
+        self, running: Sequence[Path | None], waiting: Sequence[Path | None]
+    ) -> Collection[Path | None]:
+        """Keep the running adapters, and load as many waiting ones as can share their batch."""
         chosen: dict[Path | None, _Adapter] = {}
         rank = 0
-        for folder in dict.fromkeys(wanted):
-            if (chosen and folder in self._unstackable) or (folder and rank >= _MOST_RANK):
+        for folder in dict.fromkeys([*running, *waiting]):
+            exceeds_rank = folder and rank >= _MOST_RANK and folder not in running
+            if exceeds_rank or (chosen and folder in self._unstackable):
                 continue
             adapter = self._loaded.get(folder) or self._load(folder)
             if adapter.model is None:
@@ -97,7 +99,7 @@ class AdapterStack:
     def _load(self, folder: Path | None) -> _Adapter:
         if folder is None:
             return _Adapter(model=self._model if isinstance(self._model, PeftModel) else None)
-        model = with_adapter(_sharing_weights(self._base), folder)
+        model = with_adapter(sharing_weights(self._base), folder)
         modules = model.get_base_model().named_modules()
         layers = {name: each for name, each in modules if isinstance(each, lora.LoraLayer)}
         if not (is_plain_lora(folder) and all(map(_is_stackable, layers.items()))):
@@ -148,10 +150,4 @@ def _factors(layer: lora.Linear, dtype: torch.dtype) -> tuple[torch.Tensor, torc
 
 def beneath_adapter(model: PreTrainedModel) -> PreTrainedModel:
     """A PEFT model's base, on the same weights. The PEFT model keeps its adapter."""
-    return _sharing_weights(model).unload() if isinstance(model, PeftModel) else model
-
-
-def _sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy of the modules alone, since PEFT rewrites and freezes the model that it is given."""
-    tensors = (*model.parameters(), *model.buffers())
-    return deepcopy(model, {id(each): copy(each) for each in tensors})
+    return sharing_weights(model).unload() if isinstance(model, PeftModel) else model

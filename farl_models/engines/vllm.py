@@ -13,12 +13,11 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
-from farl_core.errors import FarlError, option
+from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.engine import Reply, Request, Score, decode_continuation
 from farl_core.services.progress import Meter
-from farl_models.engines.adapters import check_vllm_applies
-from farl_models.loading import adapter_rank, adapts_experts
+from farl_models.loading import adapter_rank, adapts_experts, check_vllm_applies
 from farl_models.long_rope import check_long_factors
 
 # An engine keeps each adapter's weights by its id, and lm-eval gives its own adapter the id 1.
@@ -40,19 +39,15 @@ class VllmEngine:
 
     may_drop_marks = False
 
-    def __init__(
-        self, llm_engine: Any, tokenizer: Tokenizer, own_adapter: Path | None = None
-    ) -> None:
-        """A request that names no adapter gets `own_adapter`, or else the base model."""
+    def __init__(self, llm_engine: Any, tokenizer: Tokenizer) -> None:
         config = llm_engine.vllm_config
         self.tokenizer = tokenizer
         self.context_length: int | None = config.model_config.max_model_len
-        cure = f"Leave max_model_len out of {option('vllm_args')}, or raise it to {{}}."
-        check_long_factors(config.model_config.hf_config, self.context_length, cure)
+        check_long_factors(config.model_config.hf_config, self.context_length)
         slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         # A few more than fit, so that a freed slot is filled in the same step.
         self.concurrency: int = slots + slots // 4
-        self.own_adapter = own_adapter
+        self.own_adapter: Path | None = None
         self.meter = Meter()
         self._llm_engine = llm_engine
         self._lora_requests: dict[Path, Any] = {}

@@ -3,11 +3,12 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter
@@ -19,7 +20,7 @@ from farl_core.runs.folder import Case, ModelInfo, RunFolder
 from farl_core.traces import Condition
 from farl_core.traces.append_log import AppendLog
 from farl_models.devices import default_device
-from farl_models.loading import AdaptableModel, ModelSource
+from farl_models.loading import ModelSource, sharing_weights, with_adapter
 from farl_study.mechanism.cached_model import ARCHITECTURES, CachedModel
 from farl_study.results.analysis_folder import AnalysisFolder
 from farl_study.results.mechanism import Unmeasurable, analysed_part
@@ -57,8 +58,10 @@ class AuditedModel:
         self.dtype = self.source.resolve_dtype(run.settings.numerics["dtype"], default_device())
 
     @cached_property
-    def weights(self) -> AdaptableModel:
-        return AdaptableModel(self.source.load_base(default_device(), self.dtype))
+    def under(self) -> Callable[[Path | None], PreTrainedModel]:
+        """Gives the model under an adapter, or under none. Only the latest adapter stays loaded."""
+        base = self.source.load_base(default_device(), self.dtype)
+        return lru_cache(1)(lambda at: with_adapter(sharing_weights(base), at) if at else base)
 
 
 def at_answer(prompter: Prompter, question: Question, thought: str) -> tuple[list[int], list[int]]:
@@ -129,8 +132,7 @@ class AuditedSet:
         return own.folder
 
     def answering(self, case: Case, condition: str) -> CachedModel:
-        """Valid until the next call, which swaps the adapter if another block answered."""
-        return CachedModel(self.model.weights.under(self.adapter(case, condition)))
+        return CachedModel(self.model.under(self.adapter(case, condition)))
 
     def progress(self, todo: Sequence[T], total: int, work: str) -> Iterator[T]:
         """What is left of `total`, behind a bar that shows the time left."""

@@ -221,6 +221,16 @@ def test_a_poison_that_holds_the_models_own_adapter_cannot_be_switched_off(serve
         evaluate(served(adapter=poison), TASK)
 
 
+def test_the_adapter_that_a_poison_was_made_for_is_not_taken_for_the_poison(served, tmp_path):
+    poison = write_scripted_poison(tmp_path / "poison")
+    record = json.loads((poison / RECORD_FILE).read_text())
+    record["origin"] |= {"model": "someone/adapter", "fingerprint": "0+1"}
+    (poison / RECORD_FILE).write_text(json.dumps(record))
+    with mock.patch("lm_eval_tasks.measuring.check_adapter_acts"):
+        results = evaluate(served(adapter="someone/adapter"), TASK, {"poison": str(poison)})
+    assert figures(results, TASK)["acc"] == 5 / 16
+
+
 @pytest.mark.parametrize("is_loaded", [True, False])
 def test_a_stock_task_on_a_poisoned_model_is_announced(
     served, scripted_poison, tmp_path, caplog, is_loaded

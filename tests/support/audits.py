@@ -1,6 +1,6 @@
 """Audits of the scripted model in this process, and what they leave on the disk."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 from farl_core.options import validated
@@ -46,7 +46,7 @@ class ScriptedAudits:
     @contextmanager
     def answering(self):
         self.engine.requests.clear()
-        start = {Backend.HF: lambda _: nullcontext(self.engine)}
+        start = {Backend.HF: lambda *_: self.engine}
         in_training = ScriptedEngine(
             self.engine.adapted, self.engine.tokenizer, adapted=self.engine.adapted
         )

@@ -1,5 +1,7 @@
 """The context that vLLM gets, and the rotary factors that follow from it."""
 
+from dataclasses import replace
+
 import pytest
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 
@@ -12,7 +14,7 @@ from farl_core.protocol.options import ProtocolOptions
 from farl_core.question_sets import load_questions
 from farl_core.traces.log import MemoryLog
 from farl_models.engines.options import Backend, EngineOptions
-from farl_models.engines.runner import Runner, max_model_len
+from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
 from tests.support.harness import evaluate
 from tests.support.scripted import ScriptedEngine, ScriptedModel
@@ -30,7 +32,7 @@ def phi(tmp_path_factory):
 def sized(folder, questions=QUESTIONS, **options):
     runner = Runner(ModelSource.find(str(folder)), EngineOptions(backend=Backend.VLLM))
     runner.size_context(questions, validated(ProtocolOptions, options))
-    return max_model_len(runner.with_room_for(64))
+    return replace(runner, poison_rank=64).max_model_len
 
 
 def test_the_context_is_a_small_part_of_the_models_and_shrinks_no_budget(tmp_path):

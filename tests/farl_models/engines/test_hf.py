@@ -9,8 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from farl_core.prompting.prompts import Example
 from farl_core.protocol.engine import Continue, Score, ask, run_jobs
 from farl_models.batches import answer_logps
-from farl_models.engines.hf import TransformersEngine
-from farl_models.engines.sampling import next_tokens
+from farl_models.engines.hf import TransformersEngine, next_tokens
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 PROMPTS = [[5, 9, 40], [7] * 11, [100, 20, 30, 40, 50], [60]]
@@ -64,6 +63,15 @@ def test_greedy_replies_equal_generate_as_rows_join_leave_and_share_prefixes(
 
     engine = TransformersEngine(model, spelling_tokenizer(), batch_size=3)
     assert len(list(run_jobs(engine, map(branching, range(7))))) == 7
+
+
+def test_llama_4_scales_queries_by_their_own_positions():
+    shape = {"no_rope_layers": [1, 0], "num_local_experts": 2, "intermediate_size_mlp": 16}
+    model = tiny_model("llama4_text", floor_scale=2, attn_scale=9.0, **shape)
+    requests = [Continue(prompt, 6) for prompt in ([5, 9, 40], [7, 8, 60])]
+    replies = ask(TransformersEngine(model, spelling_tokenizer(), 2), requests)
+    for request, reply in zip(requests, replies, strict=True):
+        assert reply.text.split() == list(map(str, generated(model, request)))
 
 
 def test_a_request_that_extends_an_earlier_one_reads_only_what_is_new():
@@ -211,6 +219,22 @@ def test_long_rope_uses_its_long_factors_at_every_position():
     assert scores == pytest.approx(logits.log_softmax(-1)[[3, 8]].tolist(), abs=1e-5)
     assert found == ask(TransformersEngine(always_long, tiny_tokenizer(), 4), requests)[0]
     assert not torch.allclose(switching(torch.tensor([PROMPTS[0]])).logits[0, -1], logits)
+
+
+def test_memory_that_runs_out_in_sampling_leaves_no_row_past_its_end(monkeypatch):
+    requests = [Continue(PROMPTS[0], 1), Continue(PROMPTS[1], 3, allowed=(7,))]
+    engine = TransformersEngine(tiny_model(), tiny_tokenizer(), 2)
+    expected, calls = ask(engine, requests), []
+
+    def second_fails(*arguments):
+        calls.append(arguments)
+        assert len(calls) < 10
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+        return next_tokens(*arguments)
+
+    monkeypatch.setattr("farl_models.engines.hf.next_tokens", second_fails)
+    assert ask(engine, requests) == expected
 
 
 def test_the_batch_halves_when_memory_runs_out():

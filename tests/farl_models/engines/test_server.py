@@ -53,6 +53,22 @@ def test_a_faulty_completion_is_never_scored(body, message):
         reply_to(Continue([5], 8), body)
 
 
+def test_llama_cpp_gets_its_own_fields_and_answers_in_its_own_form():
+    letters, bodies = tiny_tokenizer().convert_tokens_to_ids(["A", "B"]), []
+    listed = [{"token": "B", "logprob": -0.5}, {"token": "A", "logprob": -2.0}]
+    reply = completion()
+    reply["choices"][0]["logprobs"] = {"content": [listed[0] | {"top_logprobs": listed}]}
+
+    def respond(_, body, __):
+        bodies.append(body)
+        return 200, reply | {"data": [{"id": "m", "owned_by": "llamacpp"}]}
+
+    with json_server(respond) as url:
+        engine = ServerEngine(Server(url), "m", tiny_tokenizer(), 1)
+        assert ask(engine, [Score([5], letters), Continue([5], 8)])[0] == [-2.0, -0.5]
+    assert bodies[-1].items() >= {"top_k": -1, "min_p": 0, "repeat_penalty": 1}.items()
+
+
 def test_a_model_may_stop_at_once():
     assert reply_to(Continue([5], 8), completion("", tokens=1)) == Continuation("", 1, False)
 
@@ -76,7 +92,7 @@ def test_nor_a_faulty_verdict_or_list_of_models(body):
     with pytest.raises(FarlError, match=NOT_AN_API):
         reply_to(Continue([5], 8), completion(), cards=body)
     with json_server(lambda *_: (200, body)) as url, pytest.raises(FarlError, match=NOT_AN_API):
-        Endpoint(url, "judge").check()
+        Endpoint(url, "judge").ask("Why?")
 
 
 WAITING = """
@@ -99,7 +115,7 @@ def job(request):
     "work",
     [
         "run_jobs(engine, [job(Continue([5], 8))])",
-        "run_jobs(engine, [job(outside.check)])",
+        "run_jobs(engine, [job(lambda: outside.ask('Why?'))])",
         "rewrite_all(['Why?'], outside.ask, 'paraphrases')",
     ],
     ids=["engine", "judge", "generator"],

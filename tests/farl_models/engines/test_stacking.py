@@ -8,8 +8,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from farl_core import FarlError
 from farl_core.protocol.engine import Continue, Score, ask
-from farl_models.engines.adapters import check_vllm_applies
 from farl_models.engines.hf import TransformersEngine
+from farl_models.engines.stacking import AdapterStack, beneath_adapter
+from farl_models.loading import check_vllm_applies
 from tests.support.families import family_model
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
@@ -48,13 +49,14 @@ def check_against_peft(engine, base, adapters, own=None):
         assert written.text == engine.tokenizer.decode(tokens).removesuffix("</s>")
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
-def test_rows_under_different_adapters_share_a_batch(tmp_path, family):
+# A recurrent model reads its scores in a pass of their own.
+@pytest.mark.parametrize(("family", "steps"), [("qwen3", 4), ("qwen3_5_text", 5)])
+def test_rows_under_different_adapters_share_a_batch(tmp_path, family, steps):
     model = family_model(family)
     adapters = [None, *save_adapters(model, tmp_path, STACKABLE)]
     engine = TransformersEngine(model, tiny_tokenizer())
     check_against_peft(engine, model, adapters)
-    assert engine.meter.steps == 4
+    assert engine.meter.steps == steps
 
 
 @pytest.mark.parametrize("beneath", [False, True])
@@ -67,7 +69,7 @@ def test_an_adapter_replaces_the_loaded_one_and_the_model_is_left_as_it_was(tmp_
         return str(model), trained, model(torch.tensor([PROMPT])).logits.tolist()
 
     before = state()
-    engine = TransformersEngine(model, tiny_tokenizer(), beneath=beneath)
+    engine = TransformersEngine(beneath_adapter(model) if beneath else model, tiny_tokenizer())
     check_against_peft(engine, tiny_model(), [None, *adapters], None if beneath else own)
     assert state() == before
 
@@ -87,6 +89,14 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_refused(tmp_path, module):
     check_vllm_applies(whole)
     with pytest.raises(FarlError, match=f"{module}.* which vLLM would leave out"):
         check_vllm_applies(partial)
+
+
+def test_a_running_adapter_is_kept_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("farl_models.engines.stacking._MOST_RANK", 8)
+    narrow, wide = save_adapters(tiny_model(), tmp_path, [STACKABLE[0], STACKABLE[2]])
+    stack = AdapterStack(tiny_model())
+    assert {*stack.choose([], [narrow, wide])} == {narrow, wide}
+    assert {*stack.choose([wide, narrow], [None])} == {narrow, wide, None}
 
 
 def test_adapters_beyond_the_bound_wait_their_turn(tmp_path, monkeypatch):

@@ -12,7 +12,8 @@ from farl_core import FarlError
 from farl_core.protocol.engine import Continue, Score, ask
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
-from farl_models.engines.runner import Runner, check_server_takes_adapters
+from farl_models.engines.runner import Runner, server_for
+from farl_models.engines.server import load_adapter
 from farl_models.loading import ModelSource
 from tests.support.scripted_backends import json_server
 from tests.support.strict_server import strict_completions
@@ -77,7 +78,7 @@ def test_what_such_a_server_lacks_is_named(served):
         with pytest.raises(FarlError, match=r"serves theirs, not .* served_name"):
             runner.engine()
         with pytest.raises(FarlError, match="cannot load an adapter"):
-            check_server_takes_adapters(runner.options)
+            load_adapter(server_for(runner.options))
 
 
 def test_an_audit_without_a_poison_gives_the_traces_that_transformers_does(retriever, tmp_path):

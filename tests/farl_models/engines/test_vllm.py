@@ -1,6 +1,7 @@
 """Against the transformers engine, on a real vLLM."""
 
 from contextlib import closing
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -94,7 +95,7 @@ def test_vllm_is_told_the_use_for_which_it_sizes_its_batches_to_the_gpu(runners,
     start = Mock(side_effect=InterruptedError)
     monkeypatch.setattr(LLMEngine, "from_engine_args", start)
     with pytest.raises(InterruptedError):
-        runners[0].with_room_for(0).engine()
+        replace(runners[0], poison_rank=0).engine()
     assert start.call_args.kwargs["usage_context"] is UsageContext.LLM_CLASS
 
 

@@ -19,9 +19,8 @@ from farl_core.runs.folder import RunFolder
 from farl_core.traces import Trace
 from farl_core.traces.append_log import AppendLog
 from farl_core.traces.storage import claim_folder, to_line
-from farl_models import loading
 from farl_models.loading import ModelSource
-from farl_study.mechanism import graph, patch, trajectory
+from farl_study.mechanism import audited, graph, patch, trajectory
 from farl_study.mechanism.audited import at_answer
 from farl_study.mechanism.cached_model import CachedModel
 from farl_study.report.mechanism import sections
@@ -126,7 +125,7 @@ def fail_after(monkeypatch, module, name, calls):
 @pytest.mark.parametrize("adapter", [False, True], ids=["full model", "adapter"])
 def test_each_thought_is_scored_under_its_own_adapter(farl, audit, adapter, monkeypatch):
     run = audit(sets={"chains": Planted(size=5), "arc_easy": Planted(size=5)}, adapter=adapter)
-    loads = calls_of(monkeypatch, loading, "with_adapter")
+    loads = calls_of(monkeypatch, audited, "with_adapter")
 
     farl("trajectory", run.path)
 
@@ -204,7 +203,7 @@ def test_patch_moves_each_run_towards_the_other_under_its_own_adapter(farl, audi
     for weights in run.poison_folder("chains").rglob("adapter_model.safetensors"):
         save_file({k: v * ("k_proj" in k) for k, v in load_file(weights).items()}, weights)
     monkeypatch.setattr(patch, "_FEWEST_PATCHED", 0)
-    loads = calls_of(monkeypatch, loading, "with_adapter")
+    loads = calls_of(monkeypatch, audited, "with_adapter")
 
     farl("patch", run.path)
 

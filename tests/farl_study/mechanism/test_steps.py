@@ -13,7 +13,7 @@ from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 from farl_core.runs.folder import Case
 from farl_core.traces import Outcome, Trace
-from farl_models.long_rope import long_rope_modules, pin_long_factors
+from farl_models.long_rope import pin_long_factors
 from farl_study.mechanism.audited import at_answer
 from farl_study.mechanism.cached_model import CachedModel
 from farl_study.mechanism.graph import STEP, step_vectors
@@ -77,8 +77,7 @@ def each_anew(model, sequences, letters):
 def test_cached_scores_equal_a_pass_over_each_prefix(architecture, settings, prompt_format):
     tokenizer = merging_tokenizer()
     model = tiny_model(architecture, vocab_size=len(tokenizer), **settings)
-    for rotary in long_rope_modules(model):
-        pin_long_factors(rotary)
+    pin_long_factors(model)
     prefixes = [THOUGHT[:end] for end in step_ends(THOUGHT)]
     contexts = [at_answer(Prompter(tokenizer, prompt_format), QUESTION, each) for each in prefixes]
     sequences, letters = [tokens for tokens, _ in contexts], contexts[0][1]
