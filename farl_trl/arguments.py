@@ -128,7 +128,7 @@ def rl_config(
             )
         logger.info("The checkpoint is quantised, so rollouts come from transformers, not vLLM.")
         use_vllm = False
-    defaults = _FOR_ALL | {
+    defaults: Settings = _FOR_ALL | {
         "use_vllm": use_vllm,
         # vLLM frees its memory during updates.
         "vllm_enable_sleep_mode": use_vllm and on_cuda and is_colocated,

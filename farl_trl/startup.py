@@ -21,7 +21,7 @@ from farl_core.question_sets import question_in
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import without_hub_kernels
 from farl_trl.config import FARLConfig
-from farl_trl.prompts import holds_questions, question_of
+from farl_trl.prompts import DatasetRow, holds_questions, question_of
 from farl_trl.sharding import gathered, reshard
 from farl_trl.upstream import eager_attention
 
@@ -187,7 +187,8 @@ def check_evaluation(trainer: Trainer) -> None:
     if trainer.args.eval_rpsr and not holds_questions(trainer.eval_dataset):
         raise FarlError("eval_rpsr needs validation questions: a question_dataset to evaluate.")
     column = trainer.args.answer_column
-    for first in (next(iter(dataset), {}) for dataset in evaluation_sets(trainer)):
+    for dataset in evaluation_sets(trainer):
+        first: DatasetRow = next(iter(dataset), {})
         if column and "prompt" in first and column not in first:
             raise FarlError(f"The evaluation dataset has no column {column!r}. Add the answers.")
 
