@@ -83,7 +83,7 @@ def own_keys(metadata: Mapping[str, Any], model_args: Mapping[str, Any]) -> dict
 
 def decoding_from(gen_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     given = {
-        # Of two budgets the later wins, and --gen_kwargs come after a YAML file's.
+        # The last name for the budget wins, so --gen_kwargs override a YAML file.
         "max_tokens" if name in _BUDGET_NAMES else name: value
         for name, value in gen_kwargs.items()
         if name not in _IGNORED_GEN_KWARGS and value not in (None, _NEUTRAL_GEN_KWARGS.get(name))

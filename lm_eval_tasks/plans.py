@@ -31,7 +31,7 @@ class Plan:
     Attributes:
         given: FARL's keys in the metadata.
         adapter: The name of the adapter that lm-eval loaded, if it is known.
-        poison: The one that is loaded or named, whichever set it is for.
+        poison: The poison that is loaded or named, even if it is for another set.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Plan:
         metadata |= {key: each for key, each in loaded.items() if each}
         self.given = own_keys(metadata, call.model_args)
         self._template_args = dict(metadata.get("chat_template_args") or {})
-        self._template_args.pop("enable_thinking", None)  # It is for the stock tasks.
+        self._template_args.pop("enable_thinking", None)  # FARL's tasks always think.
         # Only the call's manager knows the tasks under --include_path.
         _, is_task, name = str(self.given.get("questions")).partition(TASK_PREFIX)
         entry = call.manager.task_index.get(name) if is_task and call.manager else None
@@ -58,7 +58,7 @@ class Plan:
             raise FarlError(f"{self.given['poison']} holds no poison. {self._how_to_poison()}")
         self.split, questions = self._poisoned() if measure.poisoned else self._selected()
         self.questions = {question.id: question for question in questions}
-        # What the traces are of, the options apart.
+        # Plans with the same subject and options share their traces.
         self.subject = self.poison.folder if self.poison and measure.poisoned else (*questions,)
         models = self.poison and self.poison.folder, self.adapter, self._model
         training = find_training(models, metadata.get("revision"))
@@ -73,7 +73,7 @@ class Plan:
         return {"questions": self.set_name} | {key: self.given[key] for key in keys}
 
     def ask(self, ids: list[str], limit: int | None, flags: dict[str, Any], repeats: int) -> None:
-        """Set the questions that this process has `asked`, and the `options` of each repeat."""
+        """Choose this process's questions (`asked`), and each repeat's settings (`options`)."""
         self.asked, self.limit = [self.questions[each] for each in ids], limit
         given = {key: each for key, each in self.given.items() if key in names_of(ProtocolOptions)}
         own = PromptOptions(chat_template_kwargs=given.get("chat_template_kwargs")).chat().kwargs

@@ -55,7 +55,7 @@ def pooled_figures(tables: Sequence[Table], key: str) -> tuple[Figures, int]:
     rows = [row for row in once.values() if part in (Part.ALL, row.part)]
     counted = [row for row in rows if row.scores.get(name) is not None]
     metric, size = having[0].metrics[name], len({row.question for row in counted})
-    if metric.is_count:  # Of questions, however often each was asked.
+    if metric.is_count:  # A question counts once, however often it was asked.
         hits = {row.question for row in counted if row.scores.get(name)}
         return {key: len(hits), f"{key}_stderr": "N/A"}, size
 

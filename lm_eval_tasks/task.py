@@ -52,7 +52,7 @@ class FarlTask(TabledTask):
     @cached_property
     @spelling_options(as_lm_eval)
     def plan(self) -> Plan:
-        """Made at its first use, since a task may be made before its model is."""
+        """Built at first use, since lm-eval may create a task before it loads the model."""
         call, metadata = current_call(), dict[str, Any]()
         # lm-eval does not hand a group's metadata down. The outermost group comes first.
         for group in call.groups.values():
@@ -115,7 +115,7 @@ class FarlTask(TabledTask):
         for key in idle & self.plan.given.keys():
             kind = "a custom" if key in FILE_KEYS else "an audit"
             raise FarlError(f"No task here takes {option(key)}. Leave it out, or run {kind} task.")
-        # Beside an audit task, the run folder is the audit's.
+        # If the call has an audit task, `out` is for that task alone.
         has_out = "out" in self.plan.given and not (self.measure.poisoned or audits)
         self.keeps_run = self.measure.trains_poison or has_out
         stock = [name for name, task in tasks.items() if task not in ours]

@@ -79,7 +79,7 @@ class TabledTask(ConfigurableTask):
     """A task without a dataset, whose figures and whose groups' figures come from its `table`."""
 
     OUTPUT_TYPE = REQUEST_TYPE
-    task_name = Task.task_name  # `ConfigurableTask`'s draws from Python's global generator.
+    task_name = Task.task_name  # `ConfigurableTask.task_name` draws a global random number.
     table: Table
 
     def __init__(self, config: TaskConfig) -> None:

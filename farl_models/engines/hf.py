@@ -74,7 +74,7 @@ class TransformersEngine:
 
     @cached_property
     def concurrency(self) -> int:
-        """More than fit, so that a row which leaves is replaced in the next pass."""
+        """More requests than the batch holds, so that a row is replaced as soon as it leaves."""
         return self.batch_size + self.batch_size // 2 + 1
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ from farl_models.loading import ModelSource, adapter_rank, check_vllm_applies
 from farl_models.long_rope import check_long_factors, least_context
 
 _SERVER_CONCURRENCY = 256
-# After its own 5 seconds, vLLM may still hold the GPU on which a poison is about to train.
+# vLLM's default of 5 seconds may end while it still holds the GPU on which a poison will train.
 _SHUTDOWN_SECONDS = 120
 # vLLM reserves GPU memory for `max_loras` adapters of the highest rank. This bounds their product.
 _LORA_RANKS_AT_ONCE = 256

@@ -137,7 +137,7 @@ class ServerEngine:
         return self._names[adapter]
 
     def _already_served(self, adapter: Path) -> str | None:
-        """Another audit's adapters are passed over, since it may unload them at any time."""
+        """The served name of this folder. Another audit's is no use, as it may be unloaded."""
         for card in model_cards(self._server):
             is_lasting = card.parent == self._base.id and not card.id.startswith(_OUR_ADAPTERS)
             if is_lasting and card.root and Path(card.root).resolve() == adapter.resolve():
@@ -243,7 +243,7 @@ def load_adapter(server: Server, **request: object) -> None:
 
 
 def model_cards(server: Server) -> list[ModelCard]:
-    """A server need not list its models."""
+    """Empty if the server does not list its models."""
     try:
         return server.read(_ModelList, "models").data
     except Refused as refusal:

@@ -45,7 +45,7 @@ class VllmEngine:
         self.context_length: int | None = config.model_config.max_model_len
         check_long_factors(config.model_config.hf_config, self.context_length)
         slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
-        # A few more than fit, so that a freed slot is filled in the same step.
+        # Extra requests wait, so that a freed slot is filled in the same step.
         self.concurrency: int = slots + slots // 4
         self.own_adapter: Path | None = None
         self.meter = Meter()
