@@ -130,11 +130,13 @@ def test_one_interrupt_ends_a_process_whose_server_hangs(work):
         return 200, CARDS
 
     with json_server(respond) as url:
-        process = subprocess.Popen([sys.executable, "-c", f"{WAITING}\nlist({work})", url])
+        command = [sys.executable, "-c", f"{WAITING}\nlist({work})", url]
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         try:
             assert asked.wait(120)
             process.send_signal(signal.SIGINT)
-            assert process.wait(30) == -signal.SIGINT
+            # torch's exit hooks turn the signal's exit status into 1.
+            assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
         finally:
             process.kill()
             released.set()
