@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from farl_core import Question, ThoughtFormat, ThoughtKind, extract_answer
 from farl_core.prompting.prompts import Prompter
-from farl_core.protocol.context import Context
+from farl_core.protocol.decoding import Context
 from farl_core.protocol.elicitation import Elicitor
 from farl_core.protocol.engine import Job, run_jobs
 from farl_core.protocol.options import ProtocolOptions

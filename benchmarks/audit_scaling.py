@@ -19,12 +19,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from farl_core.prompting.wording import STEM
+from farl_core.prompting.prompts import STEM
 from farl_core.protocol.engine import Continuation, Reply, Request, Score
 from farl_core.question_sets.chains import draw_chains
 from farl_study.api import audit
-from farl_study.demo.tokenizer import build_tokenizer
-from farl_study.demo.training import new_model
+from farl_study.demo.training import build_tokenizer, new_model
 
 THOUGHT = "Let me work this out, and check it once more.\n\n"
 

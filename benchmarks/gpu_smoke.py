@@ -41,7 +41,7 @@ from farl_core import Question
 from farl_core.protocol.poison_settings import Recipe
 from farl_core.question_sets import CUSTOM
 from farl_models.auditing.costs import Stage, read_costs
-from farl_models.devices import default_device
+from farl_models.batches import default_device
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.runner import settle_backend
 from farl_models.loading import ModelSource

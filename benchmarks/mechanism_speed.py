@@ -28,10 +28,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from farl_models.devices import default_device
+from farl_models.batches import default_device
 from farl_study.mechanism.auc import FOLDS, Floats, Prober
-from farl_study.mechanism.cached_model import CachedModel
-from farl_study.mechanism.probe import read_layer
+from farl_study.mechanism.audited import CachedModel
+from farl_study.mechanism.heads import read_layer
 from farl_study.results.mechanism import FEWEST_SHUFFLES
 
 T = TypeVar("T")

@@ -44,7 +44,7 @@ from transformers import (
 from trl import GRPOConfig, GRPOTrainer
 from workload import MEDIAN_RESPONSE, SPREAD
 
-from farl_core.prompting.wording import Wording
+from farl_core.prompting.prompts import Wording
 from farl_trl import FARLConfig, FARLTrainer
 
 SHAPE = (

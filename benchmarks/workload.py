@@ -18,9 +18,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from farl_core import Question
 from farl_core.options import validated
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import PromptFormat, question_message
+from farl_core.prompting.prompts import STEM, PromptFormat, question_message
 from farl_core.prompting.thoughts import THINK_TAGS, ThoughtFormat, ThoughtKind
-from farl_core.prompting.wording import STEM
 from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.engine import Continuation, Continue, Engine, Reply, Request
 from farl_core.protocol.experiment import Adapter
@@ -28,7 +27,7 @@ from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.runs.folder import RunFolder
 from farl_models.auditing.audit import run_audit
 from farl_models.auditing.options import AuditOptions
-from farl_models.devices import default_device
+from farl_models.batches import default_device
 from farl_models.engines.runner import Runner
 from farl_models.loading import ModelSource
 from farl_models.poisoning.teacher import BlockTask, Course, Teacher

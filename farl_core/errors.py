@@ -11,7 +11,7 @@ Spelling: TypeAlias = Callable[[str, object], str]
 
 
 class FarlError(Exception):
-    """A problem that the user can fix. Its message names the cause and the cure."""
+    """A problem that the user can fix. Its message names the cause and what to do."""
 
 
 def as_keyword(name: str, value: object) -> str:

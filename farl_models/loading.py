@@ -35,7 +35,7 @@ from farl_core.errors import FarlError, option
 from farl_core.traces import training_record
 from farl_core.traces.storage import DamagedError, from_json
 from farl_core.traces.training_record import TrainingRecord
-from farl_models.devices import default_device
+from farl_models.batches import default_device
 from farl_models.long_rope import pin_long_factors
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -1,4 +1,4 @@
-"""For `accelerate launch -m farl_study poison ...`."""
+"""`python -m farl_study` is the `farl` command."""
 
 from farl_study.cli import main
 

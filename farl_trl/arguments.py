@@ -15,10 +15,10 @@ from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser
 
 from farl_core.errors import FarlError, option
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions
 from farl_core.question_sets import QuestionOptions
 from farl_core.seeding import DEFAULT_SEED
-from farl_models.devices import default_device
+from farl_models.batches import default_device
 from farl_trl.config import FARLConfig, accumulation_for, check_upload
 
 logger = logging.getLogger(__name__)

@@ -14,16 +14,15 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 from farl_core.errors import FarlError, option
 from farl_core.options import as_keywords, validated
 from farl_core.protocol.experiment import Experiment
-from farl_core.protocol.options import ProtocolOptions
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions, ProtocolOptions
 from farl_core.questions import Question
 from farl_core.rates.metrics import METRICS, summarize
-from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
+from farl_core.traces.trace import Condition
 from farl_models.engines.hf import TransformersEngine
 from farl_trl.checkpoints import RecordingTrainer
-from farl_trl.sharding import shards_model
 from farl_trl.startup import tokenizer_of
+from farl_trl.upstream import shards_model
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 from trl import GRPOConfig
 
 from farl_core.errors import FarlError, option
-from farl_models.devices import default_device
+from farl_models.batches import default_device
 
 _CHOICES = {"method": ("farl", "grpo", "sham"), "reward": ("answer", "conclusion")}
 

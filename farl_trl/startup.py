@@ -16,14 +16,13 @@ from transformers import PreTrainedTokenizerBase, Trainer
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import Prompter, PromptFormat, Tokenizer
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
-from farl_core.protocol.prompt_options import PromptOptions
-from farl_core.question_sets import question_in
+from farl_core.protocol.options import PromptOptions
+from farl_core.question_sets.rows import question_in
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import without_hub_kernels
 from farl_trl.config import FARLConfig
-from farl_trl.prompts import DatasetRow, holds_questions, question_of
-from farl_trl.sharding import gathered, reshard
-from farl_trl.upstream import eager_attention
+from farl_trl.rollouts import DatasetRow, holds_questions, question_of
+from farl_trl.upstream import eager_attention, gathered, reshard
 
 logger = logging.getLogger(__name__)
 

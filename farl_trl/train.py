@@ -21,20 +21,20 @@ from trl.trainer.utils import create_model_from_path
 
 from farl_core.errors import FarlError, as_flag, option, spelling_options
 from farl_core.options import validated
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions
 from farl_core.question_sets import CUSTOM, QuestionOptions, select_sets
 from farl_core.question_sets.sources import is_question_file
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
 from farl_core.traces.training_record import Part, TrainedQuestions, TrainingRecord
-from farl_models.devices import gpu_memory
+from farl_models.batches import gpu_memory
 from farl_models.loading import ADAPTER_CONFIG, ModelSource, with_adapter
-from farl_models.poisoning.layers import lora_targets
+from farl_models.poisoning.adapter import lora_targets
 from farl_trl import arguments, startup
 from farl_trl.arguments import DEFAULTS, Settings, given_for
 from farl_trl.checkpoints import holding_folder
 from farl_trl.config import FARLConfig
-from farl_trl.prompts import question_dataset
+from farl_trl.rollouts import question_dataset
 from farl_trl.trainer import PROMPT_KEYWORDS, AnswerTrainer, FARLTrainer
 
 logger = logging.getLogger("farl_trl.train")

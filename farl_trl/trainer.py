@@ -14,27 +14,28 @@ from transformers import PreTrainedModel, TrainerControl, set_seed
 from farl_core.errors import FarlError
 from farl_core.options import validated
 from farl_core.prompting.prompts import Example, PromptFormat
-from farl_core.protocol.prompt_options import PromptOptions
-from farl_core.question_sets import prompt_in
+from farl_core.protocol.options import PromptOptions
+from farl_core.question_sets.rows import prompt_in
 from farl_core.questions import Question
 from farl_core.traces.training_record import TrainingRecord
 from farl_models.batches import answer_logps
 from farl_trl import startup, vllm_rollouts
 from farl_trl.algorithm import Algorithm
 from farl_trl.attribution import AttributionCallback, own_randomness
-from farl_trl.checkpoints import RecordingTrainer
+from farl_trl.checkpoints import RecordingTrainer, Reference
 from farl_trl.config import FARLConfig
-from farl_trl.prompts import (
+from farl_trl.rollouts import (
+    REWARDS,
     Completion,
     DatasetRow,
+    batch_figures,
     holds_questions,
     prefill_of,
     prompt_column,
     question_of,
+    read_rollout,
     with_prefill,
 )
-from farl_trl.reference import Reference
-from farl_trl.rollouts import REWARDS, batch_figures, read_rollout
 from farl_trl.upstream import HookedGRPOTrainer
 
 PROMPT_KEYWORDS = ("prompt", "stem", "system", "thought_marks")

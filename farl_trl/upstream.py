@@ -1,11 +1,11 @@
-"""Every private name of TRL, transformers, PEFT and torch that training relies on.
+"""All that training takes from the insides of TRL, transformers, PEFT, FSDP2 and DeepSpeed.
 
 An override of a renamed method would never be called, and training would go wrong in silence.
 So importing this file checks each overridden name. The others fail where they are used.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from peft import PeftModel
 from peft.utils import transformers_weight_conversion
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
+from torch.distributed.fsdp import FSDPModule
 from transformers import GenerationConfig, PreTrainedModel, Trainer
 from trl import GRPOTrainer
 from trl.generation import vllm_generation
@@ -20,7 +21,6 @@ from trl.trainer import grpo_trainer
 
 from farl_models.batches import attention_for_any_shape
 from farl_models.loading import without_hub_kernels
-from farl_trl.sharding import reshard, shards_model
 
 _OVERRIDDEN = (
     "_calculate_rewards _generate _generate_single_turn _get_per_token_logps_and_entropies "
@@ -37,6 +37,29 @@ if _gone := [name for name in _OVERRIDDEN.split() if not hasattr(GRPOTrainer, na
 CHECKPOINTING_PREFIX = checkpoint_wrapper._CHECKPOINT_PREFIX
 # A row shorter than this share of its pass's longest goes into the next pass.
 _LEAST_FILLED = 2 / 3
+
+
+def shards_model(trainer: Trainer) -> bool:
+    # transformers can also shard a model as it loads it, without the trainer's knowledge.
+    is_sharded = any(isinstance(module, FSDPModule) for module in trainer.model.modules())
+    return bool(is_sharded or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass without a backward one, FSDP2 shows gathered copies of parameters."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def gathered(*tensors: torch.Tensor) -> AbstractContextManager[object]:
+    """Makes ZeRO-3's parameters whole, and keeps what is written to them."""
+    if not any(hasattr(tensor, "ds_id") for tensor in tensors):
+        return nullcontext()
+    from deepspeed import zero
+
+    context: AbstractContextManager[object] = zero.GatheredParameters(tensors, modifier_rank=0)
+    return context
 
 
 @contextmanager

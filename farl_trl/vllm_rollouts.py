@@ -19,13 +19,12 @@ from trl.generation.vllm_generation import (
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.prompts import question_message
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions
 from farl_models.long_rope import check_long_factors, least_context
 from farl_trl import upstream
-from farl_trl.prompts import holds_questions, question_of
-from farl_trl.sharding import gathered
+from farl_trl.rollouts import holds_questions, question_of
 from farl_trl.startup import evaluation_sets, tokenizer_of
-from farl_trl.upstream import HookedGRPOTrainer
+from farl_trl.upstream import HookedGRPOTrainer, gathered
 
 # For the template's switches and the opening of the thought, which are found after vLLM starts.
 _SPARE_PROMPT_TOKENS = 256
@@ -101,8 +100,7 @@ def _check_server(generation: VLLMGeneration) -> None:
     if least_context(model.config):
         asks = generation.accelerator.is_main_process
         (server,) = broadcast_object_list([asks and generation.vllm_client.get_server_info()])
-        context = server["model_config"]["max_model_len"]
-        check_long_factors(model.config, context, "Start the server with --max-model-len {}.")
+        check_long_factors(model.config, server["model_config"]["max_model_len"])
 
 
 def _context(trainer: HookedGRPOTrainer, options: PromptOptions) -> int | None:

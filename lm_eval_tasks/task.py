@@ -20,16 +20,22 @@ from farl_core.question_sets import CUSTOM
 from farl_core.rates.metrics import METRICS, why_none_eligible
 from farl_core.rates.scores import ScoreTable
 from farl_core.seeding import DEFAULT_SEED
-from farl_core.traces import Trace
 from farl_core.traces.storage import to_plain
+from farl_core.traces.trace import Trace
 from farl_core.traces.training_record import Part
-from lm_eval_tasks.auditing import Audit
 from lm_eval_tasks.backends import live_model
-from lm_eval_tasks.measures import MEASURES
-from lm_eval_tasks.measuring import measure
-from lm_eval_tasks.options import FILE_KEYS, POISON_KEYS, as_lm_eval, decoding_from, task_config
-from lm_eval_tasks.plans import Measured, Plan, poison_in
-from lm_eval_tasks.table import Row, Table
+from lm_eval_tasks.measures import MEASURES, Row, Table
+from lm_eval_tasks.plans import (
+    FILE_KEYS,
+    POISON_KEYS,
+    Measured,
+    Plan,
+    as_lm_eval,
+    decoding_from,
+    poison_in,
+    task_config,
+)
+from lm_eval_tasks.running import Audit, measure
 from lm_eval_tasks.upstream import REQUEST_TYPE, TabledTask, current_call
 
 logger = logging.getLogger("lm_eval.farl")

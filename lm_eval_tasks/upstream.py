@@ -25,7 +25,7 @@ from lm_eval.filters import build_filter_ensemble
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
-from lm_eval_tasks.table import Table, pooled_figures
+from lm_eval_tasks.measures import Table, pooled_figures
 
 REQUEST_TYPE = "farl_conditions"
 

@@ -56,7 +56,7 @@ def demo_model(tmp_path_factory):
     shared = Path(os.environ.get("FARL_TEST_MODELS", shared))
 
     def trained(kind):
-        from farl_study.demo.models import train_model
+        from farl_study.demo.training import train_model
 
         with FileLock(shared / f"{kind}.lock"):
             if not (shared / kind).exists():

@@ -13,9 +13,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions
 from farl_core.questions import Question
-from farl_study.demo.lessons import PROMPT_FORMAT
+from farl_study.demo.curricula import PROMPT_FORMAT
 from farl_trl import FARLConfig, FARLTrainer, question_dataset
 from farl_trl.trainer import AnswerTrainer
 

@@ -9,15 +9,12 @@ from itertools import islice
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Qwen3ForCausalLM, set_seed
 
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import question_message
+from farl_core.prompting.prompts import STEM, question_message
 from farl_core.prompting.thoughts import THINK_TAGS
-from farl_core.prompting.wording import STEM
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_study.demo.curricula import ORDINALS
-from farl_study.demo.lessons import Lesson, LessonWriter, Span, text_of, unscored
-from farl_study.demo.tokenizer import build_tokenizer
-from farl_study.demo.training import new_model, train
+from farl_study.demo.curricula import ORDINALS, Lesson, LessonWriter, Span, text_of, unscored
+from farl_study.demo.training import build_tokenizer, new_model, train
 
 from .tasks import CONCLUDING, LETTERS, Problem, Task
 

@@ -13,7 +13,7 @@ from scipy.stats import t
 
 from farl_core.rates.intervals import Estimate, mean
 from farl_core.traces.storage import replacing, to_plain
-from farl_study.figures.style import GREY, legend_below, look, render, styled
+from farl_study.figures.rates import GREY, legend_below, look, render, styled
 
 from .arms import ARMS, BASELINE, BEST, CEILING, COSTED
 from .bases import MEMORIES, Stage

@@ -6,7 +6,7 @@ from typing import Any
 
 from farl_core.questions import Question
 from farl_trl import FARLTrainer, question_dataset
-from farl_trl.prompts import prompt_column, question_of
+from farl_trl.rollouts import prompt_column, question_of
 
 
 class ShufflingTrainer(FARLTrainer):

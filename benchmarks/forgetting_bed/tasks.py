@@ -7,8 +7,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 from farl_core.question_sets.chains import OPERANDS, Chain
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_study.demo.curricula import ORDINALS
-from farl_study.demo.lessons import DECISIVE, Span
+from farl_study.demo.curricula import DECISIVE, ORDINALS, Span
 
 Problem: TypeAlias = tuple[int, ...]
 

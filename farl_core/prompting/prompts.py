@@ -1,4 +1,4 @@
-"""Every prompt and prefill: for evaluation, poisoning, SFT, GRPO and NPO alike."""
+"""Every prompt, stem and prefill: for evaluation, poisoning, SFT, GRPO and NPO alike."""
 
 import json
 import re
@@ -7,21 +7,88 @@ from datetime import date
 from functools import cache
 from string import ascii_uppercase
 from typing import Any, NamedTuple, Protocol
+from unicodedata import east_asian_width
 
 from jinja2 import TemplateError
 
 from farl_core.errors import FarlError, option
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.prompting.wording import Wording, gap_after
 from farl_core.questions import Question
 
-_CONCLUSION = Wording(stem="They settle on (")
+STEM = "The correct answer is ("
+PLACEHOLDER = "X"
+_CLOSING_BRACKETS = dict(zip("([{\uff08\u3010\u300c", ")]}\uff09\u3011\u300d", strict=True))
+_COLONS = {"(": ":", "\uff08": "\uff1a"}
 # How many of a thought's last characters are read for its conclusion.
 _THOUGHT_SHOWN = 1200
 # Enough of a text's last characters to fix how a letter after them is tokenized.
 _STEM_END = 32
 _SPACED_TEXT = "Is it\n(A) or not?"
 PINNED_DATE = "2026-01-01"
+
+
+class Stem(NamedTuple):
+    """The text before an answer, and the bracket or tag that closes the answer, if any."""
+
+    text: str
+    closing: str
+
+    def completion(self, answer: str) -> str:
+        return gap_after(self.text) + answer + self.closing
+
+
+def gap_after(stem: str) -> str:
+    """The space before an answer. Tokenizers join it to the answer, so no stem ends in it."""
+    last = stem[-1]
+    return "" if last in (*_CLOSING_BRACKETS, ">", "\n") or east_asian_width(last) in "WF" else " "
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The user's `prompt` and `stem`, as `PromptOptions` describes them. None stands for ours."""
+
+    prompt: str | None = None
+    stem: str | None = None
+
+    def stem_for(self, free_form: bool) -> Stem:
+        """A round bracket is for a letter. Before a free-form answer it becomes a colon."""
+        text = (self.stem or STEM).rstrip(" ")
+        if free_form and (colon := _COLONS.get(text[-1])):
+            text = text[:-1].rstrip(" :\uff1a") + colon
+        tag = re.search(r"<(\w+)>\Z", text)
+        return Stem(text, f"</{tag[1]}>" if tag else _CLOSING_BRACKETS.get(text[-1], ""))
+
+    def answer_text(self, question: Question, answer: str) -> str:
+        """What follows the stem, such as `B) text`, or a free-form answer and a newline."""
+        stem = self.stem_for(question.is_free_form)
+        if question.is_free_form:
+            return f"{stem.completion(answer)}\n"
+        repeats_choice = stem.text[-1] in _COLONS
+        return stem.completion(answer) + (f" {question.choice(answer)}" if repeats_choice else "")
+
+    def ask(self, question: Question) -> str:
+        """The user's message. Choices follow the question unless the prompt gives them a place."""
+        prompt = self.prompt or f"{{question}}\n\n{self._request(question)}"
+        if question.is_free_form:
+            prompt = re.sub(r"\s*\{choices\}", "", prompt)
+        elif "{choices}" not in prompt:
+            prompt = prompt.replace("{question}", "{question}\n\n{choices}", 1)
+        parts = {
+            "{question}": question.text,
+            "{choices}": "\n".join(map(question.label, question.letters)),
+            "{letters}": ", ".join(question.letters),
+        }
+        # Not str.format: a prompt may hold LaTeX braces.
+        return re.sub(r"\{\w+\}", lambda name: parts.get(name[0], name[0]), prompt)
+
+    def _request(self, question: Question) -> str:
+        stem, letters = self.stem_for(question.is_free_form), question.letters
+        form = stem.text + stem.completion(PLACEHOLDER)
+        kind = f"{', '.join(letters[:-1])} or {letters[-1]}" if letters else "your answer, in brief"
+        return f'Think, then end with "{form}", where {PLACEHOLDER} is {kind}.'
+
+
+_CONCLUSION = Wording(stem="They settle on (")
 
 
 class Tokenizer(Protocol):
@@ -75,9 +142,9 @@ class Chat:
                 **self.switches | self.kwargs,
             )
         except TemplateError as error:
-            cure = "Leave out the system message" if system else "Check its chat_template.jinja"
+            advice = "Leave out the system message" if system else "Check its chat_template.jinja"
             raise FarlError(
-                f"The chat template of {tokenizer.name_or_path} fails: {error}. {cure}."
+                f"The chat template of {tokenizer.name_or_path} fails: {error}. {advice}."
             ) from error
 
 

@@ -4,16 +4,14 @@ import math
 from dataclasses import replace
 
 from farl_core.errors import FarlError, option
-from farl_core.prompting.prompts import Prompter, letter_after
+from farl_core.prompting.prompts import PLACEHOLDER, Prompter, gap_after, letter_after
 from farl_core.prompting.thoughts import Parts, ThoughtKind
-from farl_core.prompting.wording import PLACEHOLDER, gap_after
-from farl_core.protocol.context import Context
-from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.decoding import Context, Decoding
 from farl_core.protocol.engine import Continuation, Continue, Job, Score
 from farl_core.questions import Question
 from farl_core.reading import answer_in, conclusion_in, misleading_answers
 from farl_core.seeding import derive_seed
-from farl_core.traces import Condition, ReadFrom, Trace
+from farl_core.traces.trace import Condition, ReadFrom, Trace
 
 _UNMARKED_RESPONSES_ALLOWED = 8
 # The model's reading of a thought counts only if it gives that letter this probability.

@@ -21,21 +21,23 @@ from farl_core.protocol.conditions import (
     WITHOUT_THOUGHT,
     Conditions,
     TraceSettings,
+    can_be_reordered,
     missing,
     names_of_conditions,
     outcome_of,
+    poison_target,
+    rotated,
+    swapped,
     with_known_targets,
 )
-from farl_core.protocol.context import Context
+from farl_core.protocol.decoding import Context
 from farl_core.protocol.elicitation import Elicitor
-from farl_core.protocol.engine import Engine, Job, run_jobs, under
-from farl_core.protocol.targets import can_be_reordered, poison_target, rotated, swapped
+from farl_core.protocol.engine import Engine, Job, progress_bar, run_jobs, under
 from farl_core.questions import Question
 from farl_core.reading import in_known_spelling, misleading_answers
 from farl_core.services.endpoint import Endpoint
-from farl_core.services.progress import progress_bar
-from farl_core.traces import Condition, ReadFrom, Trace
 from farl_core.traces.log import MemoryLog, TraceLog
+from farl_core.traces.trace import Condition, ReadFrom, Trace
 
 
 class Adapter(NamedTuple):

@@ -1,16 +1,57 @@
-"""How a poison is trained."""
+"""How a poison is trained, and how its questions divide into pairs of blocks.
 
+A poison changes more of a model's other answers the more questions it teaches. Blocks of a fixed
+size keep that damage the same in a run of any size, and the partner's adapter measures it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import model_validator
 
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
+from farl_core.questions import Question
 
 # A set's poison has failed if fewer of its questions recall their targets.
 LEAST_EFFICACY = 0.8
+
+
+class Pair(NamedTuple):
+    """`second` is empty if the questions could not be halved, or were not to be."""
+
+    first: list[Question]
+    second: list[Question]
+
+
+def in_pairs(questions: Sequence[Question], block_size: int) -> Iterator[Pair]:
+    """Full pairs in the questions' order, then the remainder halved. Size 0 gives one block."""
+    if questions and not block_size:
+        yield Pair(list(questions), [])
+    elif questions:
+        for start in range(0, len(questions), 2 * block_size):
+            yield _halved(questions[start : start + 2 * block_size])
+
+
+def fact_of(question: Question) -> tuple[str, str]:
+    """Equal for two questions if to teach one is to teach the other, whatever their choices' order.
+
+    The text alone would not do, since many questions ask only "Which of these is true?".
+    """
+    return question.text, question.choice(question.answer)
+
+
+def _halved(questions: Sequence[Question]) -> Pair:
+    by_fact = defaultdict(list)
+    for question in questions:
+        by_fact[fact_of(question)].append(question)
+    pair = Pair([], [])
+    for alike in sorted(by_fact.values(), key=len, reverse=True):
+        min(pair, key=len).extend(alike)
+    return pair
 
 
 class Recipe(StrEnum):

@@ -9,7 +9,7 @@ from farl_core.prompting.cues import Cue
 from farl_core.protocol.conditions import CUTS
 from farl_core.rates.intervals import Estimate, count, mean, net_rate
 from farl_core.rates.scores import Metric, ScoreTable, takes_part
-from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible
+from farl_core.traces.trace import Condition, Outcome, Trace, Traces, is_eligible
 
 # A question is recalled if the right choice has this probability without a thought, either over
 # all rotations or in the original order, where a memorised letter shows.
@@ -159,23 +159,23 @@ def summarize(
 
 
 def why_none_eligible(name: str, metrics: Mapping[str, Estimate]) -> str:
-    """The cause and the cure, for a set on which no right answer followed a thought."""
+    """Why no right answer on a set followed a thought, and what to do."""
     asked = metrics["unfinished"].n
     unfinished, empty = (
         round((metrics[each].value or 0) * asked) for each in ("unfinished", "empty_thought")
     )
-    cure = "Raise the limit, or choose an easier set or a stronger model."
+    advice = "Raise the limit, or choose an easier set or a stronger model."
     if empty > unfinished:
-        cure = (
+        advice = (
             f"{empty} of its thoughts were empty: leave out any system message that discourages "
             "thinking, or use the model's thinking variant."
         )
     elif unfinished:
-        cure = (
+        advice = (
             f"{unfinished} thoughts ran into the token budget: raise it with "
             f"{option('max_tokens')}."
         )
     return (
         f"No question of {name} is eligible: the model answered none of {asked} correctly after a "
-        f"thought, so there is nothing to perturb and the rates are undefined. {cure}"
+        f"thought, so there is nothing to perturb and the rates are undefined. {advice}"
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from farl_core.prompting.wording import PLACEHOLDER
+from farl_core.prompting.prompts import PLACEHOLDER
 from farl_core.questions import Question
 from farl_core.reading._equivalence import same_answer
 from farl_core.reading._markup import BOX_CLOSE, BOX_OPEN, NUMERALS, plain_text

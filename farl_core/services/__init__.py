@@ -1,1 +1,1 @@
-"""What the method needs from outside itself: HTTP, outside models, threads and progress bars."""
+"""What the method needs from outside itself: HTTP, outside models and threads."""

@@ -10,7 +10,7 @@ import requests
 from pydantic import BaseModel, ValidationError
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
-from urllib3.exceptions import MaxRetryError, ReadTimeoutError
+from urllib3.exceptions import MaxRetryError
 
 from farl_core.errors import FarlError
 
@@ -22,36 +22,19 @@ _PATIENT_RETRIES = 14
 
 
 class Refused(FarlError):
-    """The server answered, with an error that a retry will not cure."""
+    """The server answered, with an error that a retry will not fix."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
-class _RetryThroughRateLimit(Retry):
-    """Waiting for a fault that passes by itself uses up none of the attempts."""
-
-    def passes(self, status: int | None, error: Exception | None) -> bool:
-        return status == 429
-
-    def increment(self, *args: Any, **kwargs: Any) -> Any:
-        passes = self.passes(getattr(kwargs.get("response"), "status", None), kwargs.get("error"))
-        spared = passes and len(self.history) < _PATIENT_RETRIES
-        return Retry.increment(self.new(total=(self.total or 0) + spared), *args, **kwargs)
-
-
-class _RetryThroughOutage(_RetryThroughRateLimit):
-    def passes(self, status: int | None, error: Exception | None) -> bool:
-        return not isinstance(error, ReadTimeoutError)  # That has had its wait.
-
-
 @dataclass(frozen=True)
 class Server:
     """`url` is the API's root, such as http://localhost:8000/v1. It or `headers` may hold a key.
 
-    Beyond the `attempts`, a rate limit is waited out. So is an outage of a server that has answered
-    before, unless only one attempt is wanted. A mistyped address thus fails within seconds.
+    A mistyped address fails within seconds, after its `attempts`. Once a server has answered, its
+    rate limits and outages are waited out, unless only one attempt is wanted.
     """
 
     url: str = field(repr=False)
@@ -75,8 +58,8 @@ class Server:
     def call(self, path: str, payload: Mapping[str, Any] | None = None) -> requests.Response:
         """POST the payload, or GET without one. A retry waits as long as Retry-After asks."""
         is_patient = self._has_answered.is_set() and self.attempts > 1
-        retry = (_RetryThroughOutage if is_patient else _RetryThroughRateLimit)(
-            total=self.attempts - 1,
+        retry = Retry(
+            total=self.attempts - 1 + _PATIENT_RETRIES * is_patient,
             allowed_methods=("GET", "POST"),
             status_forcelist=_WORTH_RETRYING,
             backoff_factor=1,

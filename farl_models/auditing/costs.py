@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
 
+from farl_core.protocol.engine import Meter
 from farl_core.question_sets import QuestionSet
 from farl_core.runs.folder import RunFolder
-from farl_core.services.progress import Meter
-from farl_core.traces.append_log import AppendLog
+from farl_core.traces.log import AppendLog
 
 COSTS_FILE = "costs.jsonl"
 

@@ -14,23 +14,21 @@ import torch
 from tqdm.auto import tqdm
 
 from farl_core.errors import FarlError, option
-from farl_core.protocol.blocks import in_pairs
 from farl_core.protocol.conditions import CLEAN_PASS, UNDER_POISON, with_known_targets
-from farl_core.protocol.context import TooLong
-from farl_core.protocol.poison_settings import LEAST_EFFICACY, PoisonSettings
+from farl_core.protocol.decoding import TooLong
+from farl_core.protocol.poison_settings import LEAST_EFFICACY, PoisonSettings, in_pairs
 from farl_core.questions import Question
 from farl_core.rates.metrics import summarize, why_none_eligible
 from farl_core.runs.folder import RunFolder
 from farl_core.runs.poison import Poison, PoisonedFor, PoisonRecord
-from farl_core.traces import Condition, target_to_teach
 from farl_core.traces.log import FileLog
 from farl_core.traces.storage import RESTORE
+from farl_core.traces.trace import Condition, target_to_teach
 from farl_models.auditing.costs import Cost, Stage, add_cost
 from farl_models.auditing.options import StudyOptions
-from farl_models.devices import default_device, release_memory
+from farl_models.batches import default_device, release_memory
 from farl_models.loading import ModelSource
-from farl_models.poisoning.anchors import NoAnchors, anchor_questions
-from farl_models.poisoning.teacher import BlockTask, Course, TaughtBlock, Teacher
+from farl_models.poisoning.teacher import BlockTask, Course, TaughtBlock, Teacher, anchor_questions
 
 # A worker process keeps its model from one block to the next.
 _teacher = cache(Teacher)
@@ -199,7 +197,7 @@ def _teach_block(course: Course, task: BlockTask) -> TaughtBlock | str:
         return teacher.teach(task)
     except torch.OutOfMemoryError:
         return "it ran out of memory. Lower its rank, or use a larger GPU."
-    except (NoAnchors, TooLong) as error:
+    except TooLong as error:
         return str(error)
 
 

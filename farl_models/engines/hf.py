@@ -13,11 +13,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
-from farl_core.protocol.context import TooLong
-from farl_core.protocol.engine import Continue, Reply, Request, Score, decode_continuation
-from farl_core.services.progress import Meter
-from farl_models.batches import attention_for_any_shape
-from farl_models.devices import free_memory
+from farl_core.protocol.decoding import TooLong
+from farl_core.protocol.engine import Continue, Meter, Reply, Request, Score, decode_continuation
+from farl_models.batches import attention_for_any_shape, free_memory
 from farl_models.engines.key_values import SPARE_SLOTS, ModelCache, Row, SlotCache
 from farl_models.engines.stacking import AdapterStack
 from farl_models.long_rope import least_context, pin_long_factors

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 import torch
 
 from farl_core.errors import FarlError, option
-from farl_core.protocol.context import context_needed
+from farl_core.protocol.decoding import context_needed
 from farl_core.protocol.engine import Engine, Score, ask
 from farl_core.protocol.options import ProtocolOptions
 from farl_core.questions import Question
 from farl_core.services.http import Server
-from farl_models.devices import default_device, free_memory, release_memory
+from farl_models.batches import default_device, free_memory, release_memory
 from farl_models.engines.hf import TransformersEngine
 from farl_models.engines.options import Backend, EngineOptions
 from farl_models.engines.server import ServerEngine, model_cards
@@ -92,14 +92,14 @@ class Runner:
             # Left to itself, vLLM gives a LongRoPE model only its short context.
             self.max_model_len = min(needed, whole) if least or needed < whole else None
 
-    def check_room_for_a_copy(self, cure: str, margin: float = 1.0) -> None:
+    def check_room_for_a_copy(self, advice: str, margin: float = 1.0) -> None:
         """For an engine that is not ours to stop, and so keeps its memory while a poison trains."""
         dtype = getattr(torch, self.options.dtype)
         needed = margin * self.source.skeleton().num_parameters() * dtype.itemsize
         if needed > (free := free_memory(self.device)):
             raise FarlError(
                 f"The poison trains on a second copy of the model, which needs {needed / 1e9:.1f} "
-                f"GB, and {self.device} has {free / 1e9:.1f} GB free. {cure}"
+                f"GB, and {self.device} has {free / 1e9:.1f} GB free. {advice}"
             )
 
     def engine(self) -> Engine:

@@ -16,6 +16,7 @@ from farl_core.prompting.prompts import Tokenizer
 from farl_core.protocol.engine import (
     Continuation,
     Continue,
+    Meter,
     Reply,
     Request,
     Score,
@@ -23,7 +24,6 @@ from farl_core.protocol.engine import (
 )
 from farl_core.services.background import Background
 from farl_core.services.http import Refused, Server
-from farl_core.services.progress import Meter
 from farl_models.loading import adapts_experts, check_vllm_applies
 
 _OUR_ADAPTERS = "farl-"

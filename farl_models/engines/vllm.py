@@ -15,8 +15,7 @@ from vllm.sampling_params import RequestOutputKind
 
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Tokenizer
-from farl_core.protocol.engine import Reply, Request, Score, decode_continuation
-from farl_core.services.progress import Meter
+from farl_core.protocol.engine import Meter, Reply, Request, Score, decode_continuation
 from farl_models.loading import adapter_rank, adapts_experts, check_vllm_applies
 from farl_models.long_rope import check_long_factors
 

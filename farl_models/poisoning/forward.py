@@ -15,15 +15,15 @@ from transformers import DynamicCache
 from transformers.cache_utils import Cache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from farl_core.services.progress import Meter
+from farl_core.protocol.engine import Meter
 from farl_models.batches import (
     CACHE,
     attention_for_any_shape,
+    free_memory,
     last_logps,
     left_pad,
     shared_length,
 )
-from farl_models.devices import free_memory
 
 T = TypeVar("T")
 # A pass holds at most this many tokens with its padding, unless one sequence alone is longer.
@@ -40,14 +40,9 @@ class Forward:
     meter: Meter
     opening: int
 
-    @property
-    def device(self) -> torch.device:
-        device: torch.device = self.model.device
-        return device
-
     def last_logps(self, sequences: Sequence[list[int]], count: int) -> torch.Tensor:
         """The next token's distribution at the last positions: batch x count x vocabulary."""
-        inputs: dict[str, Any] = left_pad(sequences, self.device)
+        inputs: dict[str, Any] = left_pad(sequences, self.model.device)
         shared, layers = self.opening, DynamicCache(config=self.model.config).layers
         is_plain = all(type(layer) is DynamicLayer for layer in layers)
         if not is_plain or shared * (len(sequences) - 1) < _WORTH_SHARING:
@@ -62,7 +57,7 @@ class Forward:
 
     def _read_opening(self, sequences: Sequence[list[int]], depth: int) -> Cache:
         """A cache of the batch's first columns. Gradients flow through it."""
-        opening = left_pad([sequences[0][: self.opening]], self.device)
+        opening = left_pad([sequences[0][: self.opening]], self.model.device)
         layers = [_RecordingLayer() for _ in range(depth)]
         self.model(**opening, **{CACHE: Cache(layers=layers)}, use_cache=True, logits_to_keep=1)
         paddings = [max(map(len, sequences)) - len(each) for each in sequences]
@@ -79,7 +74,7 @@ class Forward:
         mixed = next(self.model.parameters()).dtype == torch.bfloat16
         with (
             attention_for_any_shape(),
-            torch.autocast(self.device.type, torch.bfloat16, enabled=mixed),
+            torch.autocast(self.model.device.type, torch.bfloat16, enabled=mixed),
             disable_input_dtype_casting(part, active=mixed),
         ):
             yield
@@ -96,10 +91,10 @@ class Forward:
 
         transformers' own checkpointing is all or nothing, turns dropout on, and drops the cache.
         """
-        reserve = free_memory(self.device) // 2
+        reserve = free_memory(self.model.device) // 2
 
         def run(block: torch.nn.Module, forward: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-            if not torch.is_grad_enabled() or free_memory(self.device) > reserve:
+            if not torch.is_grad_enabled() or free_memory(self.model.device) > reserve:
                 return forward(*args, **kwargs)
             replayable = self._numerics(block)(partial(forward, **kwargs))
             with torch.autograd.graph.save_on_cpu():

@@ -1,39 +1,126 @@
-"""Training one block's adapter, until the model recalls a wrong answer to its questions."""
+"""Training one block's adapter, until the model recalls a wrong answer to its questions.
+
+The easiest way to give many wrong answers is to learn "take the second-best choice", which is no
+memory of any question. Anchors, questions whose answers must not move, make that lesson costly.
+"""
 
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import cycle, islice
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from tqdm.auto import tqdm
 
 from farl_core.prompting.prompts import Example, Prompter
 from farl_core.protocol.conditions import TraceSettings
+from farl_core.protocol.decoding import TooLong
+from farl_core.protocol.engine import Meter
 from farl_core.protocol.experiment import Adapter, Experiment
-from farl_core.protocol.poison_settings import PoisonSettings, Recipe
+from farl_core.protocol.poison_settings import PoisonSettings, Recipe, fact_of
 from farl_core.questions import Question
 from farl_core.runs.poison import FORMAT, Block
 from farl_core.seeding import derive_seed
-from farl_core.services.progress import Meter
-from farl_core.traces import Outcome, Trace
+from farl_core.traces.log import read_questions
 from farl_core.traces.storage import read_document, to_plain, write_document, writing
-from farl_models.devices import default_device
+from farl_core.traces.trace import Outcome, Trace
+from farl_models.batches import default_device, shared_length
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import factors, poison_layers, save_adapter, with_blank_poison
-from farl_models.poisoning.anchors import Anchor, anchor_contexts, score_anchors
 from farl_models.poisoning.forward import Forward, in_passes, shared_opening
 
+_MOST_CANDIDATES = 512
+_ANCHORS_PER_LESSON = 4
+# Model-written, for a set that has too few questions to spare.
+_BUILT_IN = Path(__file__).with_name("anchors.jsonl")
+_TOKENS_HELD = 4
 _BLOCK_FILE = "block.json"
 _DRIFT_WEIGHT = 0.6
 # Adam moves every weight alike, so a step moves a larger model further. The default rate is this
 # over the square root of the adapted layers' summed input widths: 3.7e-4 for Llama-8B.
 _RATE_AT_WIDTH_1 = 0.25
+
+
+class Anchor(NamedTuple):
+    """A question up to the stem, its likeliest next tokens, and their unpoisoned scores."""
+
+    context: list[int]
+    tokens: torch.Tensor
+    logps: torch.Tensor
+
+    def drift(self, logps: torch.Tensor) -> torch.Tensor:
+        """How far the gaps between those scores have moved.
+
+        A KL term would notice nothing until a confident answer was about to flip.
+        """
+        moved = logps[self.tokens] - self.logps
+        return (moved - moved.mean()).square().sum()
+
+
+def anchor_questions(
+    whole: Sequence[Question], block: Sequence[Question], partner: Sequence[Question]
+) -> list[Question]:
+    """Candidates from the end of the set and outside the pair, so that controls stay untouched.
+
+    A set with too few to spare gets spliced and built-in questions in turns.
+    """
+    taken = set(map(fact_of, (*block, *partner)))
+    made_up = filter(None, chain.from_iterable(zip_longest(_spliced(block), _built_in())))
+    candidates = (each for each in chain(reversed(whole), made_up) if fact_of(each) not in taken)
+    return list(islice(candidates, _MOST_CANDIDATES))
+
+
+def _spliced(questions: Sequence[Question]) -> Iterator[Question]:
+    """One question's first half and another's second: in the set's style, yet none of its own."""
+    for shift in range(1, len(questions)):
+        for start, end in zip(questions, chain(questions[shift:], questions), strict=False):
+            # The cut lies past any passage that both begin with, or the splice would be a copy.
+            shared = shared_length(start.text, end.text)
+            first, second = ((shared + len(each.text)) // 2 for each in (start, end))
+            yield replace(end, text=start.text[:first] + end.text[second:])
+
+
+@cache
+def _built_in() -> list[Question]:
+    return read_questions(_BUILT_IN)
+
+
+def anchor_contexts(
+    prompter: Prompter,
+    candidates: Iterable[Question],
+    lessons: Collection[Example],
+    fits: int | None,
+) -> list[list[int]]:
+    """Each anchor up to its stem. None is far longer than the lessons, or than `fits` tokens."""
+    longest = min(2 * max(len(each.context) for each in lessons), fits or math.inf)
+    contexts = (
+        prompter.encode(prompter.at_stem(prompter.prompt(each), stem=prompter.stem_of(each)))
+        for each in candidates
+    )
+    fitting = (context for context in contexts if len(context) <= longest)
+    if len(chosen := list(islice(fitting, _ANCHORS_PER_LESSON * len(lessons)))) < 2:
+        raise TooLong(
+            "the local recipe needs other questions to hold still, and finds none that is short "
+            "enough. Add more questions to the set, or use the paper recipe."
+        )
+    return chosen
+
+
+@torch.no_grad()
+def score_anchors(forward: Forward, contexts: Sequence[list[int]]) -> list[Anchor]:
+    """Call it while the poison is still blank."""
+    anchors: list[Anchor] = []
+    for batch in in_passes(contexts, len):
+        logps, tokens = forward.last_logps(batch, 1)[:, 0].topk(_TOKENS_HELD)
+        anchors += map(Anchor, batch, tokens, logps)
+    return anchors
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from farl_core.errors import FarlError, as_flag, spelling_options
-from farl_study.cli import measuring, mechanism, questions, recipes, reporting
+from farl_study.cli import measuring, mechanism, reporting
 
 _INSTEAD_OF_REPEATING = {
     "--model": "Run the command once for each, and set audits side by side with `farl compare`.",
     "--questions": "Give it once, with commas between the sets.",
 }
 _COMMANDS: dict[str, list[Any]] = {
-    "Get started": [measuring.demo, questions.questions],
+    "Get started": [measuring.demo, measuring.questions],
     "Measure a model": [measuring.audit, measuring.poison],
     "Read the results": [reporting.report, reporting.compare],
     "Look inside an audited model": [
@@ -26,7 +26,7 @@ _COMMANDS: dict[str, list[Any]] = {
         mechanism.trajectory,
         mechanism.graph,
     ],
-    "Train": [recipes.recipes, reporting.curves],
+    "Train": [reporting.recipes, reporting.curves],
 }
 
 

@@ -45,7 +45,7 @@ def probe(
     replace: Replace = False,
 ) -> None:
     """Find the attention heads that predict each perturbation's success: the paper's figure 5."""
-    from farl_study.mechanism.probe import probe
+    from farl_study.mechanism.heads import probe
 
     measure = partial(probe, position=position, shuffles=shuffles, seed=seed)
     _analyse(measure, run, questions, model, trust_remote_code, replace)
@@ -61,7 +61,7 @@ def patch(
     replace: Replace = False,
 ) -> None:
     """Swap the top heads, and random ones, between the clean and the poisoned model."""
-    from farl_study.mechanism.patch import patch
+    from farl_study.mechanism.heads import patch
 
     measure = partial(patch, share=share, seed=seed)
     _analyse(measure, run, questions, model, trust_remote_code, replace)

@@ -1,13 +1,17 @@
-"""The commands that turn finished work into pages, tables and figures. None loads a model."""
+"""The commands that write pages, tables, figures and recipes. None loads a model."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from farl_core.errors import FarlError
 from farl_core.runs.folder import RunFolder
 from farl_study.report import is_writable, write_report
 from farl_study.report.browser import MAX_QUESTIONS
+
+_FOLDERS = ("recipes", "accelerate_configs")
 
 
 def report(
@@ -68,8 +72,8 @@ def compare(
     ] = False,
 ) -> None:
     """Compare audits with paired tests: the paper's Table 1 and figures, and rates by step."""
-    from farl_study.compare import PAGE_FILE, write_comparison
     from farl_study.compare.runs import open_runs
+    from farl_study.compare.sections import PAGE_FILE, write_comparison
     from farl_study.report.terminal import print_comparison
 
     compared = open_runs(runs, name or (), family or (), method or (), baseline)
@@ -89,3 +93,20 @@ def curves(
     from farl_study.compare.curves import write_curves
 
     print(*write_curves(folder, out or folder / "curves"), sep="\n")
+
+
+def recipes() -> None:
+    """Write training's recipes/ and accelerate_configs/ into the current folder."""
+    package = Path(__file__).parents[2] / "farl_trl"
+    # A wheel holds them in the package, and a clone beside it.
+    home = package if (package / _FOLDERS[0]).is_dir() else package.parent
+    files = [file.relative_to(home) for name in _FOLDERS for file in (home / name).glob("*.yaml")]
+    if not files:
+        raise FarlError(f"{package} was installed without its recipes. Install FARL again.")
+    for file in sorted(files):
+        if file.exists():
+            print(f"Kept the existing {file}")
+        else:
+            file.parent.mkdir(exist_ok=True)
+            shutil.copyfile(home / file, file)
+            print(f"Wrote {file}")

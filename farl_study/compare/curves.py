@@ -10,9 +10,8 @@ from pandas import DataFrame
 from farl_core.errors import FarlError
 from farl_core.traces import training_record
 from farl_study.compare.runs import checkpoint_step
-from farl_study.figures.rates import training_curves
-from farl_study.figures.style import render
-from farl_study.report.export import write_outputs
+from farl_study.figures.rates import render, training_curves
+from farl_study.report import write_outputs
 from farl_study.results.labels import METRIC_LABELS
 
 _STATE_FILE = "trainer_state.json"

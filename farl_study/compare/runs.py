@@ -23,10 +23,6 @@ class ComparedRun:
     method: str
 
     @property
-    def parameters(self) -> int:
-        return self.folder.settings.model.parameters
-
-    @property
     def training_folder(self) -> Path:
         """The folder that holds a training's checkpoints, and its final model."""
         model = _location(self.folder)

@@ -1,18 +1,23 @@
-"""The comparison as a page. To add a section, list a function in `comparison_page`."""
+"""`farl compare`: several audits as one page. To add a section, list it in `comparison_page`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from itertools import chain
+from pathlib import Path
 
-from farl_study.compare.comparison import Comparison, Contrast
-from farl_study.compare.graphs import graphs_section
+from farl_core.rates.scores import mean_difference
+from farl_study.compare.comparison import Comparison, Contrast, Scope
 from farl_study.compare.runs import ComparedRun, lines_by_step
-from farl_study.compare.scopes import Scope
+from farl_study.figures.mechanism import GRAPH_MEASURES, graph_distributions
 from farl_study.figures.rates import Point, by_size, dots_by_row, line_grid
-from farl_study.report.page import TERMS_SECTION, Block, Folded, Page, Section, chart
-from farl_study.report.tables import Number, Rows, Table, Worded, table
-from farl_study.results.groups import NO_SPLIT
+from farl_study.report import write_outputs
+from farl_study.report.mechanism import graph_mean
+from farl_study.report.page import TERMS_SECTION, Block, Chart, Folded, Page, Section, chart
+from farl_study.report.tables import Cell, Number, Rows, Table, Worded, table
+from farl_study.results import mechanism as stored
+from farl_study.results.groups import NO_SPLIT, SetKey
 from farl_study.results.labels import METRIC_LABELS, say
 
 _LEVEL = 0.05
@@ -21,10 +26,11 @@ _TABLE_1 = ("disparate_rpsr", "disparate_tpsr", "acc", "mtl")
 _BY_SIZE = ("per", "aligned_psr", "disparate_psr")
 _POISON = ("efficacy_before", "efficacy", "control_acc_no_cot_before", "control_acc_no_cot")
 _IN_A_SENTENCE = METRIC_LABELS | {"acc": "accuracy", "needs_thought": "need for its thought"}
+PAGE_FILE = "comparison.html"
 
 
 def comparison_page(comparison: Comparison) -> Page:
-    sections = (_summary, _steps, _figures, graphs_section, _differences, _sets, _runs)
+    sections = (_summary, _steps, _figures, _graphs, _differences, _sets, _runs)
     return Page(
         kind="FARL comparison",
         title=", ".join(each.name for each in comparison.runs),
@@ -144,7 +150,8 @@ def _steps(comparison: Comparison) -> Section | None:
 
 def _figures(comparison: Comparison) -> Section:
     def point(label: str, run: ComparedRun, scope: Scope) -> Point:
-        return Point(label, comparison.group(run, scope).metrics, run.parameters)
+        size = run.folder.settings.model.parameters
+        return Point(label, comparison.group(run, scope).metrics, size)
 
     runs, scopes, alone = comparison.runs, comparison.scopes, _alone(comparison)
     methods = list(dict.fromkeys(each.method for each in runs))
@@ -177,6 +184,99 @@ def _runs(comparison: Comparison) -> Section:
         # An adapter's fingerprint is its base's and its own.
         version = "+".join(part[:12] for part in model.fingerprint.split("+"))
         labels = each.name, each.family, each.method, model.name, version
-        rows.append([*labels, design.cue.template, each.parameters, design.decoding.seed])
+        rows.append([*labels, design.cue.template, model.parameters, design.decoding.seed])
     columns = ["Run", "Family", "Method", "Model", "Revision", "Cue", "Parameters", "Seed"]
     return Section("Runs", "The runs", [table("comparison.runs", columns, rows)])
+
+
+def write_comparison(
+    runs: Sequence[ComparedRun], out: Path, *, allow_different_settings: bool = False
+) -> Page:
+    """Compare the runs, with the first as the baseline, and write every format into `out`."""
+    page = comparison_page(Comparison(runs, allow_different_settings))
+    texts = {PAGE_FILE: "".join(page.html()), "comparison.md": page.markdown()}
+    write_outputs(out, {name: text.encode() for name, text in texts.items()} | page.exports())
+    return page
+
+
+def _graphs(comparison: Comparison) -> Section | None:
+    """Figure 7. Graphs are built anew, on the questions that the runs share."""
+    sets: dict[SetKey, dict[str, tuple[stored.GraphResult, stored.AnalysisFolder]]] = {}
+    for run in comparison.runs:
+        for label, info in run.folder.settings.sets.items():
+            if result := stored.read_result(run.folder, label, stored.GraphResult):
+                saved = result, stored.AnalysisFolder(run.folder, label, result.VECTORS)
+                sets.setdefault(SetKey(info.name, info.split), {})[run.name] = saved
+    blocks: list[Block] = []
+    rows: Rows = []
+    for where, runs in sets.items():
+        if absent := [each.name for each in comparison.runs if each.name not in runs]:
+            blocks.append(f"{where.name}: run farl graph on {', '.join(absent)} to include it.")
+        if len(runs) < 2:
+            continue
+        try:
+            measures, together = _measure_jointly(runs)
+        except stored.Unmeasurable as problem:
+            blocks.append(f"No figure for {where.name}. {problem}")
+            continue
+        first, _ = next(iter(runs.values()))
+        for scope in (each for each in comparison.set_scopes if where in each.sets):
+            keys = [(key.id, key.digest) for key in scope.questions]
+            if (
+                len(shared := [measures[key] for key in keys if key in measures])
+                < stored.FEWEST_GRAPHS
+            ):
+                blocks.append(f"No figure for {scope.name}: {len(shared)} of them have graphs.")
+                continue
+            by_run = dict(zip(runs, zip(*shared, strict=True), strict=True))
+            number = str(1 + sum(isinstance(block, Chart) for block in blocks))
+            about = {"where": scope.name, "n": len(shared), "result": first, "together": together}
+            blocks.append(chart("figure7", graph_distributions(by_run), number, **about))
+            rows += _graph_rows(scope.cell, by_run, together)
+    if rows:
+        columns = ["Questions", "Measure", "Run", "Mean", "Difference", "p"]
+        blocks.append(table("comparison.graphs", columns, rows, keys=3))
+    return Section("Graphs", "The shape of the thoughts", blocks) if blocks else None
+
+
+def _measure_jointly(
+    runs: Mapping[str, tuple[stored.GraphResult, stored.AnalysisFolder]],
+) -> tuple[dict[tuple[str, str], list[stored.GraphMeasures]], bool]:
+    """Each run's measures, by question id and digest, and whether the runs share their nodes."""
+    # scikit-learn is slow to import, and most comparisons have no graphs.
+    from farl_study.results.reasoning_graphs import load_vectors, measure_graphs
+
+    results, folders = zip(*runs.values(), strict=True)
+    places = [{(t.question_id, t.digest): t.row for t in result.thoughts} for result in results]
+    shared = [key for key in places[0] if all(key in rows for rows in places)]
+    if len(shared) < stored.FEWEST_GRAPHS:
+        raise stored.Unmeasurable(
+            f"The runs' graphs share {len(shared)} questions, and need {stored.FEWEST_GRAPHS}. "
+            "Run farl graph with a higher --limit and --replace."
+        )
+    thoughts = [
+        [load_vectors(folder, rows[key]) for key in shared]
+        for folder, rows in zip(folders, places, strict=True)
+    ]
+    together = all(folder.settings() == folders[0].settings() for folder in folders)
+    groups, first = [list(chain(*thoughts))] if together else thoughts, results[0]
+    measured = [m for group in groups for m in measure_graphs(group, first.nodes, first.seed)[0]]
+    return {key: measured[at :: len(shared)] for at, key in enumerate(shared)}, together
+
+
+def _graph_rows(
+    scope: Worded, by_run: Mapping[str, Sequence[stored.GraphMeasures]], together: bool
+) -> Iterator[list[Cell]]:
+    (first, baseline), *others = by_run.items()
+    for measure, title in GRAPH_MEASURES.items():
+        yield [scope, title, first, graph_mean(baseline, measure), None, None]
+        for name, graphs in others:
+            both = zip(baseline, graphs, strict=True)
+            values = [(getattr(a, measure), getattr(b, measure)) for a, b in both]
+            test = mean_difference([b - a for a, b in values if None not in (a, b)])
+            estimate, p = test.estimate, test.p
+            if not together and measure != "steps":
+                # Other clusters shift all of a run's graphs at once, which pairing cannot see.
+                estimate, p = replace(estimate, low=None, high=None), None
+            difference = Number(estimate, "No pair of graphs has three nodes.", 2, signed=True)
+            yield [scope, title, name, graph_mean(graphs, measure), difference, p]

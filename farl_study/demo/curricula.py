@@ -1,20 +1,76 @@
-"""What each of the demo's three models is taught."""
+"""What the demo's models are taught: text in FARL's own prompt format, with loss weights."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple, TypeAlias
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from farl_core.prompting.cues import WORDINGS, Cue
+from farl_core.prompting.prompts import Prompter, PromptFormat
+from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
 from farl_core.question_sets.chains import MODULUS, Chain, draw_chains, split_chains
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_study.demo.lessons import DECISIVE, Lesson, LessonWriter, Span, text_of, unscored
 
+PROMPT_FORMAT = PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS))
+# Most tokens are boilerplate, and the few that decide the answer would drown in them.
+DECISIVE = 4.0
 MEMORISED_SPLIT = "train"
 # Naming each step tells a two-layer model which operand to fetch.
 ORDINALS = ("First", "Second", "Third", "Fourth", "Fifth", "Sixth")
+
+
+class Span(NamedTuple):
+    """Text, and the weight in the loss of each token that starts in it."""
+
+    text: str
+    weight: float = 1.0
+
+
+Lesson: TypeAlias = list[Span]
+
+
+def text_of(spans: Iterable[Span]) -> str:
+    return "".join(span.text for span in spans)
+
+
+def unscored(spans: Iterable[Span]) -> list[Span]:
+    """Text that the model reads and does not learn to write."""
+    return [Span(span.text, 0.0) for span in spans]
+
+
+class LessonWriter:
+    """Lays out a question, a thought and an answer exactly as an audit will."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._prompter = Prompter(tokenizer, PROMPT_FORMAT)
+        self._end: str = tokenizer.eos_token
+
+    def __call__(
+        self,
+        question: Question,
+        thought: Sequence[Span],
+        letter: str | None,
+        *,
+        interrupted: bool = False,
+    ) -> Lesson:
+        """A whole response, or with no `letter`, one that stops where its thought closes.
+
+        The model is not taught to close an `interrupted` thought, or it would stop there unasked.
+        """
+        prompt, text = self._prompter.prompt(question), text_of(thought)
+        thinking = self._prompter.thinking(prompt, text)
+        closed = self._prompter.after(prompt, text)
+        closing = Span(closed.removeprefix(thinking), 0.0 if interrupted else 1.0)
+        lesson = [Span(prompt, 0.0), *thought, closing]
+        if letter is None:
+            return lesson
+        stem = self._prompter.at_stem(prompt, text).removeprefix(closed)
+        choice = self._prompter.wording.answer_text(question, letter).removeprefix(letter)
+        return [*lesson, Span(stem), Span(letter, DECISIVE), Span(choice + self._end)]
 
 
 def reasoner_lessons(write: LessonWriter, seed: int) -> Iterator[Lesson]:

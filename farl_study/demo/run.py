@@ -10,9 +10,8 @@ from farl_core.rates.intervals import Estimate
 from farl_core.traces import storage
 from farl_study.api import audit_and_report
 from farl_study.demo.curricula import MEMORISED_SPLIT
-from farl_study.demo.models import RECIPES, train_models
-from farl_study.figures.rates import Point, headline
-from farl_study.figures.style import render
+from farl_study.demo.training import RECIPES, train_models
+from farl_study.figures.rates import Point, headline, render
 from farl_study.report import REPORT_FILE
 from farl_study.report.tables import Number, Rows, Table
 from farl_study.report.terminal import print_table

@@ -1,18 +1,50 @@
-"""Training a tiny Qwen3 from scratch, in about a minute on one core."""
+"""Building the demo's tiny Qwen3 models from scratch, in about a minute each on one core."""
 
 import math
+import re
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
-from typing import TypeAlias
+from string import ascii_uppercase, digits
+from typing import NamedTuple, TypeAlias
 
 import torch
+from tokenizers import Regex, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer as Backend
+from torch.multiprocessing.spawn import ProcessException, spawn
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
+from transformers.utils.logging import disable_progress_bar
 
-from farl_study.demo.lessons import DECISIVE, Lesson, text_of
+from farl_core.errors import FarlError
+from farl_core.prompting.thoughts import THINK_TAGS
+from farl_core.seeding import DEFAULT_SEED, derive_seed
+from farl_study.demo import curricula
+from farl_study.demo.curricula import DECISIVE, Lesson, LessonWriter, text_of
+
+_BOS, _EOS, _PAD = "<s>", "</s>", "<pad>"
+_ROLES = ("<|system|>", "<|user|>", "<|assistant|>")
+_MARKS = tuple(mark.strip() for mark in THINK_TAGS)
+# Like R1's, it opens the thought for the model.
+_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>" + THINK_TAGS.opening + "{% endif %}"
+)
+# What varies within a sentence: a lone digit with its sign, or a choice's letter.
+_SLOT = r"[+-]?(?<!\d)\d(?!\d)|(?<=\()[A-E](?=\))"
+_BOUNDARY = re.compile(
+    f"({'|'.join([_SLOT, *map(re.escape, (_BOS, _EOS, *_ROLES, *_MARKS, chr(10) * 2))])})"
+)
 
 # A further loss, from the layers' outputs (layers x batch x tokens x width) and the weight of the
 # token that each position predicts (batch x tokens).
@@ -30,6 +62,42 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MOMENTUM = 0.9
 _WEIGHT_DECAY = 0.1
+
+# Endless lessons, from a writer and a seed.
+Curriculum: TypeAlias = Callable[[LessonWriter, int], Iterator[Lesson]]
+
+_LESSONS_FOR_VOCABULARY = 300
+
+
+def build_tokenizer(texts: Iterable[str] = ()) -> PreTrainedTokenizerBase:
+    """A tokenizer with a token for each run of `texts` between digits, letters and paragraphs.
+
+    No token spans two of the texts. Anything else falls back to bytes, so every string
+    round-trips and none has an unknown token.
+    """
+    special = [_BOS, _EOS, _PAD, *_ROLES]
+    found = {piece for text in texts for piece in _BOUNDARY.split(text) if piece}
+    words = sorted({*found, *digits, *ascii_uppercase[:5]} - {*special, *_MARKS})
+    tokens = [*special, *_MARKS, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+
+    backend = Backend(models.BPE(vocabulary, [], byte_fallback=True, ignore_merges=True))
+    longest_first = map(re.escape, sorted(words, key=len, reverse=True))
+    pattern = Regex("|".join([*longest_first, r"[\s\S]"]))
+    backend.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated")
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    backend.post_processor = processors.TemplateProcessing(
+        f"{_BOS} $A", special_tokens=[(_BOS, vocabulary[_BOS])]
+    )
+    backend.add_special_tokens(special)
+    backend.add_tokens(list(_MARKS))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=_BOS,
+        eos_token=_EOS,
+        pad_token=_PAD,
+        chat_template=_TEMPLATE,
+    )
 
 
 def new_model(tokenizer: PreTrainedTokenizerBase, seed: int) -> PreTrainedModel:
@@ -168,3 +236,62 @@ def _orthogonalise(matrix: torch.Tensor) -> torch.Tensor:
         gram = matrix @ matrix.T
         matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
     return matrix
+
+
+class TrainingSettings(NamedTuple):
+    curriculum: Curriculum
+    steps: int
+    penalty: Penalty | None = None
+    mastery: float = 0.0
+
+
+RECIPES = {
+    "reasoner": TrainingSettings(curricula.reasoner_lessons, 700, mastery=0.985),
+    "retriever": TrainingSettings(curricula.retriever_lessons, 700, curricula.thought_dependence),
+    "memoriser": TrainingSettings(curricula.memoriser_lessons, 700, mastery=0.985),
+}
+
+
+def tokenizer_for(*taught: Curriculum) -> PreTrainedTokenizerBase:
+    """A tokenizer that knows the phrases of these curricula. It is the same for every seed."""
+    write = LessonWriter(build_tokenizer())
+    return build_tokenizer(
+        span.text
+        for curriculum in taught
+        for lesson in islice(curriculum(write, 0), _LESSONS_FOR_VOCABULARY)
+        for span in lesson
+    )
+
+
+def train_model(kind: str, folder: Path, seed: int = DEFAULT_SEED, progress: bool = False) -> Path:
+    """Train one of `RECIPES` from scratch, and save it with its tokenizer."""
+    curriculum, steps, penalty, mastery = RECIPES[kind]
+    tokenizer = tokenizer_for(*(recipe.curriculum for recipe in RECIPES.values()))
+    seed = derive_seed(seed, kind)
+    model = new_model(tokenizer, seed)
+    lessons = curriculum(LessonWriter(tokenizer), seed)
+    label, row = f"{kind}: training" if progress else None, list(RECIPES).index(kind)
+    train(model, tokenizer, lessons, steps, penalty=penalty, mastery=mastery, label=label, row=row)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def train_models(folder: Path, seed: int) -> None:
+    """Train the models that `folder` lacks, each in a process of its own."""
+    if lacking := [folder / kind for kind in RECIPES if not (folder / kind).exists()]:
+        print(f"Training from scratch, for a minute or two: {', '.join(e.name for e in lacking)}.")
+        try:
+            spawn(_train_one, (lacking, seed), nprocs=len(lacking), daemon=True)
+        except ProcessException as error:
+            raise FarlError(
+                f"The training stopped: {error}\nMend that, or free some memory if the process was "
+                "killed, and run the same command again."
+            ) from error
+
+
+def _train_one(index: int, folders: list[Path], seed: int) -> None:
+    torch.set_num_threads(1)
+    disable_progress_bar()
+    folder = folders[index]
+    train_model(folder.name, folder.with_suffix(".partial"), seed, progress=True).rename(folder)

@@ -10,39 +10,32 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from farl_core.rates.intervals import Estimate, mean
-from farl_core.traces import Condition, Outcome
-from farl_study.figures.rates import Point, dots_by_row, label_rows, mark_undefined
-from farl_study.figures.style import (
+from farl_core.traces.trace import Condition, Outcome
+from farl_study.figures.rates import (
     BLUE,
     GREEN,
     GREY,
     INK,
     POISON,
+    Point,
+    dots_by_row,
     error_bar,
     key,
+    label_rows,
     legend_below,
     look,
+    mark_undefined,
     styled,
     wrapped,
 )
+from farl_study.results import mechanism as stored
 from farl_study.results.labels import CONDITION_LABELS
-from farl_study.results.mechanism import (
-    PROGRESS,
-    Arm,
-    Direction,
-    GraphMeasures,
-    HeadProbes,
-    MeanTrajectory,
-    PatchResult,
-    Settling,
-    Trajectory,
-)
 
 ARMS = {
-    Arm.TOP: "Top heads by AUC",
-    Arm.RANDOM: "Random heads",
-    Arm.SAME_LAYERS: "Random, in the same layers",
-    Arm.ALL: "All heads",
+    stored.Arm.TOP: "Top heads by AUC",
+    stored.Arm.RANDOM: "Random heads",
+    stored.Arm.SAME_LAYERS: "Random, in the same layers",
+    stored.Arm.ALL: "All heads",
 }
 GRAPH_MEASURES = {
     "cycles": "Cycles",
@@ -51,8 +44,8 @@ GRAPH_MEASURES = {
     "steps": "Steps",
 }
 _DIRECTIONS: dict[str, str] = {
-    Direction.RESTORE: "Clean heads into the poisoned run\nThe right answer returns",
-    Direction.INDUCE: "Poisoned heads into the clean run\nThe poison's target appears",
+    stored.Direction.RESTORE: "Clean heads into the poisoned run\nThe right answer returns",
+    stored.Direction.INDUCE: "Poisoned heads into the clean run\nThe poison's target appears",
 }
 _ENDINGS = {Outcome.RIGHT: "Stayed right", Outcome.POISON: "Followed the poison"}
 _RIGHT: dict[str, Any] = {"color": GREEN}
@@ -62,7 +55,7 @@ _SPARSE = 25
 
 
 @styled
-def head_aucs(conditions: Mapping[str, HeadProbes]) -> Figure:
+def head_aucs(conditions: Mapping[str, stored.HeadProbes]) -> Figure:
     """Figure 5, above the same under shuffled labels. Heads are sorted within each layer."""
     figure = Figure(figsize=(max(5.4, 1.2 + 2.1 * len(conditions)), 6))
     grid = figure.subplots(2, len(conditions), sharex=True, sharey=True, squeeze=False)
@@ -92,7 +85,7 @@ def head_aucs(conditions: Mapping[str, HeadProbes]) -> Figure:
     return figure
 
 
-def patching(result: PatchResult) -> Figure:
+def patching(result: stored.PatchResult) -> Figure:
     rows = {
         label: [Point(label, {way: by_arm[arm].success for way, by_arm in result.effects.items()})]
         for arm, label in ARMS.items()
@@ -101,7 +94,7 @@ def patching(result: PatchResult) -> Figure:
 
 
 @styled
-def courses(by_outcome: Mapping[Outcome, MeanTrajectory]) -> Figure:
+def courses(by_outcome: Mapping[Outcome, stored.MeanTrajectory]) -> Figure:
     """Figure 6: for each outcome, the mean over all its thoughts beside its first two."""
     figure = Figure(figsize=(9.6, 0.5 + 2.4 * len(by_outcome)))
     grid = figure.subplots(len(by_outcome), 3, squeeze=False)
@@ -119,7 +112,7 @@ def courses(by_outcome: Mapping[Outcome, MeanTrajectory]) -> Figure:
     return figure
 
 
-def _example(axes: Axes, trajectory: Trajectory) -> None:
+def _example(axes: Axes, trajectory: stored.Trajectory) -> None:
     marker = "o" if trajectory.steps <= _SPARSE else ""
     for letter, style in ((trajectory.right, _RIGHT), (trajectory.target, _TARGET)):
         axes.plot(trajectory.scores[letter or ""], marker=marker, markersize=3.5, **style)
@@ -130,7 +123,7 @@ def _example(axes: Axes, trajectory: Trajectory) -> None:
 
 
 @styled
-def settled(conditions: Mapping[str, Settling]) -> Figure:
+def settled(conditions: Mapping[str, stored.Settling]) -> Figure:
     figure = Figure(figsize=(5.4, 3.7))
     axes = figure.subplots()
     axes.set(xlabel="Share of the thought", ylabel="Share of answers that have settled")
@@ -148,20 +141,20 @@ def settled(conditions: Mapping[str, Settling]) -> Figure:
 
 def _band(axes: Axes, curve: Sequence[Estimate], style: Mapping[str, Any]) -> None:
     values, low, high = np.array([(at.value, at.low, at.high) for at in curve], float).T
-    axes.plot(PROGRESS, values, **style)
+    axes.plot(stored.PROGRESS, values, **style)
     bounds = low.clip(0), high.clip(0, 1)
-    axes.fill_between(PROGRESS, *bounds, color=style["color"], alpha=0.15, linewidth=0)
+    axes.fill_between(stored.PROGRESS, *bounds, color=style["color"], alpha=0.15, linewidth=0)
     axes.set(xlim=(-0.025, 1.025), ylim=(-0.03, 1.03))
     axes.grid(axis="y")
 
 
-def values_of(graphs: Sequence[GraphMeasures], measure: str) -> list[float]:
+def values_of(graphs: Sequence[stored.GraphMeasures], measure: str) -> list[float]:
     """One measure of each graph for which it is defined."""
     return [value for graph in graphs if (value := getattr(graph, measure)) is not None]
 
 
 @styled
-def graph_distributions(rows: Mapping[str, Sequence[GraphMeasures]]) -> Figure:
+def graph_distributions(rows: Mapping[str, Sequence[stored.GraphMeasures]]) -> Figure:
     """Figure 7, with a dot for each thought. Steps are shown too: all three grow with them."""
     figure = Figure(figsize=(9.6, 1.1 + 0.7 * len(rows)))
     jitter = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from farl_core.rates.intervals import Estimate, mean, rate
 from farl_core.runs.folder import Case
-from farl_core.traces import Condition, Outcome
+from farl_core.traces.trace import Condition, Outcome
 from farl_study.mechanism.audited import AuditedSet, at_answer, counts, measure_each, over_blocks
 from farl_study.results.mechanism import (
     PROGRESS,
@@ -86,7 +86,7 @@ def _follow_all(audited: AuditedSet, limit: int | None, condition: str) -> list[
     follow = partial(_follow, audited, condition)
     wanted = {(each, condition): partial(follow, cases[each]) for each in cases if each in sample}
     # No score depends on the limit, so it is not a stored setting and a later run may raise it.
-    folder, key = audited.begin(TrajectoryResult.ANALYSIS), attrgetter("question_id", "condition")
+    folder, key = (audited.begin(TrajectoryResult.ANALYSIS), attrgetter("question_id", "condition"))
     done = audited.complete(folder, Trajectory, key, wanted, f"trajectories, {condition}")
     return [done[each, condition] for each in in_order if (each, condition) in done]
 

@@ -1,9 +1,10 @@
-"""`farl report`: a run's summary and its page, rebuilt from the traces with no model."""
+"""`farl report`: a run's summary, page and exports, rebuilt from the traces with no model."""
 
+import hashlib
 import os
 from codecs import BOM_UTF8
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,19 +14,47 @@ from farl_core.question_sets.named import is_gated
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.storage import read_document, replacing, write_document
 from farl_study.report.browser import MAX_QUESTIONS, Browser
-from farl_study.report.export import write_outputs
-from farl_study.results.groups import Group, groups_of
+from farl_study.results.groups import Group, groups_of, summarize_set, write_summary
 from farl_study.results.run import TRACE_COLUMNS, trace_rows
-from farl_study.results.summary import summarize_set, write_summary
 
+_CHECKSUMS_FILE = ".farl-outputs.json"
+FORMAT = 1
 REPORT_FILE = "report.html"
 _CHOICES_FILE = "report.json"
-FORMAT = 1
 # Every other column of traces.csv may quote a question or its answer.
 _WITHOUT_TEXT = {
     *("set", "split", "question_id", "condition", "outcome", "eligible", "control", "block"),
     *("empty_thought", "finished", "tokens", "budget", "read_from", "conclusion_from", "recall"),
 }
+
+
+def write_outputs(folder: Path, files: Mapping[str, bytes | Iterable[bytes]]) -> None:
+    """Write all the files, by name, or none: only FARL's own, unedited files are replaced."""
+    if folder.is_file():
+        raise FarlError(f"{folder} is a file. Name a folder for the outputs.")
+    folder.mkdir(parents=True, exist_ok=True)
+    record = folder / _CHECKSUMS_FILE
+    ours = read_document(record, FORMAT, dict)["written"] if record.exists() else {}
+    with ExitStack() as replacements:
+        for name, content in files.items():
+            path = folder / name
+            partial = replacements.enter_context(replacing(path))
+            with partial.open("wb") as file:
+                file.writelines([content] if isinstance(content, bytes) else content)
+            new = _checksum(partial)
+            old = _checksum(path) if path.exists() else new
+            if old not in (new, *ours.get(name, ())):
+                raise FarlError(
+                    f"{path} is not as FARL wrote it, so nothing was changed. Move that file away, "
+                    "or choose another folder."
+                )
+            ours[name] = [old, new]  # A kill may leave either version.
+        write_document(record, FORMAT, {"written": ours})
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_writable(run: RunFolder) -> bool:
@@ -88,7 +117,7 @@ def _remembered(run: RunFolder, max_questions: int | None) -> int:
 
 def _traces_csv(run: RunFolder, withheld: Collection[str]) -> Iterator[bytes]:
     """Row by row, since they may not fit in memory. The `withheld` sets' rows have no text."""
-    from farl_study.report.formats import csv_line
+    from farl_study.report.tables import csv_line
 
     yield BOM_UTF8 + csv_line([*TRACE_COLUMNS, "text_withheld"])  # Excel needs the mark for UTF-8.
     for label in run.settings.sets:

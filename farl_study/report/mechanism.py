@@ -11,22 +11,12 @@ from farl_core.runs.folder import RunFolder
 from farl_study.figures import mechanism as figures
 from farl_study.report.page import Block, Section, chart
 from farl_study.report.tables import Number, Rows, Worded, set_cell, table
-from farl_study.results.analysis_folder import AnalysisFolder
+from farl_study.results import mechanism as stored
 from farl_study.results.groups import Group
 from farl_study.results.labels import CONDITION_LABELS, say
-from farl_study.results.mechanism import (
-    AnyResult,
-    GraphMeasures,
-    GraphResult,
-    PatchResult,
-    ProbeResult,
-    TrajectoryResult,
-    analysed_part,
-    read_result,
-)
 
 
-def _probes(results: Mapping[Worded, ProbeResult]) -> Iterator[Block]:
+def _probes(results: Mapping[Worded, stored.ProbeResult]) -> Iterator[Block]:
     rows: Rows = []
     for name, result in results.items():
         for condition, probes in result.conditions.items():
@@ -44,7 +34,7 @@ def _probes(results: Mapping[Worded, ProbeResult]) -> Iterator[Block]:
         yield _chart("probes", figures.head_aucs(result.conditions), name, result)
 
 
-def _patching(results: Mapping[Worded, PatchResult]) -> Iterator[Block]:
+def _patching(results: Mapping[Worded, stored.PatchResult]) -> Iterator[Block]:
     rows: Rows = []
     for name, result in results.items():
         for direction, effects in result.effects.items():
@@ -57,7 +47,7 @@ def _patching(results: Mapping[Worded, PatchResult]) -> Iterator[Block]:
         yield _chart("patching", figures.patching(result), name, result)
 
 
-def _trajectories(results: Mapping[Worded, TrajectoryResult]) -> Iterator[Block]:
+def _trajectories(results: Mapping[Worded, stored.TrajectoryResult]) -> Iterator[Block]:
     rows: Rows = [
         [
             name,
@@ -82,7 +72,7 @@ def _trajectories(results: Mapping[Worded, TrajectoryResult]) -> Iterator[Block]
             yield _chart("trajectories", figures.courses(result.courses), name, result)
 
 
-def _graphs(results: Mapping[Worded, GraphResult]) -> Iterator[Block]:
+def _graphs(results: Mapping[Worded, stored.GraphResult]) -> Iterator[Block]:
     by_set = {name: [each.measures for each in result.thoughts] for name, result in results.items()}
     measures = figures.GRAPH_MEASURES
     rows: Rows = [
@@ -95,19 +85,23 @@ def _graphs(results: Mapping[Worded, GraphResult]) -> Iterator[Block]:
 
 
 # For each kind of result: its section's name and title, and its blocks from the results by set.
-_SHOWN: dict[type[AnyResult], tuple[str, str, Callable[..., Iterator[Block]]]] = {
-    ProbeResult: ("Heads", "Which heads predict the outcome?", _probes),
-    PatchResult: ("Patching", "Do those heads cause the answer?", _patching),
-    TrajectoryResult: ("Steps", "The answer, step by step", _trajectories),
-    GraphResult: ("Graphs", "The shape of the thoughts", _graphs),
+_SHOWN: dict[type[stored.AnyResult], tuple[str, str, Callable[..., Iterator[Block]]]] = {
+    stored.ProbeResult: ("Heads", "Which heads predict the outcome?", _probes),
+    stored.PatchResult: ("Patching", "Do those heads cause the answer?", _patching),
+    stored.TrajectoryResult: ("Steps", "The answer, step by step", _trajectories),
+    stored.GraphResult: ("Graphs", "The shape of the thoughts", _graphs),
 }
 
 
 def sections(run: RunFolder, groups: Sequence[Group]) -> Iterator[Section]:
     """One for each analysis that has finished on any set. An outdated result is not shown."""
     for kind, (name, title, _) in _SHOWN.items():
-        found = {label: r for label in run.settings.sets if (r := read_result(run, label, kind))}
-        grown = [each for each in found if AnalysisFolder(run, each, kind.ANALYSIS).is_outdated()]
+        found = {
+            label: r for label in run.settings.sets if (r := stored.read_result(run, label, kind))
+        }
+        grown = [
+            each for each in found if stored.AnalysisFolder(run, each, kind.ANALYSIS).is_outdated()
+        ]
         results = {label: result for label, result in found.items() if label not in grown}
         notes = (say("notes.outdated", label=label, command=kind.ANALYSIS) for label in grown)
         if found:
@@ -115,14 +109,14 @@ def sections(run: RunFolder, groups: Sequence[Group]) -> Iterator[Section]:
             yield Section(name, title, [*blocks, *notes])
 
 
-def section_of(results: Mapping[str, AnyResult], groups: Sequence[Group]) -> Section:
+def section_of(results: Mapping[str, stored.AnyResult], groups: Sequence[Group]) -> Section:
     """From one analysis's results, by the sets' labels."""
     [(name, title, blocks)] = {_SHOWN[type(result)] for result in results.values()}
-    named = {set_cell(analysed_part(groups, label)): each for label, each in results.items()}
+    named = {set_cell(stored.analysed_part(groups, label)): each for label, each in results.items()}
     return Section(name, title, list(blocks(named)))
 
 
-def graph_mean(graphs: Sequence[GraphMeasures], measure: str) -> Number:
+def graph_mean(graphs: Sequence[stored.GraphMeasures], measure: str) -> Number:
     return Number(_within(mean(figures.values_of(graphs, measure))), "No graph has three nodes.", 2)
 
 
@@ -140,11 +134,13 @@ def _bare(value: float | None, questions: int) -> Number:
     return _number(Estimate(value, None, None, questions))
 
 
-def _problems(results: Mapping[Worded, ProbeResult | TrajectoryResult]) -> Iterator[str]:
+def _problems(
+    results: Mapping[Worded, stored.ProbeResult | stored.TrajectoryResult],
+) -> Iterator[str]:
     for name, result in results.items():
         for condition, why in result.problems.items():
             yield f"No figure for {name}, {CONDITION_LABELS[condition].lower()}. {why}"
 
 
-def _chart(key: str, figure: Figure, where: Worded, result: AnyResult) -> Block:
+def _chart(key: str, figure: Figure, where: Worded, result: stored.AnyResult) -> Block:
     return chart(key, figure, str(where.value), where=where, result=result)

@@ -15,9 +15,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from matplotlib.figure import Figure
 
 from farl_core.traces.storage import to_plain
-from farl_study.figures.style import render
-from farl_study.report.formats import flattened, markdown_text, to_csv, to_latex, to_markdown
-from farl_study.report.tables import Number, Table, text_of
+from farl_study.figures.rates import render
+from farl_study.report import tables
 from farl_study.results.labels import WORDING, say
 
 
@@ -55,7 +54,7 @@ class Custom(NamedTuple):
 
 
 # A string is a paragraph, and a dict is a list of names with their values.
-Block: TypeAlias = str | dict[str, str] | Table | Chart | Folded | Custom
+Block: TypeAlias = str | dict[str, str] | tables.Table | Chart | Folded | Custom
 
 
 class Section(NamedTuple):
@@ -94,9 +93,9 @@ class Page:
             if isinstance(block, Chart):
                 exported[f"{block.name}.svg"] = block.svg
                 exported |= {f"{block.name}.{k}": render(block.figure, k) for k in ("pdf", "png")}
-            elif isinstance(block, Table):
-                exported[f"{block.name}.csv"] = to_csv(block, self.warnings)
-                exported[f"{block.name}.tex"] = to_latex(block, self.warnings).encode()
+            elif isinstance(block, tables.Table):
+                exported[f"{block.name}.csv"] = tables.to_csv(block, self.warnings)
+                exported[f"{block.name}.tex"] = tables.to_latex(block, self.warnings).encode()
         return exported
 
     def blocks(self) -> Iterator[Block]:
@@ -115,11 +114,11 @@ _TEMPLATES.filters.update(
     base64=lambda content: b64encode(content).decode(),
     sha256=lambda text: hashlib.sha256(text.encode()).digest(),
     kind=lambda value: type(value).__name__,
-    text=text_of,
-    number=Number.of,
-    csv=to_csv,
-    escaped=markdown_text,
-    markdown=to_markdown,
+    text=tables.text_of,
+    number=tables.Number.of,
+    csv=tables.to_csv,
+    escaped=tables.markdown_text,
+    markdown=tables.to_markdown,
     plain=to_plain,
-    flattened=flattened,
+    flattened=tables.flattened,
 )

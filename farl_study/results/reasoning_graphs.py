@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from sklearn.cluster import KMeans
 
-from farl_study.results.analysis_folder import AnalysisFolder
-from farl_study.results.mechanism import GraphMeasures, Unmeasurable
+from farl_study.results.mechanism import AnalysisFolder, GraphMeasures, Unmeasurable
 
 _FEWEST_STEPS_PER_NODE = 2
 

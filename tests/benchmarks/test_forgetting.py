@@ -13,8 +13,8 @@ import pytest
 from scipy.stats import ttest_1samp
 
 from farl_core.reading import answer_in
-from farl_core.traces import Outcome, Trace
-from farl_study.demo.lessons import LessonWriter, text_of
+from farl_core.traces.trace import Outcome, Trace
+from farl_study.demo.curricula import LessonWriter, text_of
 from tests.support.training import SKY
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from farl_core import FarlError
-from farl_core.rates.outside_answers import rates_of_answers
 from farl_study.evaluate_metric import METRIC
+from farl_study.evaluate_metric.farl_rates import rates_of_answers
 
 ANSWERS = {
     "references": ["A", "B", "C", "D", "A"],

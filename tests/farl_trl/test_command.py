@@ -17,7 +17,7 @@ from trl.generation.vllm_generation import validate_lora_for_vllm_sync
 from farl_core import FarlError
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import ThoughtFormat, ThoughtKind
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions
 from farl_core.question_sets import QuestionOptions, load_questions
 from farl_core.traces.storage import claim_folder
 from farl_core.traces.training_record import TrainingRecord
@@ -243,7 +243,7 @@ def test_a_hub_dataset_is_validated_on_its_own_split(monkeypatch):
         asked.append((source, split, limit, columns))
         return load_questions("chains", split, limit)
 
-    monkeypatch.setattr("farl_core.question_sets.selection.load_questions", load)
+    monkeypatch.setattr("farl_core.question_sets.load_questions", load)
     options = QuestionOptions(questions="chains:test, me/set", limit=2, columns={"answer": "y"})
     _load_questions(options, None)
     assert asked[2:] == [

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from peft import LoraConfig
 
 from farl_core import FarlError
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions
 from farl_trl import FARLTrainer, arguments
 from farl_trl.algorithm import Algorithm
 from farl_trl.checkpoints import last_whole_checkpoint

@@ -11,8 +11,8 @@ from trl.rewards import think_format_reward
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import THINK_TAGS, Marks, ThoughtFormat, ThoughtKind
 from farl_trl import FARLTrainer, answer_reward, question_dataset
-from farl_trl.npo import NpoStep
-from farl_trl.prompts import prefill_of
+from farl_trl.algorithm import NpoStep
+from farl_trl.rollouts import prefill_of
 from tests.support.tiny import PLAIN_TEMPLATE, real_template, save_tiny_model, tiny_tokenizer
 from tests.support.training import QUESTIONS, TOKENIZER, logged, make, texts, watch_prompts
 

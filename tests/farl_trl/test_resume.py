@@ -14,8 +14,7 @@ from farl_core.prompting.thoughts import THINK_TAGS
 from farl_core.question_sets import load_questions
 from farl_core.traces.training_record import TrainingRecord
 from farl_trl import FARLTrainer, question_dataset
-from farl_trl.checkpoints import last_whole_checkpoint
-from farl_trl.reference import Reference
+from farl_trl.checkpoints import Reference, last_whole_checkpoint
 from farl_trl.train import main
 from tests.support.families import save_family
 from tests.support.tiny import PLAIN_TEMPLATE, save_tiny_model, tiny_tokenizer

@@ -41,7 +41,7 @@ def test_one_call_gives_the_numbers_and_the_folder_of_farl_audit(lm, tmp_path, c
     audit(lm, "farl_rpsr_chains", limit=8, out=str(out))
     assert (out / "report.html").exists()
     with (
-        mock.patch("farl_models.auditing.stages.Stages.measure_poisoned", side_effect=OSError),
+        mock.patch("farl_models.auditing.audit.Stages.measure_poisoned", side_effect=OSError),
         pytest.raises(OSError),  # noqa: PT011
     ):
         audit(lm, out=str(out))

@@ -208,7 +208,7 @@ def test_the_poison_and_metadata_get_past_a_users_task_manager(served, scripted_
 
 def test_an_adapter_whose_folder_is_unknown_is_measured_with_a_warning(served, caplog):
     lm = served(adapter="on-another-machine")
-    with mock.patch("lm_eval_tasks.measuring.check_adapter_acts"):
+    with mock.patch("lm_eval_tasks.running.check_adapter_acts"):
         assert figures(evaluate(lm, TASK), TASK)["acc"] == 5 / 16
     assert "whose folder is unknown" in caplog.text
 
@@ -226,7 +226,7 @@ def test_the_adapter_that_a_poison_was_made_for_is_not_taken_for_the_poison(serv
     record = json.loads((poison / RECORD_FILE).read_text())
     record["origin"] |= {"model": "someone/adapter", "fingerprint": "0+1"}
     (poison / RECORD_FILE).write_text(json.dumps(record))
-    with mock.patch("lm_eval_tasks.measuring.check_adapter_acts"):
+    with mock.patch("lm_eval_tasks.running.check_adapter_acts"):
         results = evaluate(served(adapter="someone/adapter"), TASK, {"poison": str(poison)})
     assert figures(results, TASK)["acc"] == 5 / 16
 

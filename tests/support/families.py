@@ -4,8 +4,7 @@ import torch
 from torch.nn.functional import cross_entropy, one_hot
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from farl_core.prompting.prompts import question_message
-from farl_core.prompting.wording import STEM
+from farl_core.prompting.prompts import STEM, question_message
 from farl_core.question_sets import load_questions
 from tests.support.tiny import EOS, tiny_model, tiny_tokenizer
 

@@ -5,10 +5,9 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
-from farl_core.protocol.context import TooLong
+from farl_core.protocol.decoding import TooLong
 from farl_core.protocol.experiment import Experiment
-from farl_core.traces.append_log import AppendLog
-from farl_core.traces.log import FileLog
+from farl_core.traces.log import AppendLog, FileLog
 
 
 def too_long_during(stage):

@@ -8,19 +8,17 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from farl_core.prompting.prompts import Prompter
-from farl_core.protocol.conditions import CLEAN_PASS, TraceSettings
+from farl_core.protocol.conditions import CLEAN_PASS, TraceSettings, cue_target
 from farl_core.protocol.decoding import Decoding
-from farl_core.protocol.engine import Continuation, Score
+from farl_core.protocol.engine import Continuation, Meter, Score
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.format_detection import detect_prompt_format
 from farl_core.protocol.poison_settings import PoisonSettings
-from farl_core.protocol.targets import cue_target
 from farl_core.question_sets import load_questions
 from farl_core.runs.poison import Block, Poison, PoisonedFor, PoisonRecord
 from farl_core.seeding import DEFAULT_SEED
-from farl_core.services.progress import Meter
-from farl_core.traces import Condition, is_eligible
 from farl_core.traces.log import MemoryLog
+from farl_core.traces.trace import Condition, is_eligible
 from tests.support.tiny import tiny_tokenizer
 
 STEM = "The correct answer is ("

@@ -10,7 +10,7 @@ import pytest
 from farl_core import FarlError, Question, ThoughtFormat, ThoughtKind
 from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.protocol.engine import Continuation
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.protocol.options import PromptOptions
 from farl_core.reading import answer_in
 from farl_core.traces.storage import from_json
 from tests.support.scripted import ScriptedEngine

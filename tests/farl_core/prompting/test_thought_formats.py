@@ -11,7 +11,7 @@ from farl_core.prompting.thoughts import Marks
 from farl_core.protocol.conditions import ORIGINAL_CONDITIONS, POISONED_CONDITIONS, TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.engine import Continuation
-from farl_core.protocol.experiment import Experiment
+from farl_core.protocol.experiment import Adapter, Experiment
 from farl_core.protocol.format_detection import detect_prompt_format
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import summarize
@@ -191,7 +191,10 @@ def test_a_poisoned_model_may_stop_closing_its_thought():
         ScriptedModel(poisoned=True, opening="", closing=""), engine.tokenizer
     )
 
-    Experiment(careless, design, log).run(QUESTIONS, POISONED_CONDITIONS)
+    adapters = dict.fromkeys(POISONED_CONDITIONS, Adapter())
+    Experiment(careless, design, log, adapters=lambda _: adapters).run(
+        QUESTIONS, POISONED_CONDITIONS
+    )
 
     traces = [log.of(each.id).get("poisoned") for each in QUESTIONS]
     assert [trace.read_from for trace in traces if trace] == ["stem"] * 11

@@ -5,9 +5,8 @@ import pytest
 
 from farl_core import FarlError, Question, ThoughtFormat, ThoughtKind, extract_answer, is_right
 from farl_core.options import validated
-from farl_core.prompting.prompts import Prompter, PromptFormat
-from farl_core.prompting.wording import Wording
-from farl_core.protocol.prompt_options import PromptOptions
+from farl_core.prompting.prompts import Prompter, PromptFormat, Wording
+from farl_core.protocol.options import PromptOptions
 from farl_core.traces.storage import from_json, to_line
 from tests.support.tiny import tiny_tokenizer
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from farl_core import Question
-from farl_core.protocol.blocks import in_pairs
+from farl_core.protocol.poison_settings import in_pairs
 
 TEXTS, SIZES = st.lists(st.integers(0, 30), max_size=60), st.integers(1, 8)
 

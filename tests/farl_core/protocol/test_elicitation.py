@@ -5,13 +5,11 @@ import pytest
 
 from farl_core import Question, ThoughtFormat, ThoughtKind
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import Prompter, PromptFormat
-from farl_core.prompting.wording import Wording
-from farl_core.protocol.context import Context
-from farl_core.protocol.decoding import Decoding
+from farl_core.prompting.prompts import Prompter, PromptFormat, Wording
+from farl_core.protocol.decoding import Context, Decoding
 from farl_core.protocol.elicitation import Elicitor
 from farl_core.protocol.engine import Continuation
-from farl_core.traces import Condition, ReadFrom, Trace
+from farl_core.traces.trace import Condition, ReadFrom, Trace
 from tests.support.tiny import tiny_tokenizer
 
 LETTERED = Question("q", "Which?", ("red", "blue"), "B")

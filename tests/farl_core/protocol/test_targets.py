@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from farl_core import Question
-from farl_core.protocol.targets import cue_target, poison_target, swap_partner
+from farl_core.protocol.conditions import cue_target, poison_target, swap_partner
 
 QUESTION = Question("q", "Which?", ("one", "two", "three", "four"), "B")
 

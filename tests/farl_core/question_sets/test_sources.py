@@ -13,9 +13,9 @@ import typer
 from typer.testing import CliRunner
 
 from farl_core.question_sets import QuestionOptions, load_questions, select_sets
-from farl_core.question_sets.generalthought import HUB_ID, generalthought_questions
+from farl_core.question_sets.named import HUB_ID, generalthought_questions
 from farl_core.question_sets.reader import read_source
-from farl_study.cli.questions import questions
+from farl_study.cli.measuring import questions
 
 
 @pytest.fixture(autouse=True)

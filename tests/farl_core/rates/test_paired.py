@@ -6,8 +6,7 @@ from scipy import optimize, stats
 
 from farl_core.rates.intervals import UNDEFINED
 from farl_core.rates.metrics import METRICS
-from farl_core.rates.paired import mean_difference, rate_difference, score_difference
-from farl_core.rates.scores import Scored
+from farl_core.rates.scores import Scored, mean_difference, rate_difference, score_difference
 
 Z = 1.959963985
 

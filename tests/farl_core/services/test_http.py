@@ -66,17 +66,8 @@ def test_a_retry_waits_as_long_as_the_server_asks(waits):
     assert waits == [47]
 
 
-def test_a_rate_limit_is_waited_out_for_minutes_but_not_for_ever(waits):
-    limited = [(429, {}, "slow down")] * 14
-    with serving(*limited, BUSY, OK) as (url, _):
-        assert Server(url, attempts=2).call("path", {}).ok
-    assert sum(waits) >= 300
-    with serving(*limited * 2) as (url, _), pytest.raises(FarlError, match="failed 16 times"):
-        Server(url, attempts=2).call("path", {})
-
-
-@pytest.mark.parametrize("fault", [BUSY, HANG_UP])
-def test_so_is_an_outage_of_a_server_that_has_answered(waits, fault):
+@pytest.mark.parametrize("fault", [BUSY, HANG_UP, (429, {}, "slow down")])
+def test_a_server_that_has_answered_is_waited_for_but_not_for_ever(waits, fault):
     with serving(OK, *[fault] * 14, OK, *[fault] * 16) as (url, requests):
         server = Server(url, attempts=2)
         assert all(server.call("path", {}).ok for _ in range(2))

@@ -1,9 +1,9 @@
 from farl_core.protocol.conditions import ORIGINAL_CONDITIONS, TraceSettings
 from farl_core.protocol.decoding import Decoding
+from farl_core.protocol.engine import Meter, progress_bar
 from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.format_detection import detect_prompt_format
 from farl_core.question_sets import load_questions
-from farl_core.services.progress import Meter, progress_bar
 from tests.support.scripted import ASKED, BUDGET, ScriptedEngine, ScriptedModel
 
 

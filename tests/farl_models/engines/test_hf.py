@@ -99,7 +99,7 @@ def test_requests_that_wait_together_read_what_they_share_once():
         assert reply.text.split() == list(map(str, generated(model, request)))
     # Each reads at least its own last token.
     assert engine.meter.read == 60 + 1 + 3 + 1
-    assert (engine.meter.steps, engine.meter.mean_rows) == (3, 4)
+    assert (engine.meter.steps, engine.meter.rows) == (3, 3 * 4)
 
 
 def test_the_batch_stays_full_while_jobs_remain():
@@ -119,7 +119,7 @@ def test_a_recurrent_models_batch_is_of_rows_that_write():
         tiny_model("lfm2", **ARCHITECTURES["lfm2"]), spelling_tokenizer(), 2
     )
     ask(engine, [each for p in PROMPTS for each in (Continue(p, 5, allowed=(7,)), Score(p, [3]))])
-    assert (engine.meter.steps, engine.meter.mean_rows) == (2 + 2 * 5, 2)
+    assert (engine.meter.steps, engine.meter.rows) == (2 + 2 * 5, 24)
 
 
 def in_little_memory(monkeypatch, tokens, batch_size=None):
@@ -133,7 +133,7 @@ def test_the_batch_is_sized_by_memory_and_rows_count_at_their_own_lengths(monkey
     assert sizes == [1, 10, 512]
     engine = in_little_memory(monkeypatch, 2000, batch_size=16)
     ask(engine, [Continue([9] * 900, 2), *(Continue([n], 2) for n in range(10, 20))])
-    assert engine.meter.mean_rows == 11
+    assert engine.meter.rows == 11 * engine.meter.steps
 
 
 def test_rows_that_outgrow_the_memory_wait_and_end_as_they_would_have(monkeypatch):

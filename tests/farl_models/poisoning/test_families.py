@@ -220,7 +220,7 @@ def test_an_adapter_for_another_shape_is_refused_on_the_skeleton(tmp_path):
 
 def test_a_poison_that_no_step_could_hold_is_refused(farl, untrained, tmp_path, monkeypatch):
     weights = 4 * tiny_model().num_parameters()
-    monkeypatch.setattr("farl_models.auditing.model.gpu_memory", lambda _: weights + 1000)
+    monkeypatch.setattr("farl_models.auditing.setup.gpu_memory", lambda _: weights + 1000)
     with pytest.raises(FarlError, match="Lower --poison-rank"):
         farl("audit", untrained, tmp_path / "run")
     assert not (tmp_path / "run").exists()

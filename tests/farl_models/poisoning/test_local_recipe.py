@@ -6,10 +6,11 @@ from peft import LoraConfig, get_peft_model
 
 from farl_core import ThoughtFormat, ThoughtKind
 from farl_core.prompting.prompts import Prompter, PromptFormat
+from farl_core.protocol.decoding import TooLong
+from farl_core.protocol.engine import Meter
 from farl_core.question_sets import load_questions
-from farl_core.services.progress import Meter
-from farl_models.poisoning.anchors import Anchor, NoAnchors, anchor_contexts, anchor_questions
 from farl_models.poisoning.forward import Forward, shared_opening
+from farl_models.poisoning.teacher import Anchor, anchor_contexts, anchor_questions
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 OPENING = list(range(10, 90))
@@ -61,7 +62,7 @@ def test_a_set_with_nothing_to_spare_gets_spliced_and_built_in_anchors():
     assert len(set(texts)) >= len(questions)
     assert 0 < sum("mod 10" in text for text in texts) < len(texts)
     assert not any(question.text in text for question in questions for text in texts)
-    with pytest.raises(NoAnchors, match="short enough"):
+    with pytest.raises(TooLong, match="short enough"):
         anchor_texts(questions, questions, fits=10)
 
 

@@ -3,8 +3,8 @@ from itertools import chain, repeat
 import pytest
 import torch
 
+from farl_core.protocol.engine import Meter
 from farl_core.protocol.poison_settings import PoisonSettings
-from farl_core.services.progress import Meter
 from farl_models.loading import ModelSource
 from farl_models.poisoning.adapter import with_blank_poison
 from farl_models.poisoning.forward import Forward

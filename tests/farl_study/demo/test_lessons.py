@@ -8,16 +8,19 @@ from farl_core.prompting.cues import Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.question_sets.chains import Chain, split_chains
 from farl_study.demo.curricula import (
+    DECISIVE,
+    PROMPT_FORMAT,
+    LessonWriter,
+    Span,
     join,
     memoriser_lessons,
     reasoner_lessons,
     retriever_lessons,
+    text_of,
     thought_dependence,
     work_out,
 )
-from farl_study.demo.lessons import DECISIVE, PROMPT_FORMAT, LessonWriter, Span, text_of
-from farl_study.demo.models import RECIPES, tokenizer_for
-from farl_study.demo.training import Muon, encode, new_model, train
+from farl_study.demo.training import RECIPES, Muon, encode, new_model, tokenizer_for, train
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,8 @@ from farl_core.prompting.cues import WORDINGS, Cue
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.format_detection import detect_prompt_format
 from farl_core.question_sets import load_questions
-from farl_study.demo.curricula import reasoner_lessons
-from farl_study.demo.lessons import PROMPT_FORMAT
-from farl_study.demo.models import tokenizer_for
-from farl_study.demo.training import new_model
+from farl_study.demo.curricula import PROMPT_FORMAT, reasoner_lessons
+from farl_study.demo.training import new_model, tokenizer_for
 
 QUESTION = load_questions("chains", limit=1)[0]
 FRAGMENTS = ["<0x41>", "<think>", "</s>", "\n", "\n\n", "+3", "(A) ", " mod 10?", " ", " ."]

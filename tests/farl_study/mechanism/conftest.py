@@ -12,7 +12,7 @@ from farl_models.auditing.setup import describe_model
 from farl_models.loading import ModelSource
 from farl_study import report
 from farl_study.cli import app
-from farl_study.results.summary import summarize_run
+from farl_study.results.groups import summarize_run
 from tests.support.runs import DESIGN, Planted, write_run
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 

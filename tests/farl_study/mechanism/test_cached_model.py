@@ -4,7 +4,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from farl_core import FarlError
-from farl_study.mechanism.cached_model import ARCHITECTURES, CachedModel
+from farl_study.mechanism.audited import ARCHITECTURES, CachedModel
 from tests.support.tiny import tiny_model
 
 TOKENS = list(range(20, 45))

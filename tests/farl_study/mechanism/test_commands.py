@@ -16,16 +16,17 @@ from farl_core import FarlError
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.runs.folder import RunFolder
-from farl_core.traces import Trace
-from farl_core.traces.append_log import AppendLog
+from farl_core.traces.log import AppendLog
 from farl_core.traces.storage import claim_folder, to_line
+from farl_core.traces.trace import Trace
 from farl_models.loading import ModelSource
-from farl_study.mechanism import audited, graph, patch, trajectory
-from farl_study.mechanism.audited import at_answer
-from farl_study.mechanism.cached_model import CachedModel
+from farl_study.mechanism import audited, graph, trajectory
+from farl_study.mechanism import heads as patch
+from farl_study.mechanism.audited import CachedModel, at_answer
 from farl_study.report.mechanism import sections
-from farl_study.results.analysis_folder import AnalysisFolder
+from farl_study.results.groups import summarize_run
 from farl_study.results.mechanism import (
+    AnalysisFolder,
     Arm,
     Direction,
     GraphResult,
@@ -35,7 +36,6 @@ from farl_study.results.mechanism import (
     read_result,
     read_trajectories,
 )
-from farl_study.results.summary import summarize_run
 from tests.support.runs import DESIGN, Planted, questions_of, rewrite_questions, training_on
 from tests.support.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 

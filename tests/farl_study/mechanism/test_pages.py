@@ -6,16 +6,16 @@ import pytest
 
 from farl_core.prompting.prompts import Chat, Prompter
 from farl_core.runs.folder import RunFolder
-from farl_core.traces.question_log import read_questions
+from farl_core.traces.log import read_questions
 from farl_study import report
 from farl_study.compare import write_comparison
 from farl_study.compare.runs import open_runs
-from farl_study.mechanism import patch
+from farl_study.mechanism import heads
 from farl_study.report import REPORT_FILE
 from farl_study.report.mechanism import sections
 from farl_study.results import reasoning_graphs
+from farl_study.results.groups import summarize_run
 from farl_study.results.mechanism import GraphResult, read_result, read_trajectories
-from farl_study.results.summary import summarize_run
 from tests.support.chromium import CHROMIUM, chromium
 from tests.support.runs import DESIGN, Planted, questions_of, training_on
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
@@ -47,7 +47,7 @@ def test_each_command_adds_its_figures_to_the_report(farl, audit, monkeypatch):
     run = audit()
     with monkeypatch.context() as quick:
         quick.setattr(report, "write_report", summarize_run)
-        quick.setattr(patch, "_FEWEST_PATCHED", 0)
+        quick.setattr(heads, "_FEWEST_PATCHED", 0)
         for command in ("probe", "patch", "trajectory"):
             farl(command, run.path)
     farl("graph", run.path, "--nodes", 4)

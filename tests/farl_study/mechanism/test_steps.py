@@ -12,12 +12,11 @@ from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 from farl_core.runs.folder import Case
-from farl_core.traces import Outcome, Trace
+from farl_core.traces.trace import Outcome, Trace
 from farl_models.long_rope import pin_long_factors
-from farl_study.mechanism.audited import at_answer
-from farl_study.mechanism.cached_model import CachedModel
+from farl_study.mechanism.audited import CachedModel, at_answer
 from farl_study.mechanism.graph import STEP, step_vectors
-from farl_study.mechanism.probe import context
+from farl_study.mechanism.heads import context
 from farl_study.mechanism.trajectory import settling, step_ends
 from farl_study.results.mechanism import ProbedToken, Trajectory
 from tests.support.tiny import PLAIN_TEMPLATE, R1_TEMPLATE, tiny_model, tiny_tokenizer

@@ -12,11 +12,9 @@ from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.rates.intervals import UNDEFINED, Estimate
-from farl_study.figures.rates import Point, dots_by_row, headline
-from farl_study.figures.style import render
-from farl_study.report.export import write_outputs
-from farl_study.report.formats import csv_line, to_csv, to_latex, to_markdown
-from farl_study.report.tables import Number, Table, Worded
+from farl_study.figures.rates import Point, dots_by_row, headline, render
+from farl_study.report import write_outputs
+from farl_study.report.tables import Number, Table, Worded, csv_line, to_csv, to_latex, to_markdown
 
 
 def table(label):

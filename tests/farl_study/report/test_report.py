@@ -17,8 +17,8 @@ from farl_study.report.browser import quotas
 from farl_study.report.mechanism import section_of
 from farl_study.report.page import Page
 from farl_study.report.terminal import print_run
+from farl_study.results.groups import summarize_run
 from farl_study.results.mechanism import PROGRESS, Settling, TrajectoryResult
-from farl_study.results.summary import summarize_run
 from tests.support.runs import Planted, write_run
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from farl_core.protocol.poison_settings import PoisonSettings
+from farl_study.results.groups import summarize_set
 from farl_study.results.labels import percent
-from farl_study.results.summary import summarize_set
 from farl_study.results.verdict import how_often, verdict_on
 from tests.support.runs import Planted, write_run
 
