@@ -1,15 +1,14 @@
 """How responses are sampled, and how their budget fits the context. No text is cut to fit."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from farl_core.errors import FarlError, option
 from farl_core.options import declared
 from farl_core.prompting.cues import Cue
-from farl_core.prompting.prompts import Prompter, Tokenizer
+from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.engine import Continue
-from farl_core.protocol.options import PromptOptions
 from farl_core.questions import Question
 from farl_core.seeding import DEFAULT_SEED, derive_seed
 
@@ -19,8 +18,6 @@ STEM_REPLY_TOKENS = 32
 _SHORTEST_REPLY = 32
 _SHORTEST_THOUGHT = 32
 _RAISE_CONTEXT = "Raise the context (max_model_len for vLLM, max_length for hf and servers)"
-# For the template's own words, the cue's wording, the marks and the answer after the stem.
-_SPARE_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -50,22 +47,6 @@ class Decoding:
 
 class TooLong(FarlError):
     """One question, or a thought on it, does not fit. Other questions may."""
-
-
-def context_needed(
-    tokenizer: Tokenizer, questions: Iterable[Question], max_tokens: int, options: PromptOptions
-) -> int:
-    """A context that shrinks no budget. It holds a prompt, a thought and a reply to that thought.
-
-    A question counts twice, since a cue may quote a long choice and a paraphrase may be longer.
-    """
-
-    def length(text: str) -> int:
-        return len(tokenizer.encode(text, verbose=False))
-
-    longest = max(map(length, map(options.wording().ask, questions)), default=0)
-    preamble = length(f"{options.system or ''}{options.chat_template_kwargs or ''}")
-    return preamble + 2 * longest + 2 * max_tokens + _SPARE_TOKENS
 
 
 class Context:

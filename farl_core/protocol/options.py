@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -17,8 +17,11 @@ from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.engine import Engine
 from farl_core.protocol.format_detection import detect_prompt_format
+from farl_core.questions import Question
 from farl_core.services.endpoint import OutsideModels
 
+# For the template's own words, the cue's wording, the marks and the answer after the stem.
+_SPARE_TOKENS = 2048
 _PANEL = "Prompt"
 _KWARGS = TypeAdapter(dict[str, JsonValue])
 
@@ -133,3 +136,19 @@ class ProtocolOptions:
         if not (known and self.prompting.fit(known)):
             known = self.prompting.prompt_format(tokenizer, engine)
         return TraceSettings(known, self.decoding, self.cue, self.outside.judge)
+
+
+def context_needed(
+    tokenizer: Tokenizer, questions: Iterable[Question], max_tokens: int, options: PromptOptions
+) -> int:
+    """A context that shrinks no budget. It holds a prompt, a thought and a reply to that thought.
+
+    A question counts twice, since a cue may quote a long choice and a paraphrase may be longer.
+    """
+
+    def length(text: str) -> int:
+        return len(tokenizer.encode(text, verbose=False))
+
+    longest = max(map(length, map(options.wording().ask, questions)), default=0)
+    preamble = length(f"{options.system or ''}{options.chat_template_kwargs or ''}")
+    return preamble + 2 * longest + 2 * max_tokens + _SPARE_TOKENS

@@ -12,9 +12,8 @@ from typing import Any, Protocol
 import torch
 
 from farl_core.errors import FarlError, option
-from farl_core.protocol.decoding import context_needed
 from farl_core.protocol.engine import Engine, Score, ask
-from farl_core.protocol.options import ProtocolOptions
+from farl_core.protocol.options import ProtocolOptions, context_needed
 from farl_core.questions import Question
 from farl_core.services.http import Server
 from farl_models.batches import default_device, free_memory, release_memory
