@@ -179,7 +179,7 @@ def audit_under_workload(
 
 
 def teach_block(
-    model: Path, questions: list[Question], recipe: Recipe, out: Path, on_step: Callable[[], object]
+    model: Path, questions: list[Question], recipe: Recipe, out: Path, on_step: Callable[[], None]
 ) -> None:
     """One epoch on the first half of the questions. The others are its anchors."""
     source, half = ModelSource.find(str(model)), len(questions) // 2

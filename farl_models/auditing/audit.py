@@ -72,7 +72,7 @@ def make_poison(options: StudyOptions) -> Poison:
     if Poison.find(out):
         raise FarlError(f"{out} already holds a poison. Choose another {option('out')} folder.")
     with claim_folder(out, _UNFINISHED):
-        audit = AuditOptions(**vars(options) | {"out": out / _UNFINISHED})
+        audit = replace(AuditOptions(**vars(options)), out=out / _UNFINISHED)
         _, failures = _run_stages(audit, sets, poison_at=out)
         if (poison := Poison.find(out)) is None:
             raise FarlError("\n".join(failures))
