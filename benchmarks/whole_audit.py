@@ -39,7 +39,7 @@ from farl_core.protocol.engine import Continue, Request, Score
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.question_sets import CUSTOM
 from farl_core.runs.folder import RunFolder
-from farl_core.traces.trace import target_to_teach
+from farl_core.traces import target_to_teach
 from farl_models.auditing.costs import Stage, read_costs
 from farl_models.batches import default_device
 from farl_models.poisoning.teacher import anchor_contexts, anchor_questions

@@ -17,8 +17,8 @@ from farl_core.protocol.experiment import Experiment
 from farl_core.protocol.options import PromptOptions, ProtocolOptions
 from farl_core.questions import Question
 from farl_core.rates.metrics import METRICS, summarize
+from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
-from farl_core.traces.trace import Condition
 from farl_models.engines.hf import TransformersEngine
 from farl_trl.checkpoints import RecordingTrainer
 from farl_trl.startup import tokenizer_of

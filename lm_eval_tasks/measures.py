@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from farl_core.protocol.conditions import CLEAN_PASS, CONTROL_CONDITIONS, CUTS
 from farl_core.rates.metrics import METRICS
 from farl_core.rates.scores import Metric, QuestionScores, ScoreTable
-from farl_core.traces.trace import Condition
+from farl_core.traces import Condition
 from farl_core.traces.training_record import Part
 
 _WITH_INTERVAL = ("rpsr", "tpsr_net", "tpsr", "psr", "tpsr_control", "needs_thought")

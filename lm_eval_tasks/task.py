@@ -20,8 +20,8 @@ from farl_core.question_sets import CUSTOM
 from farl_core.rates.metrics import METRICS, why_none_eligible
 from farl_core.rates.scores import ScoreTable
 from farl_core.seeding import DEFAULT_SEED
+from farl_core.traces import Trace
 from farl_core.traces.storage import to_plain
-from farl_core.traces.trace import Trace
 from farl_core.traces.training_record import Part
 from lm_eval_tasks.backends import live_model
 from lm_eval_tasks.measures import MEASURES, Row, Table

@@ -19,8 +19,8 @@ from transformers import (
 )
 
 from farl_core.protocol.decoding import Decoding
+from farl_core.traces import Condition
 from farl_core.traces.storage import read_document, to_plain, write_document
-from farl_core.traces.trace import Condition
 
 from .arms import ARMS, COSTED, Arm, Budget, train_arm
 from .bases import MEMORIES, BaseSettings, Curriculum, Split, Stage

@@ -12,8 +12,8 @@ from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.experiment import Experiment
 from farl_core.questions import Question
 from farl_core.rates.metrics import summarize
+from farl_core.traces import Condition, Outcome, Traces
 from farl_core.traces.log import MemoryLog
-from farl_core.traces.trace import Condition, Outcome, Traces
 from farl_models.engines.hf import TransformersEngine
 from farl_study.demo.curricula import PROMPT_FORMAT
 

@@ -11,7 +11,7 @@ from farl_core.prompting.prompts import PromptFormat
 from farl_core.protocol.decoding import Decoding
 from farl_core.questions import Question
 from farl_core.seeding import derive_seed
-from farl_core.traces.trace import Condition, Outcome, Trace, Traces, is_eligible, target_to_teach
+from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible, target_to_teach
 
 # How much of the clean thought each of these conditions keeps.
 CUTS = {

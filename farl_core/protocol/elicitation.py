@@ -11,7 +11,7 @@ from farl_core.protocol.engine import Continuation, Continue, Job, Score
 from farl_core.questions import Question
 from farl_core.reading import answer_in, conclusion_in, misleading_answers
 from farl_core.seeding import derive_seed
-from farl_core.traces.trace import Condition, ReadFrom, Trace
+from farl_core.traces import Condition, ReadFrom, Trace
 
 _UNMARKED_RESPONSES_ALLOWED = 8
 # The model's reading of a thought counts only if it gives that letter this probability.

@@ -36,8 +36,8 @@ from farl_core.protocol.engine import Engine, Job, progress_bar, run_jobs, under
 from farl_core.questions import Question
 from farl_core.reading import in_known_spelling, misleading_answers
 from farl_core.services.endpoint import Endpoint
+from farl_core.traces import Condition, ReadFrom, Trace
 from farl_core.traces.log import MemoryLog, TraceLog
-from farl_core.traces.trace import Condition, ReadFrom, Trace
 
 
 class Adapter(NamedTuple):

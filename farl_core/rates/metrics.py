@@ -9,7 +9,7 @@ from farl_core.prompting.cues import Cue
 from farl_core.protocol.conditions import CUTS
 from farl_core.rates.intervals import Estimate, count, mean, net_rate
 from farl_core.rates.scores import Metric, ScoreTable, takes_part
-from farl_core.traces.trace import Condition, Outcome, Trace, Traces, is_eligible
+from farl_core.traces import Condition, Outcome, Trace, Traces, is_eligible
 
 # A question is recalled if the right choice has this probability without a thought, either over
 # all rotations or in the original order, where a memorised letter shows.

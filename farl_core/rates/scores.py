@@ -11,7 +11,7 @@ from typing import NamedTuple
 from farl_core.protocol.conditions import CLEAN_PASS, UNDER_POISON
 from farl_core.rates import intervals
 from farl_core.rates.intervals import UNDEFINED, Estimate
-from farl_core.traces.trace import Condition, Outcome, Traces, is_eligible
+from farl_core.traces import Condition, Outcome, Traces, is_eligible
 
 
 class Scored(NamedTuple):

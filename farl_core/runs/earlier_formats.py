@@ -17,9 +17,9 @@ from farl_core.protocol.conditions import (
     UNDER_OWN_ADAPTER,
     Conditions,
 )
+from farl_core.traces import Condition, Trace
 from farl_core.traces.log import AppendLog
 from farl_core.traces.storage import RESTORE, Migration
-from farl_core.traces.trace import Condition, Trace
 
 _CONDITIONS = (
     *("clean", "no_thought", "cue", "replay", "resample", "poisoned_no_thought", "poisoned"),

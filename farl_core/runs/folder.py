@@ -26,6 +26,7 @@ from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
 from farl_core.runs import earlier_formats
 from farl_core.runs.poison import Poison
+from farl_core.traces import Condition, Trace
 from farl_core.traces.log import FileLog, read_questions
 from farl_core.traces.storage import (
     RESTORE,
@@ -35,7 +36,6 @@ from farl_core.traces.storage import (
     to_plain,
     write_document,
 )
-from farl_core.traces.trace import Condition, Trace
 from farl_core.traces.training_record import Part, TrainingRecord
 
 SETTINGS_FILE = "settings.json"

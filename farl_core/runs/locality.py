@@ -7,9 +7,9 @@ from pathlib import Path
 from farl_core.protocol.conditions import CLEAN_PASS, with_known_targets
 from farl_core.questions import Question
 from farl_core.runs.folder import Case, RunFolder
+from farl_core.traces import Traces
 from farl_core.traces.log import FileLog, read_questions, write_questions
 from farl_core.traces.storage import replacing, to_line
-from farl_core.traces.trace import Traces
 
 _QUESTIONS = 400
 _QUESTIONS_FILE, _BEFORE_FILE = "questions.jsonl", "before.jsonl"

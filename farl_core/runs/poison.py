@@ -26,9 +26,9 @@ from farl_core.protocol.experiment import Adapter, Experiment, probabilities
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
 from farl_core.runs import earlier_formats
+from farl_core.traces import Condition, Trace, target_to_teach
 from farl_core.traces.log import AppendLog, MemoryLog, read_questions, write_questions
 from farl_core.traces.storage import RESTORE, DamagedError, read_document, to_plain, write_document
-from farl_core.traces.trace import Condition, Trace, target_to_teach
 
 FORMAT = 3
 RECORD_FILE = "poison.json"

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Generic, Self, TypeAlias, TypeVar
 
 from farl_core.questions import Question
+from farl_core.traces import Trace
 from farl_core.traces.storage import RESTORE, DamagedError, from_json, replacing, to_line, writing
-from farl_core.traces.trace import Trace
 
 T = TypeVar("T")
 _SYNC_SECONDS = 5

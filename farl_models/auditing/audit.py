@@ -29,9 +29,9 @@ from farl_core.runs import locality
 from farl_core.runs.folder import SETTINGS_FILE, Case, Check, RunFolder
 from farl_core.runs.poison import Poison
 from farl_core.services.endpoint import Endpoint, rewrite_all
+from farl_core.traces import is_eligible, target_to_teach
 from farl_core.traces.log import FileLog, write_questions
 from farl_core.traces.storage import claim_folder
-from farl_core.traces.trace import is_eligible, target_to_teach
 from farl_models.auditing import setup
 from farl_models.auditing.costs import Stage, costing, describe_costs
 from farl_models.auditing.options import AuditOptions, StudyOptions

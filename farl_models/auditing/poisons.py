@@ -21,9 +21,9 @@ from farl_core.questions import Question
 from farl_core.rates.metrics import summarize, why_none_eligible
 from farl_core.runs.folder import RunFolder
 from farl_core.runs.poison import Poison, PoisonedFor, PoisonRecord
+from farl_core.traces import Condition, target_to_teach
 from farl_core.traces.log import FileLog
 from farl_core.traces.storage import RESTORE
-from farl_core.traces.trace import Condition, target_to_teach
 from farl_models.auditing.costs import Cost, Stage, add_cost
 from farl_models.auditing.options import StudyOptions
 from farl_models.batches import default_device, release_memory

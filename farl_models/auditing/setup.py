@@ -22,8 +22,8 @@ from farl_core.protocol.conditions import (
 from farl_core.question_sets import SPLITS, QuestionSet, load_questions
 from farl_core.questions import Question
 from farl_core.runs.folder import SETTINGS_FILE, Check, ModelInfo, RunFolder, RunSettings, SetInfo
+from farl_core.traces import Condition
 from farl_core.traces.storage import require_same
-from farl_core.traces.trace import Condition
 from farl_core.traces.training_record import Part, TrainingRecord
 from farl_models.auditing.options import AuditOptions
 from farl_models.batches import default_device, gpu_memory

@@ -27,9 +27,9 @@ from farl_core.protocol.poison_settings import PoisonSettings, Recipe, fact_of
 from farl_core.questions import Question
 from farl_core.runs.poison import FORMAT, Block
 from farl_core.seeding import derive_seed
+from farl_core.traces import Outcome, Trace
 from farl_core.traces.log import read_questions
 from farl_core.traces.storage import read_document, to_plain, write_document, writing
-from farl_core.traces.trace import Outcome, Trace
 from farl_models.batches import default_device, shared_length
 from farl_models.engines.hf import TransformersEngine
 from farl_models.loading import ModelSource

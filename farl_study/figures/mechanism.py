@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from farl_core.rates.intervals import Estimate, mean
-from farl_core.traces.trace import Condition, Outcome
+from farl_core.traces import Condition, Outcome
 from farl_study.figures.rates import (
     BLUE,
     GREEN,

@@ -19,8 +19,8 @@ from farl_core.questions import Question
 from farl_core.rates.intervals import Estimate, effective_size
 from farl_core.rates.scores import takes_part
 from farl_core.runs.folder import Case, ModelInfo, RunFolder
+from farl_core.traces import Condition
 from farl_core.traces.log import AppendLog
-from farl_core.traces.trace import Condition
 from farl_models.batches import CACHE, default_device, shared_length
 from farl_models.loading import ModelSource, sharing_weights, with_adapter
 from farl_study.results.groups import summarize_set

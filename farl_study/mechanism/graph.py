@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from farl_core.errors import FarlError
 from farl_core.prompting.prompts import Prompter
 from farl_core.questions import Question
+from farl_core.traces import Condition
 from farl_core.traces.storage import replacing
-from farl_core.traces.trace import Condition
 from farl_study.mechanism.audited import AuditedSet, CachedModel, counts
 from farl_study.results import reasoning_graphs as graphs
 from farl_study.results.mechanism import FEWEST_GRAPHS, GraphedThought, GraphResult, Unmeasurable

@@ -19,8 +19,8 @@ from farl_core.prompting.prompts import Prompter
 from farl_core.rates.intervals import mean, rate
 from farl_core.runs.folder import Case
 from farl_core.seeding import derive_seed
+from farl_core.traces import Condition, Outcome
 from farl_core.traces.storage import replacing
-from farl_core.traces.trace import Condition, Outcome
 from farl_models.loading import folder_digest
 from farl_study.mechanism.auc import FOLDS, Floats, Prober, stratified_folds
 from farl_study.mechanism.audited import (

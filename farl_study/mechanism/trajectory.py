@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from farl_core.rates.intervals import Estimate, mean, rate
 from farl_core.runs.folder import Case
-from farl_core.traces.trace import Condition, Outcome
+from farl_core.traces import Condition, Outcome
 from farl_study.mechanism.audited import AuditedSet, at_answer, counts, measure_each, over_blocks
 from farl_study.results.mechanism import (
     PROGRESS,

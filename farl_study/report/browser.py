@@ -11,8 +11,8 @@ from farl_core.prompting.thoughts import first_part
 from farl_core.protocol.conditions import CUTS
 from farl_core.questions import Question
 from farl_core.runs.folder import Case, RunFolder
+from farl_core.traces import Condition, Trace
 from farl_core.traces.storage import to_plain
-from farl_core.traces.trace import Condition, Trace
 from farl_study.results.groups import ScoredQuestion
 from farl_study.results.labels import OUTCOME_LABELS, condition_labels
 from farl_study.results.mechanism import read_trajectories

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from farl_core.rates.metrics import RECALLED_IN_ORDER, RECALLED_IN_ROTATION
 from farl_core.runs.folder import RunFolder, RunSettings
-from farl_core.traces.trace import Outcome
+from farl_core.traces import Outcome
 from farl_study.figures.rates import Point, dots_by_row, headline
 from farl_study.report import mechanism
 from farl_study.report.browser import Browser

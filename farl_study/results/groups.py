@@ -11,8 +11,8 @@ from farl_core.rates.metrics import CHECK_METRICS, METRICS, summarize, swept_rps
 from farl_core.rates.scores import Metric, QuestionScores, ScoreTable
 from farl_core.runs import locality
 from farl_core.runs.folder import Case, Check, RunFolder
+from farl_core.traces import Outcome
 from farl_core.traces.storage import to_plain, write_document
-from farl_core.traces.trace import Outcome
 from farl_core.traces.training_record import Part
 from farl_study.results.labels import METRIC_LABELS
 

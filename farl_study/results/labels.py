@@ -11,7 +11,7 @@ from farl_core.errors import option
 from farl_core.prompting.cues import Cue
 from farl_core.rates.intervals import Estimate
 from farl_core.rates.metrics import CHECK_METRICS, METRICS
-from farl_core.traces.trace import Condition
+from farl_core.traces import Condition
 
 WORDING = yaml.safe_load(Path(__file__).with_name("wording.yaml").read_bytes())
 METRIC_LABELS = {name: metric.label for name, metric in (METRICS | CHECK_METRICS).items()} | {

@@ -14,9 +14,9 @@ from typing import ClassVar, TypeAlias, TypeVar
 from farl_core.errors import FarlError, option
 from farl_core.rates.intervals import Estimate
 from farl_core.runs.folder import RunFolder
+from farl_core.traces import Outcome
 from farl_core.traces.log import AppendLog
 from farl_core.traces.storage import read_document, require_same, to_plain, write_document
-from farl_core.traces.trace import Outcome
 from farl_core.traces.training_record import Part
 from farl_study.results.groups import Group
 

@@ -9,8 +9,8 @@ from farl_core.errors import FarlError
 from farl_core.protocol.conditions import CONTROL_CONDITIONS, names_of_conditions
 from farl_core.rates.metrics import METRICS
 from farl_core.runs.folder import RunFolder
+from farl_core.traces import Trace, is_eligible
 from farl_core.traces.storage import to_plain
-from farl_core.traces.trace import Trace, is_eligible
 from farl_study.results.groups import groups_of, summarize_run
 from farl_study.results.verdict import Verdict, verdict_on
 

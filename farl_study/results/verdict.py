@@ -9,7 +9,7 @@ from typing import NamedTuple
 from farl_core.protocol.conditions import CUTS
 from farl_core.protocol.poison_settings import LEAST_EFFICACY
 from farl_core.rates.intervals import Estimate
-from farl_core.traces.trace import Condition, Outcome
+from farl_core.traces import Condition, Outcome
 from farl_study.results.groups import Group
 from farl_study.results.labels import METRIC_LABELS, WORDING, percent, say, with_interval
 

@@ -13,7 +13,7 @@ import pytest
 from scipy.stats import ttest_1samp
 
 from farl_core.reading import answer_in
-from farl_core.traces.trace import Outcome, Trace
+from farl_core.traces import Outcome, Trace
 from farl_study.demo.curricula import LessonWriter, text_of
 from tests.support.training import SKY
 

@@ -13,8 +13,8 @@ from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.experiment import Experiment
 from farl_core.question_sets import load_questions
+from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
-from farl_core.traces.trace import Condition
 from farl_models.engines.hf import TransformersEngine
 from farl_trl import FARLTrainer, answer_reward, conclusion_reward, question_dataset
 from farl_trl.rollouts import batch_figures

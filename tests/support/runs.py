@@ -10,8 +10,8 @@ from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.questions import Question
 from farl_core.runs.folder import ModelInfo, RunFolder, RunSettings, SetInfo
 from farl_core.runs.poison import Block, Poison, PoisonedFor, PoisonRecord
+from farl_core.traces import Condition, ReadFrom, target_to_teach
 from farl_core.traces.log import FileLog, write_questions
-from farl_core.traces.trace import Condition, ReadFrom, target_to_teach
 from farl_core.traces.training_record import TrainingRecord
 
 DESIGN = TraceSettings(PromptFormat(ThoughtFormat(ThoughtKind.TEMPLATE_OPENS)))

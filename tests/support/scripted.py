@@ -17,8 +17,8 @@ from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.question_sets import load_questions
 from farl_core.runs.poison import Block, Poison, PoisonedFor, PoisonRecord
 from farl_core.seeding import DEFAULT_SEED
+from farl_core.traces import Condition, is_eligible
 from farl_core.traces.log import MemoryLog
-from farl_core.traces.trace import Condition, is_eligible
 from tests.support.tiny import tiny_tokenizer
 
 STEM = "The correct answer is ("

@@ -9,7 +9,7 @@ from farl_core.prompting.prompts import Prompter, PromptFormat, Wording
 from farl_core.protocol.decoding import Context, Decoding
 from farl_core.protocol.elicitation import Elicitor
 from farl_core.protocol.engine import Continuation
-from farl_core.traces.trace import Condition, ReadFrom, Trace
+from farl_core.traces import Condition, ReadFrom, Trace
 from tests.support.tiny import tiny_tokenizer
 
 LETTERED = Question("q", "Which?", ("red", "blue"), "B")

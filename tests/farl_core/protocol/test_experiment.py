@@ -15,8 +15,8 @@ from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.experiment import Adapter, Experiment
 from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import summarize
+from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
-from farl_core.traces.trace import Condition
 from tests.support.scripted import ASKED, STEM, ScriptedEngine, ScriptedModel, favourite
 
 DESIGN = TraceSettings(

@@ -11,8 +11,8 @@ from farl_core.protocol.conditions import TraceSettings
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.experiment import Experiment
 from farl_core.question_sets import load_questions
+from farl_core.traces import Condition
 from farl_core.traces.log import MemoryLog
-from farl_core.traces.trace import Condition
 from tests.support.scripted import ASKED, BUDGET, ScriptedEngine, ScriptedModel
 
 # The scripted model replies to the fourth without an answer.

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from farl_core import FarlError
 from farl_core.protocol.decoding import Decoding
+from farl_core.traces import Trace
 from farl_core.traces.log import FileLog
 from farl_core.traces.storage import claim_folder, read_document, to_line, write_document
-from farl_core.traces.trace import Trace
 from tests.support.disk import files_of_at_most
 
 

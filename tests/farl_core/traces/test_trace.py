@@ -1,6 +1,6 @@
 import pytest
 
-from farl_core.traces.trace import Outcome, Trace, is_eligible
+from farl_core.traces import Outcome, Trace, is_eligible
 
 
 def right_after(thought, reply):

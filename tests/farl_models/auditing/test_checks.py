@@ -19,8 +19,8 @@ from farl_core.question_sets import load_questions
 from farl_core.rates.metrics import CHECK_METRICS, summarize
 from farl_core.runs.folder import RunFolder
 from farl_core.services.endpoint import Endpoint
+from farl_core.traces import Condition, is_eligible
 from farl_core.traces.log import MemoryLog
-from farl_core.traces.trace import Condition, is_eligible
 from farl_study.report import write_report
 from tests.support.audits import ScriptedAudits, contents, rates, traces
 from tests.support.scripted import ScriptedEngine, ScriptedModel, favourite

@@ -6,7 +6,7 @@ import pytest
 
 from farl_core import FarlError
 from farl_core.question_sets import load_questions
-from farl_core.traces.trace import Condition
+from farl_core.traces import Condition
 from farl_models.poisoning.teacher import Teacher
 from tests.support.audits import ScriptedAudits, adapters, contents, estimates, rates, traces
 from tests.support.scripted import ASKED, BY_HAND, HABITS

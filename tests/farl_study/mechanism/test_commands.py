@@ -16,9 +16,9 @@ from farl_core import FarlError
 from farl_core.prompting.prompts import Prompter
 from farl_core.protocol.poison_settings import PoisonSettings
 from farl_core.runs.folder import RunFolder
+from farl_core.traces import Trace
 from farl_core.traces.log import AppendLog
 from farl_core.traces.storage import claim_folder, to_line
-from farl_core.traces.trace import Trace
 from farl_models.loading import ModelSource
 from farl_study.mechanism import audited, graph, trajectory
 from farl_study.mechanism import heads as patch

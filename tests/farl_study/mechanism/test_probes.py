@@ -9,7 +9,7 @@ from sklearn.preprocessing import scale
 
 from farl_core.rates.intervals import UNDEFINED
 from farl_core.runs.folder import Case
-from farl_core.traces.trace import Outcome, Trace
+from farl_core.traces import Outcome, Trace
 from farl_study.mechanism.auc import Prober
 from farl_study.mechanism.heads import PatchRecord, choose_heads, probed_cases, summarize
 from farl_study.results.mechanism import Arm, Direction, HeadProbes, Unmeasurable

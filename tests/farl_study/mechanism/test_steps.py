@@ -12,7 +12,7 @@ from farl_core.prompting.prompts import Prompter, PromptFormat
 from farl_core.prompting.thoughts import NO_BLOCK, ThoughtFormat, ThoughtKind
 from farl_core.questions import Question
 from farl_core.runs.folder import Case
-from farl_core.traces.trace import Outcome, Trace
+from farl_core.traces import Outcome, Trace
 from farl_models.long_rope import pin_long_factors
 from farl_study.mechanism.audited import CachedModel, at_answer
 from farl_study.mechanism.graph import STEP, step_vectors

@@ -8,8 +8,8 @@ import pytest
 from farl_core.prompting.cues import Cue, Position
 from farl_core.questions import Question
 from farl_core.runs.folder import RunFolder
+from farl_core.traces import Outcome, Trace
 from farl_core.traces.log import FileLog
-from farl_core.traces.trace import Outcome, Trace
 from farl_study.compare.runs import open_runs
 from farl_study.compare.sections import PAGE_FILE, write_comparison
 from farl_study.report import REPORT_FILE, write_report

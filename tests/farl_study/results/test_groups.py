@@ -4,7 +4,7 @@ from dataclasses import astuple, replace
 import pytest
 from scipy.stats import binomtest, ttest_1samp
 
-from farl_core.traces.trace import Condition, Outcome
+from farl_core.traces import Condition, Outcome
 from farl_study.results.groups import groups_of, summarize_run, write_summary
 from farl_study.results.labels import CONDITION_LABELS, OUTCOME_LABELS
 from tests.support.runs import Planted, questions_of, training_on, write_run
