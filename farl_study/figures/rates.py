@@ -107,7 +107,9 @@ def headline(title: str, points: Sequence[Point], questions: Mapping[str, str]) 
         axes.axvline(0, color=GREY, linewidth=0.8)
         label_rows(axes, [point.label for point in points] if len(points) > 1 else [""])
         axes.set_title(question)
-        axes.set_title(METRIC_LABELS[metric], loc="right", weight="normal", color=GREY)
+        axes.set_title(
+            METRIC_LABELS[metric], loc="right", x=1.02, ha="left", weight=400, color=GREY
+        )
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
     panels[-1].set_xlim(min(0, *(axes.dataLim.x0 for axes in panels)) - 0.03, 1.02)
