@@ -9,14 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farl_core import FarlError
-from farl_core.question_sets import (
-    QuestionOptions,
-    load_questions,
-    prompt_in,
-    question_in,
-    select_sets,
-)
+from farl_core.question_sets import QuestionOptions, load_questions, select_sets
 from farl_core.question_sets.reader import read_source
+from farl_core.question_sets.rows import prompt_in, question_in
 from farl_core.questions import Question
 from farl_core.reading import is_right
 

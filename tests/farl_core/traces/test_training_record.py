@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farl_core.errors import FarlError
-from farl_core.question_sets import load_questions, prompt_in
+from farl_core.question_sets import load_questions
+from farl_core.question_sets.rows import prompt_in
 from farl_core.questions import Question
 from farl_core.traces.training_record import FILE, Part, TrainedQuestions, TrainingRecord
 

@@ -11,9 +11,9 @@ from farl_core.prompting.thoughts import NO_BLOCK
 from farl_core.protocol.decoding import Decoding
 from farl_core.protocol.poison_settings import PoisonSettings, Recipe
 from farl_core.runs.folder import RunFolder
-from farl_study.compare import comparison_page, findings, write_comparison
 from farl_study.compare.comparison import IN_DOMAIN, OUT_OF_DOMAIN, TRAINED_ON, Comparison
 from farl_study.compare.runs import lines_by_step, open_runs
+from farl_study.compare.sections import comparison_page, findings, write_comparison
 from tests.support.runs import DESIGN, Planted, questions_of, training_on, write_run
 
 SMALL = Planted(10)

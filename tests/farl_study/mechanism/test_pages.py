@@ -8,8 +8,8 @@ from farl_core.prompting.prompts import Chat, Prompter
 from farl_core.runs.folder import RunFolder
 from farl_core.traces.log import read_questions
 from farl_study import report
-from farl_study.compare import write_comparison
 from farl_study.compare.runs import open_runs
+from farl_study.compare.sections import write_comparison
 from farl_study.mechanism import heads
 from farl_study.report import REPORT_FILE
 from farl_study.report.mechanism import sections
